@@ -1,0 +1,17 @@
+"""Wording that error messages share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> ValueError:
+    """An error for a mistyped name, which offers the nearest known one."""
+    known = list(known)
+    return ValueError(
+        f"Unknown {kind} {name!r}.{suggestion(str(name), known)} Choose from: {', '.join(known)}."
+    )
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0)
+    return f" The nearest is {nearest[0]!r}." if nearest else ""

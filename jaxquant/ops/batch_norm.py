@@ -1,0 +1,49 @@
+"""Dequantization fused with a bias and inference batch norm."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxquant.ops.arguments import per_channel
+from jaxquant.ops.numerics import divide, round_half_away
+
+
+@partial(jax.jit, static_argnames=("channel_axis", "relu"))
+def dequant_add_bn(
+    acc: ArrayLike,
+    activation_scale: ArrayLike,
+    weight_scale: ArrayLike,
+    bias: ArrayLike,
+    mean: ArrayLike,
+    var: ArrayLike,
+    gamma: ArrayLike,
+    beta: ArrayLike,
+    *,
+    epsilon: float = 1e-5,
+    channel_axis: int = 1,
+    relu: bool = False,
+    output_scale: ArrayLike | None = None,
+) -> Array:
+    """Turns an integer accumulator into a layer's normalized output, in one pass over memory.
+
+        inv = gamma / sqrt(var + epsilon)
+        y   = inv * (activation_scale / weight_scale) * acc + inv * (bias - mean) + beta
+
+    `weight_scale` divides. `relu` clamps at zero. `output_scale` requantizes the result to int8
+    as `round(y * 127 / output_scale)`, saturating at 127.
+    """
+    sums = jnp.asarray(acc, jnp.float32)
+    channels = partial(per_channel, x=sums, channel_axis=channel_axis)
+    inverse = channels("gamma", gamma) / jnp.sqrt(channels("var", var) + epsilon)
+    step = channels("activation_scale", activation_scale) / channels("weight_scale", weight_scale)
+    shift = inverse * (channels("bias", bias) - channels("mean", mean)) + channels("beta", beta)
+    y = (inverse * step) * sums + shift
+    if relu:
+        y = jax.nn.relu(y)
+    if output_scale is None:
+        return y
+    codes = round_half_away(divide(y * 127, channels("output_scale", output_scale)))
+    return jnp.clip(codes, -127, 127).astype(jnp.int8)

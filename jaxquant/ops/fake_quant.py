@@ -1,0 +1,129 @@
+"""Range nudging and fake quantization, equal to TensorFlow's bit for bit."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxquant.ops.arguments import check_bits, float_dtype, per_channel
+from jaxquant.ops.numerics import divide, round_half_away, rounded
+
+
+class Nudged(NamedTuple):
+    """A range moved so that zero is exactly one of its levels."""
+
+    lower: Array
+    upper: Array
+    scale: Array
+    zero_point: Array
+
+
+def nudge(lower: ArrayLike, upper: ArrayLike, bits: int = 8, narrow_range: bool = False) -> Nudged:
+    """Shifts `[lower, upper]` by the least amount that makes zero a level.
+
+    With codes from `qmin` (1 if `narrow_range`, else 0) to `qmax = 2^bits - 1`:
+
+        scale      = (upper - lower) / (qmax - qmin)
+        zero_point = round(clip(qmin - lower / scale, qmin, qmax))
+        lower, upper = (qmin - zero_point) * scale, (qmax - zero_point) * scale
+
+    An empty range other than `[0, 0]` raises. If it is traced, and so cannot be checked, the
+    smallest range that holds both bounds and zero takes its place.
+    """
+    return _nudge(*_checked_range(lower, upper, bits), bits, narrow_range)[0]
+
+
+def fake_quant(
+    x: ArrayLike,
+    lower: ArrayLike,
+    upper: ArrayLike,
+    bits: int = 8,
+    narrow_range: bool = False,
+    *,
+    channel_axis: int = -1,
+) -> Array:
+    """Clips `x` to the nudged range and rounds it to the nearest of its levels.
+
+    The bounds are scalars, or vectors along `channel_axis`. The gradient passes straight through
+    to `x` inside the nudged range, and goes to the bound that clipped it outside.
+
+    >>> fake_quant(jnp.array([-1.0, 0.4, 0.6, 9.0]), 0.0, 3.0, bits=2)
+    Array([0., 0., 1., 3.], dtype=float32)
+    """
+    lower, upper = _checked_range(lower, upper, bits)
+    values = jnp.asarray(x, jnp.float32)
+    lower = per_channel("lower and upper", lower, values, channel_axis)
+    upper = upper.reshape(lower.shape)
+    return _fake_quant(values, lower, upper, bits, narrow_range).astype(float_dtype(x))
+
+
+def _checked_range(lower: ArrayLike, upper: ArrayLike, bits: int) -> tuple[Array, Array]:
+    check_bits(bits)
+    if not any(isinstance(b, jax.core.Tracer) for b in jax.tree.leaves((lower, upper))):
+        low, high = np.broadcast_arrays(np.asarray(lower, "f4"), np.asarray(upper, "f4"))
+        valid = np.isfinite(low) & np.isfinite(high) & ((low < high) | (low == 0) & (high == 0))
+        if not valid.all():
+            channel = f" in channel {np.argmin(valid)}" if valid.ndim else ""
+            raise ValueError(
+                "A range needs finite bounds with lower < upper (or both zero), got "
+                f"lower={low[~valid][0]:g} and upper={high[~valid][0]:g}{channel}."
+            )
+    lower, upper = jnp.broadcast_arrays(jnp.asarray(lower, "f4"), jnp.asarray(upper, "f4"))
+    return lower, upper
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def _nudge(lower: Array, upper: Array, bits: int, narrow_range: bool) -> tuple[Nudged, Array]:
+    """Also returns `1 / scale` as TensorFlow rounds it. A range of no width has scale zero."""
+    qmin, qmax = float(narrow_range), 2.0**bits - 1
+    lower, upper = (
+        jnp.where(lower < upper, lower, jnp.minimum(upper, 0)),
+        jnp.where(lower < upper, upper, jnp.maximum(lower, 0)),
+    )
+    has_width = upper - lower > (qmax - qmin) * float(jnp.finfo(jnp.float32).tiny)
+    width = jnp.where(has_width, upper - lower, 1)
+    scale = divide(width, qmax - qmin)
+    inverse = divide(jnp.full_like(width, qmax - qmin), width)
+    zero_point = round_half_away(jnp.clip(qmin - divide(lower, scale), qmin, qmax))
+    scale = jnp.where(has_width, scale, 0)
+    lower, upper = rounded((qmin - zero_point) * scale), rounded((qmax - zero_point) * scale)
+    return Nudged(lower, upper, scale, zero_point), inverse
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(3, 4))
+@partial(jax.jit, static_argnums=(3, 4))
+def _fake_quant(x: Array, lower: Array, upper: Array, bits: int, narrow_range: bool) -> Array:
+    (lower, upper, scale, _), inverse = _nudge(lower, upper, bits, narrow_range)
+    zero = jnp.floor(rounded(-lower * inverse) + 0.5)
+    shifted = jnp.clip(x, lower, upper) - lower
+    # TensorFlow divides by a scalar range's scale, but multiplies by a channel's inverse.
+    steps = rounded(shifted * inverse) if lower.ndim else divide(shifted, scale + (scale == 0))
+    return jnp.where(x == x, jnp.floor((steps - zero) + 0.5) * scale, x)
+
+
+def _forward(
+    x: Array, lower: Array, upper: Array, bits: int, narrow_range: bool
+) -> tuple[Array, tuple[Array, Array, Array]]:
+    return _fake_quant(x, lower, upper, bits, narrow_range), (x, lower, upper)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _backward(
+    bits: int, narrow_range: bool, saved: tuple[Array, Array, Array], g: Array
+) -> tuple[Array, Array, Array]:
+    x, lower, upper = saved
+    (lower, upper, scale, _), _ = _nudge(lower, upper, bits, narrow_range)
+    below, above = (x < lower) & (scale > 0), (x > upper) & (scale > 0)
+    others = [axis for axis in range(x.ndim) if axis != x.ndim - lower.ndim or lower.size == 1]
+    return (
+        jnp.where(below | above, 0, g),
+        jnp.where(below, g, 0).sum(others).reshape(lower.shape),
+        jnp.where(above, g, 0).sum(others).reshape(upper.shape),
+    )
+
+
+_fake_quant.defvjp(_forward, _backward)

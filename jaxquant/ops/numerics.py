@@ -1,0 +1,32 @@
+"""Arithmetic that rounds the same way eager and jitted, and the straight-through estimator."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def divide(a: Array, b: Array | float) -> Array:
+    """`a / b`, correctly rounded. XLA would multiply by the reciprocal of a broadcast `b`."""
+    return a / lax.optimization_barrier(jnp.where(a == a, b, 1).astype(a.dtype))
+
+
+def rounded(x: Array) -> Array:
+    """`x`, kept from fusing into a multiply-add with what follows. NaN becomes zero."""
+    return jnp.where(x == x, x, 0)
+
+
+def round_half_away(x: Array) -> Array:
+    return lax.round(x, lax.RoundingMethod.AWAY_FROM_ZERO)
+
+
+@jax.custom_jvp
+def straight_through(value: Array, surrogate: Array) -> Array:
+    """Equals `value`, with the derivative of `surrogate`, whose own value is never needed."""
+    return value
+
+
+@straight_through.defjvp
+def _straight_through_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    return straight_through(*primals), tangents[1]

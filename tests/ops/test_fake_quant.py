@@ -1,0 +1,99 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxquant as jq
+from tests.helpers import normal
+
+
+def with_gradients(x, lower, upper, g, **options):
+    y, pull_back = jax.vjp(partial(jq.fake_quant, **options), x, lower, upper)
+    return y, *pull_back(g)
+
+
+def as_constants(f):
+    return lambda x, *bounds_and_g: jax.jit(lambda x: f(x, *bounds_and_g))(x)
+
+
+@pytest.mark.parametrize(
+    "mode", [lambda f: f, jax.jit, as_constants], ids=["eager", "jit", "const"]
+)
+def test_matches_tensorflow_bit_for_bit(vectors, mode):
+    for name, p, t in vectors("fake_quant"):
+        f = partial(with_gradients, bits=p["num_bits"], narrow_range=p["narrow_range"])
+        results = mode(f)(t["x"], t["min"], t["max"], t["g"])
+        for result, key in zip(results, ("y", "dx", "dmin", "dmax")):
+            assert_array_equal(result, t[key], err_msg=f"{name} {key}", strict=True)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "narrow", "expected"),
+    [
+        ((-0.1, 63.65), False, (0.0, 63.75, 0.25, 0)),
+        ((-0.125, 63.625), False, (-0.25, 63.5, 0.25, 1)),
+        ((1.0, 255.0), True, (0.0, 254.0, 1.0, 1)),
+        ((-256.0, -1.0), False, (-255.0, 0.0, 1.0, 255)),
+    ],
+)
+def test_nudge_makes_zero_a_level(bounds, narrow, expected):
+    assert_allclose(jq.nudge(*bounds, narrow_range=narrow), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 8, 16])
+@pytest.mark.parametrize("narrow", [False, True])
+def test_rounds_to_the_nearest_of_all_levels(bits, narrow):
+    x = jnp.linspace(-2, 3, 300_000)
+    lower, upper, scale, _ = jq.nudge(-1.0, 2.0, bits, narrow)
+    y = jq.fake_quant(x, -1.0, 2.0, bits, narrow)
+    assert len(np.unique(y)) == 2**bits - narrow
+    assert abs(y - jnp.clip(x, lower, upper)).max() <= scale / 2 + 1e-6
+    assert_array_equal(jq.fake_quant(y, -1.0, 2.0, bits, narrow), y)
+
+
+def test_gradient_goes_to_the_input_or_the_bound_that_clipped_it():
+    x, g = jnp.array([-5.0, 0.0, 1.2, 3.0, 7.0, 8.0]), 2.0 ** jnp.arange(6)
+    _, dx, dlower, dupper = with_gradients(x, 0.0, 3.0, g, bits=2)
+    assert_array_equal(dx, [0, 2, 4, 8, 0, 0])
+    assert (dlower, dupper) == (1, 48)
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_each_channel_has_its_own_range(axis):
+    x, g = normal(0, 3, 3, 3), normal(1, 3, 3, 3)
+    lower, upper = jnp.array([-0.5, 0.0, -2.0]), jnp.array([1.0, 0.0, 0.25])
+    one_by_one = jax.vmap(with_gradients, (axis, 0, 0, axis), (axis, axis, 0, 0))
+    together = with_gradients(x, lower, upper, g, channel_axis=axis)
+    for a, b in zip(together, one_by_one(x, lower, upper, g)):
+        assert_allclose(a, b, atol=1e-6)
+
+
+def test_zero_range_gives_zeros_and_passes_the_gradient():
+    y, dx, dlower, dupper = with_gradients(normal(0, 4), 0.0, 0.0, jnp.ones(4))
+    assert not y.any() and dx.all() and dlower == dupper == 0
+
+
+@pytest.mark.parametrize("bounds", [(1.0, 1.0), (2.0, -1.0), (-3.0, -3.0)])
+def test_empty_range_raises_or_if_traced_is_widened(bounds):
+    x = normal(0, 9)
+    with pytest.raises(ValueError, match=f"lower={bounds[0]:g} and upper={bounds[1]:g}"):
+        jq.fake_quant(x, *bounds)
+    widened = jq.fake_quant(x, min(*bounds, 0), max(*bounds, 0))
+    assert_array_equal(jax.jit(jq.fake_quant)(x, *bounds), widened)
+
+
+def test_keeps_dtype_and_nan():
+    y = jq.fake_quant(jnp.array([jnp.nan, jnp.inf, 1.0], jnp.bfloat16), 0.0, 255.0)
+    assert y.dtype == jnp.bfloat16
+    assert_array_equal(y.astype(float), [np.nan, 255, 1])
+
+
+def test_bad_arguments_are_named():
+    for bits in (1, 17, 4.0):
+        with pytest.raises(ValueError, match=f"bits .* got {bits}"):
+            jq.fake_quant(jnp.ones(3), -1.0, 1.0, bits)
+    with pytest.raises(ValueError, match=r"shape \(3,\).* got shape \(2,\)"):
+        jq.fake_quant(jnp.ones(3), -jnp.ones(2), jnp.ones(2))
