@@ -1,0 +1,7 @@
+"""Number formats and the packed array that holds a quantized weight."""
+
+from jaxquant.arrays.layout import Layout, Role
+from jaxquant.arrays.qarray import QArray, dequantize, quantize
+from jaxquant.arrays.spec import Spec
+
+__all__ = ["Layout", "QArray", "Role", "Spec", "dequantize", "quantize"]

@@ -1,0 +1,124 @@
+"""Chooses scales and rounds to codes, for weights and activations, in training and inference.
+
+Nothing here adds to an inexact product or sums floats, so the result does not depend on how XLA
+fuses it: a weight gets the same codes in a training step as in `convert`.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxquant.arrays.packing import pad_to_multiple
+from jaxquant.arrays.spec import Spec
+
+# An all-zero group gets this scale, whose reciprocal is still finite.
+SMALLEST_SCALE = 2.0**-125
+
+# A search tries scales that put the extreme value this many steps past the last level. Clipping
+# harder lowers the weights' error but raises a model's: its largest weights matter most.
+OVERSHOOTS = (-1.0, -0.8, -0.6, -0.4, -0.2, 0.0, 0.2)
+
+
+class Grid(NamedTuple):
+    """The levels `(code - zero_point) * scale`."""
+
+    scale: Array
+    zero_point: Array | int
+
+    def encode(self, x: Array, spec: Spec) -> Array:
+        """The code of the level nearest to each value, as a float."""
+        return jnp.clip(jnp.round(x * (1 / self.scale)) + self.zero_point, 0, 2**spec.bits - 1)
+
+    def decode(self, codes: Array) -> Array:
+        return (codes.astype(jnp.float32) - self.zero_point) * self.scale
+
+
+def to_groups(x: Array, axis: int, length: int) -> Array:
+    """Splits `axis` into groups and their members, padding the last group with zeros."""
+    axis %= x.ndim
+    x = pad_to_multiple(x, axis, length)
+    return x.reshape(*x.shape[:axis], x.shape[axis] // length, length, *x.shape[axis + 1 :])
+
+
+def from_groups(groups: Array, axis: int, size: int) -> Array:
+    axis %= groups.ndim - 1
+    return lax.slice_in_dim(lax.collapse(groups, axis, axis + 2), 0, size, axis=axis)
+
+
+def fit_grid(x: Array, axes: tuple[int, ...], spec: Spec, short_scale: bool = False) -> Grid:
+    """One grid for all values along `axes`. A `short_scale` is exact in bfloat16."""
+    if spec.symmetric and not spec.search:
+        upper = jnp.max(jnp.abs(x), axes, keepdims=True, initial=0)
+        return grid_for_range(-upper, upper, spec, short_scale)
+    lower = jnp.min(x, axes, keepdims=True, initial=0)
+    upper = jnp.max(x, axes, keepdims=True, initial=0)
+    if not spec.search:
+        return grid_for_range(lower, upper, spec, short_scale)
+
+    def candidate(factor: Array | float) -> Grid:
+        if not spec.symmetric:
+            span = (upper * 0.5 - lower * 0.5) * (1 / spec.midpoint)
+            return _with_zero_point(_storable(span * factor, short_scale), lower, spec)
+        # There is one more negative level than positive: a signed scale gives it to the extreme.
+        scale = _storable(jnp.maximum(upper, -lower) * (1 / spec.midpoint) * factor, short_scale)
+        return Grid(jnp.where(upper > -lower, -scale, scale), spec.midpoint)
+
+    best = jnp.ones_like(upper)
+    least = jnp.full_like(upper, jnp.inf)
+    for factor in (spec.midpoint / (spec.midpoint + steps) for steps in OVERSHOOTS):
+        error = _error(x, axes, spec, candidate(factor)) * factor**2
+        best, least = jnp.where(error < least, factor, best), jnp.minimum(error, least)
+    return candidate(best)
+
+
+def grid_for_range(lower: Array, upper: Array, spec: Spec, short_scale: bool = False) -> Grid:
+    """The finest grid that spans a range which includes zero."""
+    if spec.symmetric:
+        scale = jnp.maximum(upper, -lower) * (1 / (spec.midpoint - 1))
+        return Grid(_storable(scale, short_scale), spec.midpoint)
+    # Halving first keeps the widest float32 range finite.
+    scale = _storable((upper * 0.5 - lower * 0.5) * (2 / (2**spec.bits - 1)), short_scale)
+    return _with_zero_point(scale, lower, spec)
+
+
+def round_rows(x: Array, spec: Spec) -> tuple[Array, Grid]:
+    """The codes `[..., row, group, member]` of activations `[..., row, depth]`, and their grid."""
+    groups = to_groups(x.astype(jnp.float32), -1, spec.group_length(x.shape[-1]))
+    grid = fit_grid(groups, (-3, -2, -1) if spec.per_tensor else (-1,), spec)
+    return grid.encode(groups, spec), grid
+
+
+def fake_quantize_rows(x: Array, spec: Spec) -> Array:
+    """The float32 values that `round_rows` stands for."""
+    codes, grid = round_rows(x, spec)
+    return from_groups(grid.decode(codes), -1, x.shape[-1])
+
+
+def saturate(x: Array, dtype: jnp.dtype) -> Array:
+    """Casts dequantized values, of which the outermost may lie just past float16's range."""
+    largest = float(jnp.finfo(dtype).max)
+    return (jnp.clip(x, -largest, largest) if dtype.itemsize < 4 else x).astype(dtype)
+
+
+def _with_zero_point(scale: Array, lower: Array, spec: Spec) -> Grid:
+    return Grid(scale, jnp.minimum(jnp.round(-lower * (1 / scale)), 2**spec.bits - 1))
+
+
+def _storable(scale: Array, short: bool) -> Array:
+    scale = jnp.maximum(scale, SMALLEST_SCALE)
+    if not short:
+        return scale
+    # Rounds up, so that nothing clips, and by bits, because XLA may drop a cast to bfloat16.
+    bits = (lax.bitcast_convert_type(scale, jnp.uint32) + 0xFFFF) >> 16 << 16
+    return jnp.where(scale == scale, lax.bitcast_convert_type(bits, jnp.float32), scale)
+
+
+def _error(x: Array, axes: tuple[int, ...], spec: Spec, grid: Grid) -> Array:
+    """The squared error in units of the scale, summed as integers so that order cannot matter."""
+    resolution = 32
+    steps = jnp.round(x * (resolution / grid.scale))
+    miss = jnp.abs(steps - (grid.encode(x, spec) - grid.zero_point) * resolution)
+    count = x.size // grid.scale.size
+    squares = jnp.minimum(miss * miss, 2**30 // count).astype(jnp.int32)
+    return squares.sum(axes, keepdims=True).astype(jnp.float32)

@@ -1,0 +1,129 @@
+"""Recipes: which weights and activations get which format."""
+
+import enum
+import fnmatch
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxquant._errors import suggestion, unknown
+from jaxquant.arrays import Spec
+
+
+class Inherit(enum.Enum):
+    FROM_RECIPE = enum.auto()
+
+    def __repr__(self) -> str:
+        return "<from the recipe>"
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Gives the weights whose path matches `pattern` their own formats.
+
+    A pattern matches a whole path such as `params/layer_0/q/kernel`. Within a segment, `*`, `?`
+    and `[0-3]` work as in a shell; the segment `**` stands for any number of segments.
+
+    Attributes:
+        weights: None leaves them float.
+        activations: For the operations that use them. By default the recipe's, or float if
+            `weights` is None.
+    """
+
+    pattern: str
+    weights: Spec | None
+    activations: Spec | Inherit | None = Inherit.FROM_RECIPE
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.pattern, str):
+            raise TypeError(f"A rule's pattern must be a string, got {self.pattern!r}.")
+        _check_spec(f"Rule {self.pattern!r}: weights", self.weights)
+        if self.activations is not Inherit.FROM_RECIPE:
+            _check_spec(f"Rule {self.pattern!r}: activations", self.activations)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to quantize a model.
+
+    Attributes:
+        weights: The format of each weight that no rule matches. None leaves them float.
+        activations: The format of the other input of each matmul and convolution with a weight.
+        static: Takes activations' ranges from `ranges=`, not from each call's values.
+        rules: `Rule`s, or tuples of their arguments. The first that matches a weight wins.
+
+    >>> Recipe(Spec("int8"), rules=[("**/head/*", None)]).formats("params/head/kernel")
+    (None, None)
+    """
+
+    weights: Spec | None = None
+    activations: Spec | None = None
+    static: bool = False
+    rules: Sequence[Any] = ()
+
+    def __post_init__(self) -> None:
+        _check_spec("weights", self.weights)
+        _check_spec("activations", self.activations)
+        for rule in self.rules:
+            if not isinstance(rule, Rule | tuple | list):
+                raise TypeError(f"Each rule must be a Rule or (pattern, spec), got {rule!r}.")
+        rules = tuple(rule if isinstance(rule, Rule) else Rule(*rule) for rule in self.rules)
+        object.__setattr__(self, "rules", rules)
+
+    def formats(self, path: str) -> tuple[Spec | None, Spec | None]:
+        """The formats of the weight at `path`, and of the activations that meet it."""
+        for rule in self.rules:
+            if matches(rule.pattern, path):
+                inherited = rule.weights and self.activations
+                inherits = rule.activations is Inherit.FROM_RECIPE
+                return rule.weights, inherited if inherits else rule.activations
+        return self.weights, self.activations
+
+    def check_rules(self, weights: Collection[str], leaves: Collection[str]) -> None:
+        """Raises for a rule that cannot do what it says. Any leaf can be told to stay float."""
+        for rule in self.rules:
+            paths = weights if rule.weights else leaves
+            if not any(matches(rule.pattern, path) for path in paths):
+                raise ValueError(
+                    f"The rule {rule.pattern!r} matches no weight.{suggestion(rule.pattern, paths)}"
+                    " A pattern must match the whole path; '**' stands for any number of segments."
+                )
+
+
+def matches(pattern: str, path: str) -> bool:
+    segments = path.split("/")
+    ends = {0}  # Where in the path the pattern so far can end.
+    for part in pattern.split("/"):
+        if part == "**":
+            ends = set(range(min(ends, default=len(segments) + 1), len(segments) + 1))
+        else:
+            ends = {i + 1 for i in ends - {len(segments)} if fnmatch.fnmatchcase(segments[i], part)}
+    return len(segments) in ends
+
+
+def _check_spec(name: str, spec: object) -> None:
+    if not isinstance(spec, Spec | None):
+        raise TypeError(f"{name} must be None or a Spec such as Spec('int8'), got {spec!r}.")
+
+
+_INT8 = Spec("int8")
+_INT4 = Spec("int4", group_size=32, search=True)
+# With one scale a row, a language model's outlier channels drown the rest.
+_DYNAMIC_INT8 = Spec("int8", group_size=32)
+
+PRESETS = {
+    "w8": Recipe(_INT8),
+    "w4": Recipe(_INT4),
+    "w8a8": Recipe(_INT8, _DYNAMIC_INT8),
+    "w4a8": Recipe(_INT4, _DYNAMIC_INT8),
+}
+
+
+def as_recipe(recipe: Recipe | str) -> Recipe:
+    if isinstance(recipe, Recipe):
+        return recipe
+    if not isinstance(recipe, str):
+        raise TypeError(f"Expected a Recipe or the name of a preset, got {recipe!r}.")
+    if recipe not in PRESETS:
+        raise unknown("preset", recipe, PRESETS)
+    return PRESETS[recipe]

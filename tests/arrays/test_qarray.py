@@ -1,0 +1,102 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import jaxquant as jq
+from jaxquant.arrays import packing
+from tests.helpers import normal, relative_error
+
+BITS = [2, 3, 4, 5, 6, 7, 8, 16]
+
+
+def round_trip(w, spec, *axes):
+    return jq.dequantize(jq.quantize(w, spec, *axes))
+
+
+@pytest.mark.parametrize("bits", BITS)
+def test_unpack_inverts_pack(bits):
+    codes = np.random.default_rng(bits).integers(0, 2**bits, (2, 37, 5), np.int32)
+    assert_array_equal(packing.unpack(packing.pack(jnp.asarray(codes), bits), bits, 37), codes)
+
+
+@pytest.mark.parametrize("bits", BITS)
+def test_codes_take_no_spare_bits(bits):
+    q = jq.quantize(normal(0, 64, 48), jq.Spec(f"int{bits}", group_size=32))
+    assert q.codes.dtype == jnp.uint8
+    assert q.nbytes == 64 * 48 * bits // 8 + 2 * 48 * 2
+    assert (q.shape, q.dtype) == ((64, 48), jnp.float32)
+
+
+@pytest.mark.parametrize("bits", [2, 5, 8, 16])
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize("sharing", [{}, {"group_size": 10}, {"per_tensor": True}], ids=str)
+def test_error_is_at_most_half_of_each_groups_own_step(bits, symmetric, sharing):
+    w = np.array(normal(0, 25, 19) + 1) * np.logspace(-3, 3, 19, dtype="f4")
+    w[10:] *= 100
+    error = abs(round_trip(w, jq.Spec(f"int{bits}", symmetric=symmetric, **sharing)) - w)
+    axis = None if sharing.get("per_tensor") else 0
+    for start in range(0, 25, size := sharing.get("group_size", 25)):
+        part = w[start : start + size]
+        width = part.max(axis, initial=0) - part.min(axis, initial=0)
+        step = abs(part).max(axis) / (2 ** (bits - 1) - 1) if symmetric else width / (2**bits - 1)
+        assert (error[start : start + size] <= 0.51 * step).all()
+
+
+@pytest.mark.parametrize("axes", [0, 2, (0, 1), (0, 2), (0, 1, 2)])
+def test_scales_are_shared_along_the_contracted_axes_only(axes):
+    w = normal(0, 6, 5, 7)
+    step = abs(w).max(axes, keepdims=True) / 7
+    assert relative_error(round_trip(w, jq.Spec("int4"), axes), jnp.round(w / step) * step) < 1e-6
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_search_lowers_the_error(symmetric):
+    w = normal(0, 256, 32)
+    plain, searched = (
+        relative_error(
+            round_trip(w, jq.Spec("int3", group_size=32, symmetric=symmetric, search=s)), w
+        )
+        for s in (False, True)
+    )
+    assert searched < 0.95 * plain
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize(
+    "spec", [jq.Spec("int8"), jq.Spec("int8", group_size=16, search=True)], ids=str
+)
+def test_zero_tiny_and_huge_columns_keep_their_accuracy(dtype, spec):
+    largest = float(jnp.finfo(dtype).max)
+    w = (jnp.clip(normal(0, 32, 4), -1, 1) * jnp.array([0, 1e-6, 0.02, largest / 1.01])).astype(
+        dtype
+    )
+    back = round_trip(w, spec)
+    assert back.dtype == dtype and not back[:, 0].any()
+    assert all(relative_error(back[:, i], w[:, i]) < 0.01 for i in (1, 2, 3))
+
+
+def test_leading_axes_can_be_mapped_and_scanned():
+    w, spec = normal(0, 3, 40, 20), jq.Spec("int4", group_size=32)
+    expected = jnp.stack([round_trip(layer, spec) for layer in w])
+    for q in (jax.vmap(lambda w: jq.quantize(w, spec))(w), jq.quantize(w, spec, 1, stack_axes=0)):
+        assert q.shape == w.shape
+        assert_array_equal(jq.dequantize(q), expected)
+        assert_array_equal(jax.lax.map(jq.dequantize, q), expected)
+
+
+@pytest.mark.parametrize(("value", "cause"), [(np.nan, "NaN"), (-np.inf, "infinity")])
+@pytest.mark.parametrize("options", [{}, {"search": True, "group_size": 4}, {"symmetric": False}])
+def test_non_finite_weight_raises(value, cause, options):
+    with pytest.raises(ValueError, match=cause):
+        jq.quantize(normal(0, 8, 3).at[5, 1].set(value), jq.Spec("int4", **options))
+
+
+def test_bad_specs_are_named():
+    with pytest.raises(ValueError, match=r"'int9'.*Choose from"):
+        jq.Spec("int9")
+    with pytest.raises(ValueError, match="nearest is 'int4'"):
+        jq.Spec("in4")
+    with pytest.raises(ValueError, match=r"group_size .* got 0"):
+        jq.Spec("int4", group_size=0)
