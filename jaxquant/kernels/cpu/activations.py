@@ -1,0 +1,92 @@
+"""Rounds float activations to the integer codes that the inner loop reads.
+
+A row is cut into spans, over each of which neither its scale nor the weights' changes. A span
+becomes one record: a float32 scale, an int32 multiple of the sum of its codes, then the codes.
+
+Activations that the recipe leaves float become one or more digits, each with a record of its own:
+a digit rounds what the one before left over.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxquant.arrays.rounding import SMALLEST_SCALE
+from jaxquant.kernels.cpu.codegen import Function, Value, Variable, f32, i8, i16, i32, vector
+from jaxquant.kernels.cpu.isa import Dot
+
+SCALE_AT, SUM_AT, CODES_AT = 0, 4, 8
+LANES = 16
+
+# Adding this to a small float rounds it half to even, and leaves the integer in its low bits.
+ROUNDER = 1.5 * 2**23
+ROUNDER_BITS = int(np.float32(ROUNDER).view(np.int32))
+
+
+@dataclass(frozen=True)
+class Records:
+    """The format of rounded activations."""
+
+    dot: Dot
+    span: int
+    # How many values share a scale: a multiple of the span, or None for a whole row.
+    group: int | None
+    largest_code: int
+    digits: int
+    sum_factor: int
+
+    @property
+    def size(self) -> int:
+        return CODES_AT + self.span * self.dot.code_bytes
+
+    def write_row(self, f: Function, x: Value, depth: Value, out: Value, stride: int) -> None:
+        """Rounds the floats at `x`. One span's records lie `stride` bytes after the last's."""
+
+        def write_group(start: Value, length: int | Value, end: Value | None) -> None:
+            scale = self._scale(f, x, start, length, end)
+            with f.loop(start, start + length, self.span) as first:
+                self._write_span(f, x, first, end, scale, out + first // self.span * stride)
+
+        whole = f.value(0)
+        if self.group:
+            whole = depth // self.group * self.group
+            with f.loop(0, whole, self.group) as start:
+                write_group(start, self.group, None)
+        with f.when(whole < depth):
+            write_group(whole, depth - whole, depth)
+
+    def _scale(
+        self, f: Function, x: Value, start: Value, length: int | Value, end: Value | None
+    ) -> Value:
+        # As integers, magnitudes keep their order and NaN is the largest, so it reaches the scale.
+        largest = Variable(f.value(0, vector(i32, LANES)))
+        with f.loop(start, start + length, LANES) as first:
+            largest.value = f.maximum(largest.value, _load(x, first, end).view(i32) & 0x7FFFFFFF)
+        scale = largest.value.reduce("smax").view(f32) * (1 / self.largest_code)
+        return f.maximum(SMALLEST_SCALE, scale)
+
+    def _write_span(
+        self, f: Function, x: Value, start: Value, end: Value | None, scale: Value, out: Value
+    ) -> None:
+        code_type, base = (i8, i16)[self.dot.code_bytes - 1], 2 * self.largest_code
+        inverse = 1 / scale
+        sums = [Variable(f.value(0, vector(i32, LANES))) for _ in range(self.digits)]
+        with f.loop(0, self.span, LANES) as offset:
+            rest = _load(x, start + offset, end) * inverse
+            for digit, total in enumerate(sums):
+                shifted = rest + ROUNDER
+                codes = shifted.view(i32) - ROUNDER_BITS
+                total.value += codes
+                codes_at = out + (digit * self.size + CODES_AT) + offset * self.dot.code_bytes
+                codes_at.store(self.dot.arrange(codes.to(code_type)))
+                rest = (rest - (shifted - ROUNDER)) * base
+        for digit, total in enumerate(sums):
+            record = out + digit * self.size
+            (record + SCALE_AT).store(scale * (1 / base**digit))
+            (record + SUM_AT).store(total.value.reduce("add") * self.sum_factor)
+
+
+def _load(x: Value, first: Value, end: Value | None) -> Value:
+    """Floats from position `first`, and zeros from `end` on."""
+    mask = None if end is None else x.f.first_lanes(end - first, LANES)
+    return (x + first * 4).load(vector(f32, LANES), mask)

@@ -1,0 +1,89 @@
+"""Compiles modules with Numba's LLVM binding, keeps them on disk, and loads them."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import platformdirs
+from llvmlite import binding as llvm
+from llvmlite import ir
+
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+llvm.initialize_native_asmparser()
+
+DIGEST_SIZE = hashlib.sha256().digest_size
+
+
+@functools.cache
+def host_features() -> frozenset[str]:
+    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+
+
+def machine(features: frozenset[str] | None = None) -> llvm.TargetMachine:
+    """This processor, or one of its architecture with other features."""
+    cpu = llvm.get_host_cpu_name() if features is None else ""
+    flags = llvm.get_host_cpu_features().flatten() if features is None else ""
+    flags += ",".join(f"+{name}" for name in sorted(features or ()))
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(cpu=cpu, features=flags, opt=3, jit=True)
+
+
+def optimize(write: Callable[[ir.Module], None], target: llvm.TargetMachine) -> llvm.ModuleRef:
+    source = ir.Module()
+    source.triple, source.data_layout = target.triple, str(target.target_data)
+    write(source)
+    module = llvm.parse_assembly(str(source))
+    module.verify()
+    # Kernels are vectorized and unrolled by hand.
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
+    passes = llvm.create_pass_builder(target, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return module
+
+
+def load(key: str, write: Callable[[ir.Module], None], function: str) -> int:
+    """The address of a function in the module that `write` emits and `key` identifies."""
+    target = machine()
+    code = cached(key, lambda: target.emit_object(optimize(write, target)))
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    address = engine.get_function_address(function)
+    engine.detach()  # XLA's threads may run this code until the process ends.
+    return address
+
+
+def cached(key: str, build: Callable[[], bytes]) -> bytes:
+    """`build()`, from disk if it is there and whole. The cache is only ever an optimization."""
+    folder = Path(os.environ.get("JAXQUANT_CACHE") or platformdirs.user_cache_dir("jaxquant"))
+    path = folder / hashlib.sha256(f"{_toolchain()} {key}".encode()).hexdigest()
+
+    def checksum(code: bytes) -> bytes:
+        return hashlib.sha256(path.name.encode() + code).digest()
+
+    with contextlib.suppress(OSError):
+        saved = path.read_bytes()
+        if saved[:DIGEST_SIZE] == checksum(saved[DIGEST_SIZE:]):
+            return saved[DIGEST_SIZE:]
+    code = build()
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+            file.write(checksum(code) + code)
+        os.replace(file.name, path)
+    return code
+
+
+@functools.cache
+def _toolchain() -> str:
+    """All that compiled code depends on besides its key: LLVM, the processor and our source."""
+    sources = sorted(Path(__file__).parents[2].rglob("*.py"))
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    processor = llvm.get_process_triple(), llvm.get_host_cpu_name(), sorted(host_features())
+    return f"{llvm.llvm_version_info} {processor} {digest}"

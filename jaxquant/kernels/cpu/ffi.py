@@ -1,0 +1,149 @@
+"""The structs of XLA's foreign function interface, as in jaxlib's `xla/ffi/api/c_api.h`."""
+
+import ctypes
+import functools
+import re
+from collections.abc import Sequence
+from ctypes import c_int32, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxquant.kernels.cpu.codegen import Function, Value, i32, i64, pointer
+
+KNOWN_MAJOR_VERSION = 0
+METADATA_EXTENSION = 1
+
+
+def _struct(name: str, **fields: Any) -> Any:
+    return type(name, (ctypes.Structure,), {"_fields_": list(fields.items())})
+
+
+_HEAD: dict[str, Any] = {"struct_size": c_size_t, "extension_start": c_void_p}
+
+Version = _struct("XLA_FFI_Api_Version", **_HEAD, major_version=c_int32, minor_version=c_int32)
+Metadata = _struct("XLA_FFI_Metadata", struct_size=c_size_t, api_version=Version, traits=c_int32)
+Extension = _struct("extension", struct_size=c_size_t, type=c_int32, next=c_void_p)
+MetadataExtension = _struct(
+    "XLA_FFI_Metadata_Extension", extension_base=Extension, metadata=c_void_p
+)
+Buffer = _struct(
+    "XLA_FFI_Buffer", **_HEAD, dtype=c_int32, data=c_void_p, rank=c_int64, dims=c_void_p
+)
+Args = _struct("XLA_FFI_Args", **_HEAD, size=c_int64, types=c_void_p, args=c_void_p)
+Rets = _struct("XLA_FFI_Rets", **_HEAD, size=c_int64, types=c_void_p, rets=c_void_p)
+CallFrame = _struct(
+    "XLA_FFI_CallFrame", **_HEAD, api=c_void_p, ctx=c_void_p, stage=c_int32, args=Args, rets=Rets
+)
+Api = _struct(
+    "XLA_FFI_Api",
+    **_HEAD,
+    api_version=Version,
+    internal_api=c_void_p,
+    _before_destroy=c_void_p * 2,
+    XLA_FFI_Error_Destroy=c_void_p,
+    _before_pool=c_void_p * 8,
+    XLA_FFI_ThreadPool_Schedule=c_void_p,
+    XLA_FFI_ThreadPool_NumThreads=c_void_p,
+)
+DestroyArgs = _struct("XLA_FFI_Error_Destroy_Args", **_HEAD, error=c_void_p)
+ScheduleArgs = _struct(
+    "XLA_FFI_ThreadPool_Schedule_Args", **_HEAD, ctx=c_void_p, task=c_void_p, data=c_void_p
+)
+NumThreadsArgs = _struct(
+    "XLA_FFI_ThreadPool_NumThreads_Args", **_HEAD, ctx=c_void_p, num_threads=c_void_p
+)
+
+_IR_TYPES = {c_int32: i32, c_int64: i64, c_size_t: i64, c_void_p: pointer}
+
+
+@functools.cache
+def major_version() -> int:
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text(encoding="utf-8")
+    return int(re.findall(r"#define XLA_FFI_API_MAJOR (\d+)", header)[0])
+
+
+class Struct:
+    """One of the structs above, at an address in a kernel. Fields are read and set by name."""
+
+    def __init__(self, layout: Any, address: Value) -> None:
+        self.layout, self.address = layout, address
+
+    def field(self, name: str) -> Value:
+        return self.address + getattr(self.layout, name).offset
+
+    def __getitem__(self, name: str) -> Any:
+        kind, address = dict(self.layout._fields_)[name], self.field(name)
+        return address.load(_IR_TYPES[kind]) if kind in _IR_TYPES else Struct(kind, address)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        kind = _IR_TYPES[dict(self.layout._fields_)[name]]
+        self.field(name).store(self.address.f.value(value, kind))
+
+
+class Operand:
+    """An argument or result of a call: its row-major data, and its shape."""
+
+    def __init__(self, buffers: Value, position: int) -> None:
+        self._buffer = Struct(Buffer, (buffers + 8 * position).load(pointer))
+        self.data: Value = self._buffer["data"]
+
+    def shape(self, rank: int) -> list[Value]:
+        return [(self._buffer["dims"] + 8 * axis).load(i64) for axis in range(rank)]
+
+
+class Call:
+    """A kernel's view of the call that XLA made."""
+
+    def __init__(self, address: Value) -> None:
+        self.f: Function = address.f
+        self.address, self._frame = address, Struct(CallFrame, address)
+
+    def arguments(self, count: int) -> Sequence[Operand]:
+        return [Operand(self._frame["args"]["args"], position) for position in range(count)]
+
+    def results(self, count: int) -> Sequence[Operand]:
+        return [Operand(self._frame["rets"]["rets"], position) for position in range(count)]
+
+    def return_if_asked_for_metadata(self) -> None:
+        """XLA calls each handler once with no operands, to ask which version it speaks."""
+        f, start = self.f, self._frame["extension_start"]
+        extension = Struct(MetadataExtension, start)
+        with (
+            f.when(start.differs(None)),
+            f.when(extension["extension_base"]["type"].equals(METADATA_EXTENSION)),
+        ):
+            metadata = Struct(Metadata, extension["metadata"])
+            ours, theirs = metadata["api_version"], Struct(Api, self._frame["api"])["api_version"]
+            ours["major_version"] = KNOWN_MAJOR_VERSION
+            ours["minor_version"] = theirs["minor_version"]
+            metadata["traits"] = 0
+            f.finish(f.value(None, pointer))
+
+    def thread_count(self) -> Value:
+        count = self.f.allocate(i64)
+        count.store(self.f.value(1))
+        context = self._frame["ctx"]
+        self._ask("XLA_FFI_ThreadPool_NumThreads", NumThreadsArgs, ctx=context, num_threads=count)
+        return count.load(i64)
+
+    def schedule(self, task: Value) -> Value:
+        """Queues `task(NULL)` on XLA's thread pool. Returns whether XLA took it."""
+        context = self._frame["ctx"]
+        return self._ask(
+            "XLA_FFI_ThreadPool_Schedule", ScheduleArgs, ctx=context, task=task, data=None
+        )
+
+    def _ask(self, function: str, layout: Any, **fields: Any) -> Value:
+        error = self._invoke(function, layout, **fields)
+        with self.f.when(error.differs(None)):
+            self._invoke("XLA_FFI_Error_Destroy", DestroyArgs, error=error)
+        return error.equals(None)
+
+    def _invoke(self, function: str, layout: Any, **fields: Any) -> Value:
+        size = ctypes.sizeof(layout)
+        request = Struct(layout, self.f.allocate(i64, size // 8))
+        for name, value in {"struct_size": size, "extension_start": None, **fields}.items():
+            request[name] = value
+        return self.f.call(Struct(Api, self._frame["api"])[function], pointer, request.address)

@@ -1,0 +1,67 @@
+"""What a kernel needs from an instruction set: one integer dot product."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from jaxquant.kernels.cpu.codegen import Value, i16, i32
+
+
+@dataclass(frozen=True)
+class Dot:
+    """Multiplies quads of unsigned weight codes by one quad of signed activation codes.
+
+    A register holds the quads of `lanes` columns, and the sums of as many. This base class uses
+    byte activations and int32 sums.
+    """
+
+    lanes: ClassVar[int]
+    # The sums that stay in registers: this many rows of activations by vectors of columns.
+    rows: ClassVar[int]
+    vectors: ClassVar[int]
+    # The width of an activation code.
+    code_bytes: ClassVar[int] = 1
+
+    def weights(self, quads: Value) -> Sequence[Value]:
+        """Prepares weight bytes: one operand for each 32 bits of an activation quad."""
+        return [quads]
+
+    def arrange(self, codes: Value) -> Value:
+        """Puts a vector of activation codes in the order that `weights` implies."""
+        return codes
+
+    def add(self, sums: Value, weights: Value, activations: Value) -> Value:
+        """Adds products to running sums. All three are vectors of int32."""
+        raise NotImplementedError
+
+    # Whether `add` keeps narrower sums, which `widen` must turn to int32 every 32 products.
+    is_narrow: ClassVar[bool] = False
+
+    def widen(self, sums: Value) -> Value:
+        return sums
+
+
+@dataclass(frozen=True)
+class WordDot(Dot):
+    """A dot of 16-bit pairs, where bytes have no instruction or theirs would saturate."""
+
+    code_bytes = 2
+
+    def weights(self, quads: Value) -> Sequence[Value]:
+        words = quads.view(i16)
+        return [(words & 0xFF).view(i32), (words >> 8).view(i32)]
+
+    def arrange(self, codes: Value) -> Value:
+        return codes.pick([i + j for i in range(0, codes.type.count, 4) for j in (0, 2, 1, 3)])
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    features: frozenset[str]
+    # For weights of up to 4 bits, and of up to 8.
+    short_dot: Dot
+    byte_dot: Dot
+
+    def dot(self, weight_bits: int) -> Dot:
+        return self.short_dot if weight_bits <= 4 else self.byte_dot

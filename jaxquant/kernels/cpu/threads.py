@@ -1,0 +1,135 @@
+"""A parallel loop on XLA's own threads.
+
+Waking a thread takes longer than a small matmul, so a helper that has finished one job watches
+a shared board for the next for a moment before it goes back to XLA. A caller works on its own job
+and waits only for tasks that a running helper has claimed, so it cannot deadlock, however busy
+the pool is.
+"""
+
+import ctypes
+import functools
+import time
+from ctypes import c_int64, c_void_p
+from typing import Any
+
+from llvmlite import binding as llvm
+from llvmlite import ir
+
+from jaxquant.kernels.cpu import compiler
+from jaxquant.kernels.cpu.codegen import Function, Value, Variable, i8, i32, i64, pointer, void
+from jaxquant.kernels.cpu.ffi import Call, Struct
+
+# How many calls can have helpers at once. Any more run alone.
+SLOTS = 4
+SLOT_BYTES = 128
+LINGER_NANOSECONDS = 200_000
+
+
+class _Job(ctypes.Structure):
+    _fields_ = (
+        ("unclaimed", c_int64),  # Whoever lowers this from above zero owns a task.
+        ("unfinished", c_int64),
+        ("count", c_int64),
+        ("task", c_void_p),
+        ("argument", c_void_p),
+        ("taken", c_int64),
+    )
+
+
+def parallel_for(call: Call, task: str, argument: Value, count: Value, share: Value) -> None:
+    """Runs `task(argument, i)` for each `i` below `count`; on this thread alone unless `share`."""
+    f = call.f
+
+    def alone() -> None:
+        with f.loop(0, count) as i:
+            f.call(task, void, argument, i)
+
+    def together() -> None:
+        f.call("jaxquant_parallel_for", void, call.address, f.symbol(task), argument, count)
+
+    f.either(share & (count > 1), together, alone)
+
+
+@functools.cache
+def link() -> None:
+    """Loads the one copy of the board and its code, which all kernels call."""
+    name = "jaxquant_parallel_for"
+    llvm.add_symbol(name, compiler.load(name, _write, name))
+
+
+def _write(module: ir.Module) -> None:
+    for name, size in (("board", SLOTS * SLOT_BYTES), ("helpers", SLOT_BYTES)):
+        memory = ir.GlobalVariable(module, ir.ArrayType(i8, size), name)
+        memory.initializer, memory.align = memory.value_type(None), SLOT_BYTES
+        memory.linkage = "internal"
+    _write_work(Function(module, "work", [pointer], i64))
+    _write_helper(Function(module, "helper", [pointer]))
+    _write_parallel_for(Function(module, "jaxquant_parallel_for", [pointer] * 3 + [i64]))
+
+
+def _write_work(f: Function) -> None:
+    """Runs a job's tasks until none is left to claim, and returns how many that was."""
+    job = Struct(_Job, f.arguments[0])
+    unclaimed, done = job.field("unclaimed"), Variable(f.value(0))
+    with f.loop_while(lambda: _read(unclaimed) > 0):
+        left = _update("sub", unclaimed, 1)
+        with f.when(left > 0):
+            f.call(job["task"], void, job["argument"], job["count"] - left)
+            _update("sub", job.field("unfinished"), 1)
+            done.value += 1
+    f.finish(done.value)
+
+
+def _write_helper(f: Function) -> None:
+    deadline = Variable(_now(f) + LINGER_NANOSECONDS)
+    with f.loop_while(lambda: _now(f) < deadline.value):
+        with (
+            f.loop(0, SLOTS * SLOT_BYTES, SLOT_BYTES) as slot,
+            f.when(f.call("work", i64, f.symbol("board") + slot) > 0),
+        ):
+            deadline.value = _now(f) + LINGER_NANOSECONDS
+        f.call("sched_yield", i32)
+    _update("sub", f.symbol("helpers"), 1)
+    f.finish()
+
+
+def _write_parallel_for(f: Function) -> None:
+    frame, task, argument, count = f.arguments
+    call, helpers = Call(frame), f.symbol("helpers")
+    with f.loop(0, SLOTS * SLOT_BYTES, SLOT_BYTES) as slot:
+        job = Struct(_Job, f.symbol("board") + slot)
+        with f.when(_update("xchg", job.field("taken"), 1).equals(0)):
+            job["task"], job["argument"] = task, argument
+            job["count"] = job["unfinished"] = count
+            _update("xchg", job.field("unclaimed"), count)
+            with f.loop(_read(helpers), f.minimum(call.thread_count(), count) - 1):
+                _update("add", helpers, 1)
+                with f.when(call.schedule(f.symbol("helper")) ^ 1):
+                    _update("sub", helpers, 1)
+            f.call("work", i64, job.address)
+            patience = _now(f) + LINGER_NANOSECONDS // 10
+            with (
+                f.loop_while(lambda: _read(job.field("unfinished")) > 0),
+                f.when(_now(f) > patience),
+            ):
+                f.call("sched_yield", i32)
+            _update("xchg", job.field("taken"), 0)
+            f.finish()
+    with f.loop(0, count) as i:
+        f.call(task, void, argument, i)
+    f.finish()
+
+
+def _read(address: Value) -> Value:
+    return address.f.emit("load_atomic", address, "acquire", 8, typ=i64)
+
+
+def _update(operation: str, address: Value, operand: Any) -> Value:
+    """Changes a number atomically, and returns its old value."""
+    return address.f.emit("atomic_rmw", operation, address, address.f.value(operand), "acq_rel")
+
+
+def _now(f: Function) -> Value:
+    clock = f.allocate(i64, 2)
+    f.call("clock_gettime", i32, f.value(time.CLOCK_MONOTONIC, i32), clock)
+    return clock.load(i64) * 10**9 + (clock + 8).load(i64)

@@ -1,0 +1,57 @@
+"""XLA's structs, the choice of instruction set, and the cache of compiled code."""
+
+import ctypes
+import re
+import shutil
+import subprocess
+
+import jax
+import pytest
+
+from jaxquant.kernels.cpu import compiler, ffi, isa
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="reading jaxlib's header needs a compiler")
+def test_struct_fields_lie_where_jaxlibs_header_puts_them():
+    structs = [s for s in vars(ffi).values() if isinstance(s, type(ctypes.Structure))]
+    checks = [
+        f"static_assert(offsetof({s.__name__}, {field}) == {getattr(s, field).offset}"
+        f" && sizeof({s.__name__}::{field}) == {getattr(s, field).size});"
+        for s in structs
+        for field, _ in s._fields_
+        if s.__name__.startswith("XLA_FFI") and not field.startswith("_")
+    ]
+    assert len(checks) > 40
+    checks.append(f"static_assert(XLA_FFI_Extension_Metadata == {ffi.METADATA_EXTENSION});")
+    source = "\n".join(['#include "xla/ffi/api/c_api.h"', *checks])
+    # The header names fields after their types, which GCC accepts only when permissive.
+    command = ["c++", "-std=c++17", "-fpermissive", "-w", "-fsyntax-only", "-xc++", "-"]
+    subprocess.run([*command, "-I", jax.ffi.include_dir()], input=source, text=True, check=True)
+
+
+def test_unknown_ffi_version_means_plain_jax_and_a_warning(monkeypatch):
+    monkeypatch.delenv("JAXQUANT_KERNEL", raising=False)
+    monkeypatch.setattr(ffi, "major_version", lambda: 7)
+    with pytest.warns(UserWarning, match="version 7"):
+        assert isa.current() is None
+
+
+def test_mistyped_instruction_set_is_named(monkeypatch):
+    monkeypatch.setenv("JAXQUANT_KERNEL", "portible")
+    with pytest.raises(ValueError, match=re.escape("nearest is 'portable'")):
+        isa.current()
+
+
+def test_cache_is_reused_and_a_damaged_entry_is_rebuilt(monkeypatch, tmp_path):
+    monkeypatch.setenv("JAXQUANT_CACHE", str(tmp_path))
+    assert compiler.cached("key", lambda: b"first") == b"first"
+    assert compiler.cached("key", lambda: b"second") == b"first"
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(entry.read_bytes()[:-1])
+    assert compiler.cached("key", lambda: b"third") == b"third"
+
+
+def test_unwritable_cache_does_no_harm(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("JAXQUANT_CACHE", str(tmp_path / "file" / "cache"))
+    assert compiler.cached("key", lambda: b"code") == b"code"

@@ -1,0 +1,75 @@
+import platform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxquant import Spec
+from jaxquant.arrays.matrices import Matrices
+from jaxquant.kernels import plain
+from jaxquant.kernels.cpu import choose_matmul, compiler, isa
+from tests.helpers import normal, relative_error
+
+A8, W4, W8 = Spec("int8", group_size=32), Spec("int4", group_size=32, search=True), Spec("int8")
+
+quantize = jax.jit(Matrices.quantize, static_argnums=1)
+reference = jax.jit(plain.matmul, static_argnums=(2, 3))
+
+
+def tuned(x, weights, activations, precise=False, index=(0,)):
+    kernel = choose_matmul(weights, activations, precise)
+    return jax.jit(kernel)(x, weights, np.array(index, np.int32))
+
+
+@pytest.mark.parametrize(
+    ("spec", "activations"),
+    [
+        (W4, A8),
+        (W8, A8),
+        (W4, None),
+        (W8, None),
+        (Spec("int8", per_tensor=True), Spec("int8")),
+        (Spec("int3", group_size=64, symmetric=False), Spec("int4", group_size=96)),
+        (Spec("int6", group_size=48), A8),
+    ],
+    ids=str,
+)
+def test_matches_plain_jax(instruction_set, spec, activations):
+    for rows, depth, columns in [(1, 1, 1), (15, 331, 53), (2, 64, 7), (135, 1600, 32)]:
+        x, weights = normal(0, 3, rows, depth), quantize(normal(1, 2, depth, columns), spec)
+        index = np.array([1, 0, 1])
+        expected = reference(x, weights.take(index), activations, False)
+        y = tuned(x, weights, activations, index=index)
+        assert relative_error(y, expected) < (1e-6 if activations else 5e-5)
+
+
+@pytest.mark.parametrize("spec", [W4, W8], ids=str)
+def test_precise_keeps_float32s_precision(instruction_set, spec):
+    x, weights = normal(0, 1, 5, 200), quantize(normal(1, 1, 200, 20), spec)
+    expected = np.asarray(x, "f8") @ np.asarray(weights.dequantize(), "f8")
+    assert relative_error(tuned(x, weights, None, precise=True), expected) < 5e-7
+
+
+@pytest.mark.parametrize("spec", [W4, W8], ids=str)
+@pytest.mark.parametrize("activations", [A8, None], ids=str)
+def test_extreme_codes_do_not_saturate_and_bad_rows_stay_apart(instruction_set, spec, activations):
+    weights = quantize(jnp.ones((1, 256, 2)).at[..., 1].set(-1).at[:, ::32].multiply(-1.1), spec)
+    x = jnp.ones((1, 5, 256)) * jnp.array([1, -1, 0, 1, 1.0])[:, None]
+    x = x.at[0, 3, 7].set(jnp.nan).at[0, 4, 250].set(jnp.inf)
+    y = tuned(x, weights, activations)[0]
+    assert relative_error(y[:3], (x @ weights.dequantize())[0, :3]) < 1e-5
+    assert jnp.isnan(y[3]).all() and not jnp.isfinite(y[4]).any()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these instruction sets are x86's")
+@pytest.mark.parametrize(
+    ("name", "instruction"),
+    [("avx512-vnni", "vpdpbusd\t%zmm"), ("avx-vnni", "{vex}\tvpdpbusd"), ("avx2", "vpmaddubsw")],
+)
+def test_each_instruction_set_compiles(monkeypatch, name, instruction):
+    (chosen,) = (each for each in isa.ALL if each.name == name)
+    monkeypatch.setattr(isa, "current", lambda: chosen)
+    kernel = choose_matmul(quantize(normal(0, 1, 64, 16), W4), A8, False)
+    machine = compiler.machine(chosen.features)
+    assert instruction in machine.emit_assembly(compiler.optimize(kernel.write, machine))

@@ -1,0 +1,88 @@
+"""The primitive, through JAX's transformations, and its plain definition against NumPy."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxquant import Spec
+from jaxquant.arrays.matrices import Matrices
+from jaxquant.kernels import matmul, plain
+from tests.helpers import assert_close, normal, relative_error, rounded_rows
+
+A8, W4 = Spec("int8", group_size=32), Spec("int4", group_size=32)
+FIRST = np.zeros(1, np.int32)
+
+
+@pytest.mark.parametrize("room", [1, plain.MOST_SUMS])
+@pytest.mark.parametrize(
+    "spec",
+    [
+        W4,
+        Spec("int8", symmetric=False),
+        Spec("int3", group_size=24),
+        Spec("int16", per_tensor=True),
+    ],
+    ids=str,
+)
+def test_plain_kernel_multiplies_the_rounded_values(monkeypatch, spec, room):
+    monkeypatch.setattr(plain, "MOST_SUMS", room)
+    x, w = normal(0, 2, 3, 100), Matrices.quantize(normal(1, 2, 100, 21), spec)
+    y = jax.jit(lambda x, w: plain.matmul(x, w, A8, False))(x, w)
+    assert relative_error(y, rounded_rows(x) @ np.asarray(w.dequantize())) < 1e-6
+
+
+@pytest.mark.parametrize("kernel", ["", "plain"])
+@pytest.mark.parametrize("activations", [Spec("int8"), None])
+def test_long_sums_do_not_overflow(monkeypatch, kernel, activations):
+    monkeypatch.setenv("JAXQUANT_KERNEL", kernel)
+    w = Matrices.quantize(jnp.ones((1, 140_000, 2)), Spec("int8"))
+    y = jax.jit(lambda x: matmul(x, w, FIRST, activations))(jnp.ones((1, 1, 140_000)))
+    assert relative_error(y, np.full((1, 1, 2), 140_000)) < 1e-4
+
+
+@pytest.mark.parametrize("axes", [(1, None, None), (None, 0, None), (None, None, 0), (1, 0, 0)])
+def test_vmap_over_any_operand(axes):
+    stacks = jax.vmap(lambda w: Matrices.quantize(w, W4))(normal(1, 3, 2, 40, 20))
+    operands = normal(0, 1, 3, 5, 40), stacks, jnp.array([[1], [0], [1]])
+
+    def take(i, operand, axis):
+        return jax.tree.map(lambda a: a.take(i, axis), operand)
+
+    def f(*operands):
+        return matmul(*operands, A8)
+
+    own_axes = (1, 0, 0)
+    mapped = [take(0, o, own) if a is None else o for o, a, own in zip(operands, axes, own_axes)]
+    each = [f(*(o if a is None else take(i, o, a) for o, a in zip(mapped, axes))) for i in range(3)]
+    assert_close(jax.vmap(f, axes)(*mapped), jnp.stack(each))
+
+
+def test_derivatives_pass_straight_to_the_activations():
+    x, g, w = normal(0, 1, 5, 40), normal(2, 1, 5, 20), Matrices.quantize(normal(1, 1, 40, 20), W4)
+    _, pull_back = jax.vjp(lambda x: matmul(x, w, FIRST, A8), x)
+    assert_close(pull_back(g)[0], g @ w.dequantize().mT)
+    assert_close(
+        jax.jvp(lambda x: matmul(x, w, FIRST, A8), (x,), (x,))[1], x @ w.dequantize(), 1e-4
+    )
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+def test_export_keeps_an_int8_dot_and_no_call_into_this_process(platform):
+    w = Matrices.quantize(normal(1, 1, 64, 32), Spec("int8"))
+    f = jax.jit(lambda x: matmul(x, w, FIRST, A8))
+    text = jax.export.export(f, platforms=[platform])(normal(0, 1, 4, 64)).mlir_module()
+    assert "jaxquant_" not in text
+    assert any("dot_general" in line and line.count("xi8>") == 2 for line in text.splitlines())
+
+
+def test_many_threads_and_devices_get_the_same_answer():
+    x, w = normal(0, 1, 9, 512), Matrices.quantize(normal(1, 1, 512, 512), W4)
+    f = jax.jit(lambda x, w: matmul(matmul(x, w, FIRST, A8), w, FIRST, A8))
+    inputs = [jax.device_put((x, w), device) for device in jax.devices()]
+    expected = np.asarray(f(x, w))
+    with ThreadPoolExecutor(8) as pool:
+        results = pool.map(lambda i: np.asarray(f(*inputs[i % len(inputs)])), range(400))
+        assert all((result == expected).all() for result in results)
