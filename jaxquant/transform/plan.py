@@ -1,0 +1,114 @@
+"""Traces a function, and decides the format and layout of each weight."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jaxquant.arrays import QArray, dequantize
+from jaxquant.recipe import Recipe
+from jaxquant.transform.placement import layout_for
+from jaxquant.transform.sites import Lookup, Weight
+from jaxquant.transform.views import Piece
+from jaxquant.transform.walk import Walk
+from jaxquant.tree import flatten, is_array, is_float, is_stored
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    """A pytree without its arrays. It is hashable if the other leaves are."""
+
+    tree: Any
+    # Each other leaf with its type, since `1 == True == 1.0`. None marks an array's place.
+    others: tuple[tuple[type, Any] | None, ...]
+
+    @classmethod
+    def split(cls, value: Any) -> tuple["Skeleton", list[Any]]:
+        leaves, tree = jax.tree.flatten(value, is_leaf=is_stored)
+        others = tuple(None if is_array(leaf) else (type(leaf), leaf) for leaf in leaves)
+        return cls(tree, others), [leaf for leaf, other in zip(leaves, others) if other is None]
+
+    def fill(self, arrays: Sequence[Any]) -> Any:
+        rest = iter(arrays)
+        return self.tree.unflatten(next(rest) if o is None else o[1] for o in self.others)
+
+
+jax.tree_util.register_static(Skeleton)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How one call is quantized. Leaves are numbered among the arrays of all its arguments.
+
+    Attributes:
+        arrays: Those arrays. The first argument's come first.
+        paths: The names of the first argument's.
+        weights: The leaves that reach a site or are stored.
+        results: The form of the function's result.
+    """
+
+    arrays: Sequence[Any]
+    paths: list[str]
+    walk: Walk
+    weights: dict[int, Weight]
+    results: Skeleton
+
+
+def make_plan(fn: Callable[..., Any], recipe: Recipe, args: tuple, kwargs: dict[str, Any]) -> Plan:
+    refuse_modules((args, kwargs))
+    skeleton, arrays = Skeleton.split((args, kwargs))
+    all_paths, leaves, _ = flatten(args[0])
+    paths = [path for path, leaf in zip(all_paths, leaves) if is_array(leaf)]
+
+    def flat_fn(*arrays: Any) -> tuple[Skeleton, list[Any]]:
+        args, kwargs = skeleton.fill(arrays)
+        return Skeleton.split(fn(*args, **kwargs))
+
+    floats = [jax.eval_shape(dequantize, x) if is_stored(x) else x for x in arrays]
+    jaxpr, (results, _) = jax.make_jaxpr(flat_fn, return_shape=True)(*floats)
+    shapes = {i: x.shape for i, x in enumerate(arrays[: len(paths)]) if is_float(x) and x.size}
+    views = [Piece.whole(i, shapes[i]) if i in shapes else None for i in range(len(arrays))]
+    walk = Walk(jaxpr, views, shapes)
+    if not walk.sites:
+        raise ValueError(_no_site_message(paths, walk))
+
+    weights: dict[int, Weight] = {}
+    # A weight is stored once, so its first product decides its layout. A lookup can read any.
+    for site in sorted(walk.sites, key=lambda site: isinstance(site, Lookup)):
+        for piece in site.view.pieces():
+            leaf, path = arrays[piece.leaf], paths[piece.leaf]
+            if piece.leaf not in weights:
+                spec, activations = recipe.formats(path)
+                layout = layout_for(piece, site.roles, leaf.shape)
+                if isinstance(leaf, QArray):
+                    spec, layout = leaf.spec, leaf.layout
+                weights[piece.leaf] = Weight(path, spec, activations, layout, is_stored(leaf))
+
+    # Another call, of another method say, may use the weights that this one leaves untouched.
+    untouched = [i for i, shape in shapes.items() if len(shape) > 1 and i not in walk.dead_ends]
+    recipe.check_rules([paths[i] for i in {*weights, *untouched}], all_paths)
+    return Plan(arrays, paths, walk, weights, results)
+
+
+def refuse_modules(value: Any) -> None:
+    """Tracing an NNX module as a pytree would silently drop its updates of its own state."""
+    if nnx := sys.modules.get("flax.nnx"):
+        for node in jax.tree.leaves(
+            value, is_leaf=lambda x: isinstance(x, nnx.Module) or is_stored(x)
+        ):
+            if isinstance(node, nnx.Module):
+                raise TypeError(
+                    f"jq.quantized cannot update the NNX module {type(node).__name__}. "
+                    "Use jq.nnx.quantized(model, recipe), or pass the state from nnx.split."
+                )
+
+
+def _no_site_message(paths: list[str], walk: Walk) -> str:
+    ends = [f"{paths[i]} reaches {', '.join(sorted(to))}" for i, to in walk.dead_ends.items()]
+    return (
+        "Found nothing to quantize: no leaf of the first argument reaches a matmul, convolution or "
+        "embedding lookup. The weights must be that argument, not closed over."
+        + "".join(f"\n  {line}" for line in ends[:10])
+    )

@@ -1,0 +1,68 @@
+"""What all kinds of site share."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from jax import Array
+from jax.extend.core import JaxprEqn
+
+from jaxquant.arrays import Layout, QArray, Role, Spec
+from jaxquant.transform.placement import Placement
+from jaxquant.transform.views import Piece, View
+
+
+@dataclass(frozen=True)
+class Weight:
+    """What the plan decided for a leaf that reaches a site. A `spec` of None leaves it float."""
+
+    path: str
+    spec: Spec | None
+    activations: Spec | None
+    layout: Layout
+    # Whether the caller passed it as a QArray. If not, it is being trained.
+    is_stored: bool
+
+
+@dataclass
+class Context:
+    """What a site reads while a plan runs. Weights and their codes go by leaf position."""
+
+    weights: Mapping[int, Weight]
+    codes: Mapping[int, QArray]
+    indices: dict[Hashable, Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """An equation with a weight for an operand.
+
+    Attributes:
+        operand: Which one that is.
+        roles: What each of its dimensions is to the operation.
+    """
+
+    eqn: JaxprEqn
+    operand: int
+    view: View
+    roles: tuple[Role, ...]
+
+    kind: ClassVar[str]
+
+    @classmethod
+    def candidates(cls, eqn: JaxprEqn) -> Mapping[int, tuple[Role, ...]]:
+        """The operands that could be the weight, the likeliest first, with their roles."""
+        raise NotImplementedError
+
+    def run(self, context: Context, operands: Sequence[Any]) -> Array:
+        """The equation's result. Weights among `operands` have their dequantized values."""
+        raise NotImplementedError
+
+    def place(self, piece: Piece, weight: Weight) -> Placement | None:
+        """Where the piece's codes are, or None if the site must use its dequantized values."""
+        return Placement.find(piece, self.roles, weight.layout) if weight.spec else None
+
+
+def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> Any:
+    """Evaluates an equation unchanged."""
+    return eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))

@@ -1,0 +1,158 @@
+"""Any `dot_general` with a weight on either side, brought to the kernel's one form."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import JaxprEqn
+
+from jaxquant import kernels
+from jaxquant._compat import type_of
+from jaxquant.arrays import Role, Spec
+from jaxquant.arrays.rounding import fake_quantize_rows, saturate
+from jaxquant.ops.numerics import straight_through
+from jaxquant.transform.placement import Placement, select, spread
+from jaxquant.transform.sites.base import Context, Site, bind
+from jaxquant.transform.views import Choice, Joined, Piece, View
+
+
+class Matmul(Site):
+    kind = "matmul"
+
+    @classmethod
+    def candidates(cls, eqn: JaxprEqn) -> Mapping[int, tuple[Role, ...]]:
+        return {side: tuple(_roles(eqn, side).values()) for side in (1, 0)}
+
+    def run(self, context: Context, operands: Sequence[Any]) -> Array:
+        weights = [context.weights[piece.leaf] for piece in self.view.pieces()]
+        result = type_of(self.eqn.outvars[0])
+        if result.size == 0 or not any(w.is_stored or w.activations for w in weights):
+            return bind(self.eqn, operands)
+
+        stack, contract, output = _dims_by_role(self.eqn, self.operand)
+        x_stack, x_contract, x_rows = _dims_by_role(self.eqn, 1 - self.operand)
+        x, w = operands[1 - self.operand], operands[self.operand]
+        row_shape = [x.shape[dim] for dim in x_rows]
+        x = jnp.transpose(x, x_stack + x_rows + x_contract)
+        x = lax.collapse(x, len(stack), len(stack) + len(x_rows))
+        order = stack + contract + output
+        roles = tuple(self.roles[dim] for dim in order)
+        product = _Product(context, roles, self.eqn.params["precision"])
+        y = product.of(self.view.transpose(order), x, jnp.transpose(w, order))
+
+        y = y.reshape(*y.shape[: len(stack)], *row_shape, *y.shape[len(stack) + 1 :])
+        if self.operand == 0:
+            rows = range(len(stack), len(stack) + len(x_rows))
+            y = jnp.moveaxis(y, rows, range(-len(x_rows), 0))
+        return y.astype(result.dtype)
+
+
+@dataclass(frozen=True)
+class _Product:
+    """`x[*stack, row, *contract]` times `w[*stack, *contract, *output]`, in float32."""
+
+    context: Context
+    roles: tuple[Role, ...]
+    precision: Any
+
+    def of(self, view: View, x: Array, w: Array) -> Array:
+        if isinstance(view, Joined):
+            return self._joined(view, x, w)
+        if isinstance(view, Choice):
+            branches = [partial(self.of, part) for part in view.parts]
+            return lax.switch(self.context.indices[view.key], branches, x, w)
+        sizes = [[n for n, own in zip(w.shape, self.roles) if own == role] for role in Role]
+        batch, depth, columns = map(math.prod, sizes)
+        rows = x.shape[len(sizes[Role.STACK])]
+        y = self._piece(view, x.reshape(batch, rows, depth), w.reshape(batch, depth, columns))
+        return y.reshape(*sizes[Role.STACK], rows, *sizes[Role.OUTPUT])
+
+    def _joined(self, view: Joined, x: Array, w: Array) -> Array:
+        """Each part is a product of its own, so each follows its own rule and nothing is copied."""
+        dim, role = view.key, self.roles[view.key]
+        x_dim = dim + (role == Role.CONTRACT)
+        xs = itertools.repeat(x) if role == Role.OUTPUT else lax.split(x, view.sizes, x_dim)
+        ys = [self.of(*part) for part in zip(view.parts, xs, lax.split(w, view.sizes, dim))]
+        if role == Role.CONTRACT:
+            return sum(ys[1:], ys[0])
+        return jnp.concatenate(ys, dim if role == Role.STACK else dim - len(self.roles))
+
+    def _piece(self, piece: Piece, x: Array, w: Array) -> Array:
+        weight = self.context.weights[piece.leaf]
+        spec = weight.activations
+        placement = Placement.find(piece, self.roles, weight.layout) if weight.spec else None
+        if placement is None or not (weight.is_stored or spec):
+            return self._in_float(x, self._round_shards(piece, x, spec) if spec else None, w)
+
+        matrices = self.context.codes[piece.leaf].matrices()
+        outputs = placement.by_role[Role.OUTPUT] + placement.fixed
+        depths, columns = matrices.cover(_span(placement.rows), _span(outputs[:, Role.OUTPUT]))
+        # A weight's outputs may lie in several matrices, each of which meets all of `x`.
+        others, which = np.unique(
+            placement.by_role[Role.OUTPUT][:, Role.STACK], return_inverse=True
+        )
+        index = placement.by_role[Role.STACK][:, Role.STACK, None] + others
+        index = index.ravel() + placement.first_matrix(self.context.indices)
+        if (len(depths), len(columns)) != (matrices.depth, matrices.columns):
+            matrices, index = matrices.take(index).block(depths, columns), jnp.arange(len(index))
+
+        rows = placement.rows - depths.start
+        padded = spread(x if weight.is_stored else lax.stop_gradient(x), rows, len(depths))
+        precise = lax.Precision.HIGHEST in np.ravel(self.precision)
+        repeated = jnp.repeat(padded, len(others), axis=0) if len(others) > 1 else padded
+        y = kernels.matmul(repeated, matrices, index, spec, precise)
+        y = lax.collapse(y.reshape(len(x), len(others), *y.shape[1:]).swapaxes(1, 2), 2)
+        y = select(y, which * len(columns) + outputs[:, Role.OUTPUT] - columns.start)
+        if weight.is_stored or spec is None:
+            return y
+        return straight_through(
+            y, self._in_float(x, select(fake_quantize_rows(padded, spec), rows), w)
+        )
+
+    def _in_float(self, x: Array, rounded: Array | None, w: Array) -> Array:
+        if rounded is not None:
+            x = straight_through(saturate(rounded, x.dtype), x)
+        dtype = jnp.promote_types(x.dtype, jnp.float32)
+        return jnp.einsum(
+            "bmk,bkn->bmn", x, w, precision=self.precision, preferred_element_type=dtype
+        )
+
+    def _round_shards(self, piece: Piece, x: Array, spec: Spec) -> Array:
+        """Rounds `x` as one device would, though `shard_map` may have cut through its groups."""
+        axes = [
+            a for dim, role in zip(piece.dims, self.roles) if role == Role.CONTRACT for a in dim
+        ]
+        sharded = [(i + 2, axis) for i, axis in enumerate(axes) if axis.mesh_axes]
+        x = lax.stop_gradient(x)
+        inner = [math.prod(map(len, axes[dim - 2 :])) for dim, _ in sharded]
+        if all(spec.group_size and size % spec.group_size == 0 for size in inner):
+            return fake_quantize_rows(x, spec)
+        whole = x.reshape(*x.shape[:2], *map(len, axes))
+        for dim, axis in sharded:
+            whole = lax.all_gather(whole, axis.mesh_axes, axis=dim, tiled=True)
+        whole = fake_quantize_rows(lax.collapse(whole, 2), spec).reshape(whole.shape)
+        for dim, axis in sharded:
+            start = lax.axis_index(axis.mesh_axes) * len(axis)
+            whole = lax.dynamic_slice_in_dim(whole, start, len(axis), dim)
+        return whole.reshape(x.shape)
+
+
+def _dims_by_role(eqn: JaxprEqn, side: int) -> tuple[list[int], list[int], list[int]]:
+    contract, stack = ([int(dim) for dim in pair[side]] for pair in eqn.params["dimension_numbers"])
+    others = [dim for dim in range(type_of(eqn.invars[side]).ndim) if dim not in contract + stack]
+    return stack, contract, others
+
+
+def _roles(eqn: JaxprEqn, side: int) -> dict[int, Role]:
+    roles = {dim: role for role, dims in zip(Role, _dims_by_role(eqn, side)) for dim in dims}
+    return dict(sorted(roles.items()))
+
+
+def _span(positions: np.ndarray) -> range:
+    return range(positions.min(), positions.max() + 1)

@@ -1,0 +1,273 @@
+"""Which elements of which weights a traced value holds.
+
+Planning follows each weight through the operations that only move its elements. The result says
+what each axis of the weight is to the product that uses it, and where to find the product's
+operand among the stored codes.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+Shape = tuple[int, ...]
+
+
+class Unfollowable(Exception):
+    """An operation moves a weight's elements in a way that no view describes."""
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Some positions on one axis of the row-major weight. A stride of zero is a broadcast."""
+
+    stride: int
+    extent: int
+    positions: range
+    # The mesh axes that `shard_map` has spread this one over.
+    mesh_axes: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def split(self, inner: int) -> tuple["Axis", "Axis"]:
+        start, step = self.positions.start, self.positions.step
+        if step != 1 or any(n % inner for n in (start, len(self), self.extent)):
+            raise Unfollowable
+        positions = range(start // inner, (start + len(self)) // inner)
+        outer = Axis(self.stride * inner, self.extent // inner, positions, self.mesh_axes)
+        return outer, Axis(self.stride, inner, range(inner))
+
+
+# A dimension of a value runs over these axes in row-major order.
+Dim = tuple[Axis, ...]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A value that holds elements of one weight.
+
+    Attributes:
+        leaf: The weight's position among the leaves.
+        fixed: Axes held at one position.
+        picks: Dimensions held at a position that is known only when running, each with the key
+            under which the run keeps it.
+        exact: If false, the axes are right but their positions are not known.
+    """
+
+    leaf: int
+    dims: tuple[Dim, ...]
+    fixed: Dim = ()
+    picks: tuple[tuple[Hashable, Dim], ...] = ()
+    exact: bool = True
+
+    @classmethod
+    def whole(cls, leaf: int, shape: Shape) -> "Piece":
+        axes = (Axis(math.prod(shape[i + 1 :]), n, range(n)) for i, n in enumerate(shape))
+        return cls(leaf, tuple((axis,) if axis.extent > 1 else () for axis in axes))
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(_size(dim) for dim in self.dims)
+
+    def pieces(self) -> Iterator["Piece"]:
+        yield self
+
+    def index_keys(self) -> Iterator[Hashable]:
+        """The keys of the indices that reading this view's codes takes."""
+        return (key for key, _ in self.picks if self.exact)
+
+    def transpose(self, order: Sequence[int]) -> "Piece":
+        return dataclasses.replace(self, dims=tuple(self.dims[i] for i in order))
+
+    def reshape(self, shape: Shape) -> "Piece":
+        axes = [axis for dim in self.dims for axis in dim]
+        moving, fixed = [a for a in axes if len(a) > 1], tuple(a for a in axes if len(a) == 1)
+        try:
+            dims = _regroup(moving, shape)
+        except Unfollowable:
+            dims = _regroup(_coalesce(moving), shape)
+        return dataclasses.replace(self, dims=dims, fixed=self.fixed + fixed)
+
+    def select(self, dim: int, positions: range) -> "Piece":
+        """Keeps some positions of a dimension, as a slice or a reversal does."""
+        size = self.shape[dim]
+        if positions == range(size):
+            return self
+        if positions == range(size)[::-1]:
+            return self._with(dim, tuple(_at(a, a.positions[::-1]) for a in self.dims[dim]))
+        outer, *inner = _coalesce(self.dims[dim])
+        unit = _size(inner)
+        if unit > 1 and (positions.step != 1 or positions.start % unit or len(positions) % unit):
+            raise Unfollowable
+        start = outer.positions[positions.start // unit]
+        step = outer.positions.step * positions.step
+        kept = range(start, start + step * (len(positions) // unit), step)
+        return self._with(dim, (_at(outer, kept), *inner))
+
+    def pick(self, dim: int, key: Hashable) -> "Piece":
+        """Cuts a dimension down to the one position that the run keeps under `key`."""
+        return dataclasses.replace(self._with(dim, ()), picks=(*self.picks, (key, self.dims[dim])))
+
+    def stretch(self, dim: int, size: int) -> "Piece":
+        """Broadcasts a dimension of size one."""
+        return self._with(dim, (Axis(0, size, range(size)), *self.dims[dim]))
+
+    def resize(self, dim: int, size: int, mesh_axes: tuple[str, ...] = ()) -> "Piece":
+        """Keeps `size` unknown positions of a dimension, as a shard or a window does."""
+        outer, *inner = self.dims[dim] or (Axis(0, 1, range(1)),)
+        if size % _size(inner):
+            raise Unfollowable
+        outer = Axis(outer.stride, outer.extent, range(size // _size(inner)), mesh_axes)
+        return self._with(dim, (outer, *inner)).blur()
+
+    def blur(self) -> "Piece":
+        return dataclasses.replace(self, exact=False)
+
+    def _with(self, dim: int, axes: Dim) -> "Piece":
+        return dataclasses.replace(self, dims=(*self.dims[:dim], axes, *self.dims[dim + 1 :]))
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One of several views of one shape: the one whose position the run keeps under `key`.
+
+    It has the methods of `Piece`, and applies them to each of its parts.
+    """
+
+    parts: tuple["View", ...]
+    key: Hashable
+
+    @property
+    def shape(self) -> Shape:
+        return self.parts[0].shape
+
+    def pieces(self) -> Iterator[Piece]:
+        return itertools.chain.from_iterable(part.pieces() for part in self.parts)
+
+    def index_keys(self) -> Iterator[Hashable]:
+        own = [] if isinstance(self, Joined) else [self.key]
+        return itertools.chain(own, *(part.index_keys() for part in self.parts))
+
+    def transpose(self, order: Sequence[int]) -> "View":
+        return self._each("transpose", order)
+
+    def reshape(self, shape: Shape) -> "View":
+        return self._each("reshape", shape)
+
+    def select(self, dim: int, positions: range) -> "View":
+        return self._each("select", dim, positions)
+
+    def pick(self, dim: int, key: Hashable) -> "View":
+        return self._each("pick", dim, key)
+
+    def stretch(self, dim: int, size: int) -> "View":
+        return self._each("stretch", dim, size)
+
+    def resize(self, dim: int, size: int, mesh_axes: tuple[str, ...] = ()) -> "View":
+        return self._each("resize", dim, size, mesh_axes)
+
+    def blur(self) -> "View":
+        return self._each("blur")
+
+    def _each(self, method: str, *arguments: object) -> "View":
+        parts = tuple(getattr(part, method)(*arguments) for part in self.parts)
+        return dataclasses.replace(self, parts=parts)
+
+
+@dataclass(frozen=True)
+class Joined(Choice):
+    """Views concatenated along the dimension `key`."""
+
+    key: int
+
+    @property
+    def sizes(self) -> list[int]:
+        return [part.shape[self.key] for part in self.parts]
+
+    @property
+    def shape(self) -> Shape:
+        return with_size(self.parts[0].shape, self.key, sum(self.sizes))
+
+    def transpose(self, order: Sequence[int]) -> "View":
+        return join([part.transpose(order) for part in self.parts], list(order).index(self.key))
+
+    def reshape(self, shape: Shape) -> "View":
+        before = math.prod(self.shape[: self.key])
+        dim = max((i for i in range(len(shape)) if math.prod(shape[:i]) == before), default=None)
+        if dim is None or any(size * shape[dim] % sum(self.sizes) for size in self.sizes):
+            raise Unfollowable
+        shapes = [with_size(shape, dim, n * shape[dim] // sum(self.sizes)) for n in self.sizes]
+        return join([part.reshape(new) for part, new in zip(self.parts, shapes)], dim)
+
+    def select(self, dim: int, positions: range) -> "View":
+        if dim != self.key:
+            return super().select(dim, positions)
+        kept = []
+        for part, size, end in zip(self.parts, self.sizes, itertools.accumulate(self.sizes)):
+            if own := [i - (end - size) for i in positions if end - size <= i < end]:
+                kept.append(
+                    part.select(dim, range(own[0], own[-1] + positions.step, positions.step))
+                )
+        return join(kept if positions.step > 0 else kept[::-1], dim)
+
+    def pick(self, dim: int, key: Hashable) -> "View":
+        if dim != self.key:
+            return super().pick(dim, key)
+        return Choice(tuple(self.select(dim, range(i, i + 1)) for i in range(self.shape[dim])), key)
+
+    def resize(self, dim: int, size: int, mesh_axes: tuple[str, ...] = ()) -> "View":
+        if dim == self.key:
+            raise Unfollowable
+        return super().resize(dim, size, mesh_axes)
+
+
+View = Piece | Choice
+
+
+def join(parts: Sequence[View], dim: int) -> View:
+    return parts[0] if len(parts) == 1 else Joined(tuple(parts), dim)
+
+
+def with_size(shape: Shape, dim: int, size: int) -> Shape:
+    return (*shape[:dim], size, *shape[dim + 1 :])
+
+
+def _size(axes: Sequence[Axis]) -> int:
+    return math.prod(map(len, axes))
+
+
+def _at(axis: Axis, positions: range) -> Axis:
+    return dataclasses.replace(axis, positions=positions)
+
+
+def _coalesce(axes: Sequence[Axis]) -> list[Axis]:
+    """Joins neighbours that are contiguous in the weight."""
+    result: list[Axis] = []
+    for axis in axes:
+        n, outer = axis.extent, result[-1] if result else None
+        is_inside = (
+            outer is not None and outer.stride == axis.stride * n and outer.positions.step == 1
+        )
+        if outer is not None and is_inside and axis.positions == range(n):
+            positions = range(outer.positions.start * n, outer.positions.stop * n)
+            result[-1] = Axis(axis.stride, outer.extent * n, positions, outer.mesh_axes)
+        else:
+            result.append(axis)
+    return result
+
+
+def _regroup(axes: Sequence[Axis], shape: Shape) -> tuple[Dim, ...]:
+    """Deals axes out to dimensions, from the last, splitting one where a dimension ends in it."""
+    left, dims = list(axes), []
+    for size in reversed(shape):
+        dim: Dim = ()
+        while _size(dim) < size:
+            axis, wanted = left.pop(), size // _size(dim)
+            if wanted % len(axis):
+                outer, axis = axis.split(wanted)
+                left.append(outer)
+            dim = (axis, *dim)
+        dims.append(dim)
+    return tuple(reversed(dims))

@@ -1,0 +1,92 @@
+"""The transform's contract: dtypes, static arguments, errors and the report."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxquant as jq
+from tests.helpers import assert_close, normal
+
+X, W = normal(0, 4, 64), normal(1, 64, 32)
+PRESETS = ["w8", "w4", "w8a8", "w4a8"]
+
+
+def product(w, x):
+    return x @ w.astype(x.dtype)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_outputs_keep_the_models_dtype(preset, dtype):
+    apply, w, x = jq.quantized(product, preset), W.astype(dtype), X.astype(dtype)
+    assert_close(apply(jq.convert(apply, w, x), x), x @ w, 0.12 if "w4" in preset else 0.02)
+    assert jax.grad(lambda w: apply(w, x).sum())(w).dtype == dtype
+
+
+def test_x64_mode():
+    with jax.enable_x64():
+        w, ids = np.asarray(normal(0, 2, 9, 32), "f8"), np.array([1, 4])
+        apply = jq.quantized(lambda w, ids: lax.map(lambda t: t[ids] @ t.T, w), "w8a8")
+        assert_close(apply(jq.convert(apply, w, ids), ids), apply.fn(w, ids), 0.02)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_empty_batch_and_vmap(preset):
+    apply = jq.quantized(product, preset)
+    stored = jq.convert(apply, W, X)
+    assert apply(stored, X[:0]).shape == (0, 32)
+    assert_close(jax.vmap(apply, (None, 0))(stored, X), apply(stored, X))
+    ensemble = jax.tree.map(lambda *parts: jnp.stack(parts), stored, jq.convert(apply, -W, X))
+    assert_close(jax.vmap(apply, (0, None))(ensemble, X)[1], -apply(stored, X), 1e-4)
+
+
+def test_repeated_calls_trace_once_for_each_static_value():
+    traced = []
+
+    def fn(w, x, mode):
+        traced.append(mode)
+        return x @ w, "done"
+
+    apply = jq.quantized(fn, "w8")
+    assert [apply(W, X, mode=mode)[1] for mode in (1, True, 1, "a", "a", {"b"})] == ["done"] * 6
+    assert list(map(repr, traced)) == ["1", "True", "'a'", "{'b'}"]
+
+
+def test_converting_twice_changes_nothing():
+    stored = jq.convert(jq.quantized(product, "w4"), W, X)
+    assert jq.convert(jq.quantized(product, "w8"), stored, X) is stored
+
+
+def test_errors_name_the_cause():
+    apply = jq.quantized(lambda p, x: x @ p["dense"]["w"], "w8")
+    with pytest.raises(ValueError, match="'dense/w' holds NaN"):
+        jq.convert(apply, {"dense": {"w": W.at[0, 0].set(jnp.nan)}}, X)
+    with pytest.raises(ValueError, match=r"'dense' matches no weight.*'dense/w'"):
+        jq.quantized(apply.fn, jq.Recipe(jq.Spec("int8"), rules=[("dense", None)]))(
+            {"dense": {"w": W}}, X
+        )
+    with pytest.raises(ValueError, match=r"(?s)nothing to quantize.*weight reaches mul"):
+        jq.quantized(lambda w, x: x @ (2 * w), "w8")(W, X)
+    with pytest.raises(TypeError, match="not jitted"):
+        jq.convert(jax.jit(apply), W, X)
+
+
+def test_report_says_why_each_weight_is_float():
+    def fn(p, x):
+        y = x @ p["used"] + x @ (p["masked"] * (W > 0)) + x @ p["skipped"] + x @ W
+        y += jax.vmap(lambda x: lax.cond(x[0] > 0, lambda: x @ p["branch"], lambda: x[:32]))(x)
+        return y + lax.scan(lambda w, _: (w * 2, x @ w), p["changing"], length=2)[1][0]
+
+    params = dict.fromkeys(["used", "masked", "skipped", "branch", "changing", "spare"], W)
+    recipe = jq.Recipe(jq.Spec("int4", group_size=32), rules=[("skipped", None)])
+    report = jq.report(jq.quantized(fn, recipe), params, X)
+    rows = {row.path: row for row in report.rows}
+    assert [path for path, row in rows.items() if row.weights] == ["used"]
+    assert rows["used"].nbytes == 64 * 32 * 4.5 / 8
+    reasons = {"masked": "mul", "skipped": "recipe", "branch": "select_n", "changing": "scan"}
+    assert all(
+        reason in rows[path].note for path, reason in {**reasons, "spare": "not used"}.items()
+    )
+    assert "1 x dot_general in float: an operand is a closed-over array" in str(report)
