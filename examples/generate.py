@@ -1,0 +1,74 @@
+"""Quantizes a pretrained language model in three lines, and compares it with the float one."""
+
+import argparse
+import itertools
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+from jinja2.sandbox import SandboxedEnvironment
+from tqdm import tqdm
+
+import jaxquant as jq
+from examples import llama, measure
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=llama.DEFAULT_MODEL, help="Hugging Face name or folder")
+    parser.add_argument("--recipe", default="w4a8", help="w8, w4, w8a8 or w4a8")
+    parser.add_argument("--prompt", default="Explain why the sky is blue.")
+    parser.add_argument("--tokens", type=int, default=96, help="the most tokens to generate")
+    parser.add_argument("--text", type=Path, help="a UTF-8 file for KL; else the float answer")
+    args = parser.parse_args(argv)
+    if args.tokens < 1:
+        parser.error(f"--tokens must be at least 1, got {args.tokens}")
+
+    folder = llama.fetch(args.model)
+    model, params = llama.load(folder)
+    tokenizer = measure.load_tokenizer(folder)
+    chat = as_chat(args.prompt, folder)
+    prompt = list(tokenizer.encode(chat or args.prompt, add_special_tokens=not chat).ids)
+    windows = args.text and measure.read_windows(args.text, tokenizer, count=8)
+
+    apply = jq.quantized(model.apply, args.recipe)
+    qparams = jq.convert(apply, params, np.array([prompt]))
+    decoder = llama.Decoder(apply, model.config)
+
+    float_decoder = llama.Decoder(model.apply, model.config)
+    runs = {"float32": (float_decoder, params), args.recipe: (decoder, qparams)}
+    answers, speeds = {}, {}
+    for name, (each, weights) in tqdm(runs.items(), "Compiling and decoding", leave=False):
+        tokens = each.generate(weights, prompt, args.tokens + 2)
+        answer = itertools.takewhile(lambda token: token not in model.config.stop_tokens, tokens)
+        answers[name] = list(itertools.islice(answer, args.tokens))
+        speeds[name] = measure.tokens_per_second(each, weights, prompt, args.tokens)
+        tqdm.write(f"[{name}] {tokenizer.decode(answers[name])}\n")
+
+    float_apply, divergences = jax.jit(model.apply), []
+    windows = np.array([prompt + answers["float32"]]) if windows is None else windows
+    for window in tqdm(windows[:, None], "Measuring KL", leave=False):
+        logits = float_apply(params, window)[0], apply(qparams, window)[0]
+        divergences.append(measure.kl_divergence(*logits))
+
+    print(f"{'':8} {'size, MB':>9} {'KL':>8} {'tokens/s':>9} {'speed-up':>9}")
+    for (name, (_, weights)), kl in zip(runs.items(), (0, np.mean(divergences))):
+        size, speed = measure.size_in_bytes(weights) / 1e6, speeds[name]
+        print(f"{name:8} {size:9.1f} {kl:8.4f} {speed:9.1f} {speed / speeds['float32']:8.1f}x")
+
+
+def as_chat(prompt: str, folder: Path) -> str | None:
+    """The prompt in the checkpoint's chat template, if it has one."""
+    config = json.loads((folder / "tokenizer_config.json").read_bytes())
+    file = folder / "chat_template.jinja"
+    template = file.read_text(encoding="utf-8") if file.exists() else config.get("chat_template")
+    if not template:
+        return None
+    jinja = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
+    messages = [{"role": "user", "content": prompt}]
+    return jinja.from_string(template).render(config, messages=messages, add_generation_prompt=True)
+
+
+if __name__ == "__main__":
+    main()
