@@ -59,7 +59,8 @@ class Attention(nn.Module):
         scores = jnp.einsum("bhgqd,bhkd->bhgqk", q, k) * c.head_width**-0.5
         is_visible = jnp.arange(k.shape[2]) <= start + jnp.arange(length)[:, None]
         attention = jax.nn.softmax(jnp.where(is_visible, scores, -jnp.inf))
-        y = jnp.einsum("bhgqk,bhkd->bqhgd", attention, v).reshape(batch, length, -1)
+        y = attention.reshape(batch, c.kv_heads, -1, k.shape[2]) @ v
+        y = y.reshape(batch, c.heads, length, -1).swapaxes(1, 2).reshape(batch, length, -1)
         return nn.Dense(c.width, use_bias=False, name="o_proj")(y), (k, v)
 
 

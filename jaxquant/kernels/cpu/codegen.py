@@ -255,6 +255,12 @@ class Function:
             self.builder.ret(result.raw)
 
 
+def reserve(module: ir.Module, name: str, size: int) -> None:
+    """Zeroed memory that lives as long as the module. `Function.symbol` finds it."""
+    memory = ir.GlobalVariable(module, ir.ArrayType(i8, size), name)
+    memory.initializer, memory.align, memory.linkage = memory.value_type(None), 128, "internal"
+
+
 def ceil_div(a: Any, b: Any) -> Any:
     """For Python integers and kernel values alike."""
     return (a + (b - 1)) // b

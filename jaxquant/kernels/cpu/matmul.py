@@ -16,7 +16,6 @@ from jaxquant.kernels.cpu import activations as rounding
 from jaxquant.kernels.cpu import isa
 from jaxquant.kernels.cpu.block import LINE_BYTES, Block, pack_depth, packed_bytes
 from jaxquant.kernels.cpu.codegen import (
-    Function,
     Value,
     Variable,
     ceil_div,
@@ -25,12 +24,12 @@ from jaxquant.kernels.cpu.codegen import (
     i16,
     i32,
     i64,
-    pointer,
     vector,
 )
 from jaxquant.kernels.cpu.ffi import Call
 from jaxquant.kernels.cpu.kernel import Kernel
-from jaxquant.kernels.cpu.threads import parallel_for
+from jaxquant.kernels.cpu.lookahead import log_read
+from jaxquant.kernels.cpu.threads import parallel_for, task_count
 
 # Longer spans of 16-bit codes could overflow an int32 sum, and would save little.
 LONGEST_SPAN = 256
@@ -38,10 +37,8 @@ LONGEST_SPAN = 256
 DIGIT_GROUP = 64
 # A panel of rounded rows stays in the L2 cache while the weights stream past it.
 PANEL_BYTES = 192 * 1024
-# Less work is not worth handing to another thread: products in a matmul, and values to round.
-SMALLEST_SHARED_MATMUL = 2**16
+# Rounding fewer values is not worth a task.
 ROUNDING_TASK = 2**13
-TASKS_PER_THREAD = 4
 
 
 def choose_matmul(weights: Matrices, activations: Spec | None, precise: bool) -> "Matmul | None":
@@ -100,15 +97,16 @@ class Matmul(Kernel):
         return self.records.dot.lanes * self.records.dot.vectors // TILE
 
     def write_body(self, call: Call) -> None:
-        for task in (self.round_task, self.multiply_task):
-            f = Function(call.f.module, task.__name__, [pointer, i64])
-            task(_Problem(self, Call(f.arguments[0])), f.arguments[1])
-            f.finish()
         p = _Problem(self, call)
         rows = p.batch * p.rows
-        share = rows * p.depth * p.columns >= SMALLEST_SHARED_MATMUL
-        parallel_for(call, "round_task", call.address, ceil_div(rows, p.rows_to_round), share)
-        parallel_for(call, "multiply_task", call.address, p.batch * p.panels * p.runs, share)
+        share = p.tasks > 1
+        with p.f.when(share & (p.batch * p.blocks).equals(1)):
+            first_tile = p.index.load(i32).to(i64) * p.tiles
+            grid_bytes = p.groups * TILE * jnp.dtype(self.scale_dtype).itemsize
+            for start, size in ((p.scales, grid_bytes), (p.codes, p.lines * LINE_BYTES)):
+                log_read(start + first_tile * size, p.tiles * size)
+        parallel_for(call, self.round_task, p, ceil_div(rows, p.rows_to_round), share)
+        parallel_for(call, self.multiply_task, p, p.batch * p.panels * p.runs, share)
 
     def round_task(self, p: "_Problem", task: Value) -> None:
         first = task * p.rows_to_round
@@ -217,8 +215,8 @@ class _Problem:
         self.rows_to_round = ceil_div(ROUNDING_TASK, self.depth)
         self.steps = ceil_div(self.tiles, kernel.step_tiles)
         self.panels = f.minimum(ceil_div(self.blocks * block_bytes, PANEL_BYTES), self.blocks)
-        wanted = ceil_div(call.thread_count() * TASKS_PER_THREAD, self.batch * self.panels)
-        self.runs = f.minimum(wanted, self.steps)
+        self.tasks = task_count(call, self.batch * self.rows * self.depth * self.columns)
+        self.runs = f.minimum(ceil_div(self.tasks, self.batch * self.panels), self.steps)
 
     def records(self, batch: Value, row: Value) -> Value:
         """The first record of a row."""

@@ -6,23 +6,28 @@ and waits only for tasks that a running helper has claimed, so it cannot deadloc
 the pool is.
 """
 
+import copy
 import ctypes
 import functools
 import time
+from collections.abc import Callable
 from ctypes import c_int64, c_void_p
 from typing import Any
 
 from llvmlite import binding as llvm
 from llvmlite import ir
 
-from jaxquant.kernels.cpu import compiler
-from jaxquant.kernels.cpu.codegen import Function, Value, Variable, i8, i32, i64, pointer, void
+from jaxquant.kernels.cpu import compiler, lookahead
+from jaxquant.kernels.cpu.codegen import Function, Value, Variable, i32, i64, pointer, reserve, void
 from jaxquant.kernels.cpu.ffi import Call, Struct
 
 # How many calls can have helpers at once. Any more run alone.
 SLOTS = 4
 SLOT_BYTES = 128
 LINGER_NANOSECONDS = 200_000
+# In integer products.
+SMALLEST_TASK, USUAL_TASK = 2**15, 2**20
+MOST_TASKS_PER_THREAD = 8
 
 
 class _Job(ctypes.Structure):
@@ -36,16 +41,38 @@ class _Job(ctypes.Structure):
     )
 
 
-def parallel_for(call: Call, task: str, argument: Value, count: Value, share: Value) -> None:
-    """Runs `task(argument, i)` for each `i` below `count`; on this thread alone unless `share`."""
+def task_count(call: Call, products: Value) -> Value:
+    """How many tasks to cut work into. Few long ones stream memory best; more balance better."""
     f = call.f
+    threads = f.minimum(call.thread_count(), products // SMALLEST_TASK)
+    each = f.minimum(products // (f.maximum(threads, 1) * USUAL_TASK), MOST_TASKS_PER_THREAD)
+    return f.maximum(threads * f.maximum(each, 1), 1)
+
+
+def parallel_for(
+    call: Call, task: Callable[[Any, Value], None], context: Any, count: Value, share: Value
+) -> None:
+    """Runs `task(context, i)` for each `i` below `count`; on this thread alone unless `share`.
+
+    The task is written as a function of its own. It gets a copy of `context` whose `f` is that
+    function, and whose `Value` attributes are passed in one block, for few cache misses.
+    """
+    f, name = call.f, task.__name__
+    values = {key: value for key, value in vars(context).items() if isinstance(value, Value)}
+    block, inner = f.allocate(i64, len(values)), copy.copy(context)
+    inner.f = Function(f.module, name, [pointer, i64])
+    for i, (key, value) in enumerate(values.items()):
+        (block + 8 * i).store(value)
+        setattr(inner, key, (inner.f.arguments[0] + 8 * i).load(value.type))
+    task(inner, inner.f.arguments[1])
+    inner.f.finish()
 
     def alone() -> None:
         with f.loop(0, count) as i:
-            f.call(task, void, argument, i)
+            f.call(name, void, block, i)
 
     def together() -> None:
-        f.call("jaxquant_parallel_for", void, call.address, f.symbol(task), argument, count)
+        f.call("jaxquant_parallel_for", void, call.address, f.symbol(name), block, count)
 
     f.either(share & (count > 1), together, alone)
 
@@ -53,15 +80,15 @@ def parallel_for(call: Call, task: str, argument: Value, count: Value, share: Va
 @functools.cache
 def link() -> None:
     """Loads the one copy of the board and its code, which all kernels call."""
-    name = "jaxquant_parallel_for"
-    llvm.add_symbol(name, compiler.load(name, _write, name))
+    names = "jaxquant_parallel_for", "jaxquant_log_read"
+    for name, address in zip(names, compiler.load("threads", _write, *names)):
+        llvm.add_symbol(name, address)
 
 
 def _write(module: ir.Module) -> None:
-    for name, size in (("board", SLOTS * SLOT_BYTES), ("helpers", SLOT_BYTES)):
-        memory = ir.GlobalVariable(module, ir.ArrayType(i8, size), name)
-        memory.initializer, memory.align = memory.value_type(None), SLOT_BYTES
-        memory.linkage = "internal"
+    reserve(module, "board", SLOTS * SLOT_BYTES)
+    reserve(module, "helpers", SLOT_BYTES)
+    lookahead.write_log_read(module)
     _write_work(Function(module, "work", [pointer], i64))
     _write_helper(Function(module, "helper", [pointer]))
     _write_parallel_for(Function(module, "jaxquant_parallel_for", [pointer] * 3 + [i64]))
@@ -88,7 +115,8 @@ def _write_helper(f: Function) -> None:
             f.when(f.call("work", i64, f.symbol("board") + slot) > 0),
         ):
             deadline.value = _now(f) + LINGER_NANOSECONDS
-        f.call("sched_yield", i32)
+        with f.when(lookahead.fetch_a_little(f) ^ 1):
+            f.call("sched_yield", i32)
     _update("sub", f.symbol("helpers"), 1)
     f.finish()
 
