@@ -47,16 +47,16 @@ def optimize(write: Callable[[ir.Module], None], target: llvm.TargetMachine) -> 
     return module
 
 
-def load(key: str, write: Callable[[ir.Module], None], *functions: str) -> list[int]:
-    """The addresses of functions in the module that `write` emits and `key` identifies."""
+def load(key: str, write: Callable[[ir.Module], None], function: str) -> int:
+    """The address of a function in the module that `write` emits and `key` identifies."""
     target = machine()
     code = cached(key, lambda: target.emit_object(optimize(write, target)))
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    addresses = [engine.get_function_address(name) for name in functions]
+    address = engine.get_function_address(function)
     engine.detach()  # XLA's threads may run this code until the process ends.
-    return addresses
+    return address
 
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:

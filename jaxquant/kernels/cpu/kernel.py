@@ -45,6 +45,6 @@ def _register(kernel: Kernel) -> str:
     name = (
         f"jaxquant_{type(kernel).__name__}_{hashlib.sha256(repr(kernel).encode()).hexdigest():.16}"
     )
-    handler = ctypes.CFUNCTYPE(None)(*compiler.load(name, kernel.write, "handler"))
+    handler = ctypes.CFUNCTYPE(None)(compiler.load(name, kernel.write, "handler"))
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
     return name

@@ -28,7 +28,6 @@ from jaxquant.kernels.cpu.codegen import (
 )
 from jaxquant.kernels.cpu.ffi import Call
 from jaxquant.kernels.cpu.kernel import Kernel
-from jaxquant.kernels.cpu.lookahead import log_read
 from jaxquant.kernels.cpu.threads import parallel_for, task_count
 
 # Longer spans of 16-bit codes could overflow an int32 sum, and would save little.
@@ -100,11 +99,6 @@ class Matmul(Kernel):
         p = _Problem(self, call)
         rows = p.batch * p.rows
         share = p.tasks > 1
-        with p.f.when(share & (p.batch * p.blocks).equals(1)):
-            first_tile = p.index.load(i32).to(i64) * p.tiles
-            grid_bytes = p.groups * TILE * jnp.dtype(self.scale_dtype).itemsize
-            for start, size in ((p.scales, grid_bytes), (p.codes, p.lines * LINE_BYTES)):
-                log_read(start + first_tile * size, p.tiles * size)
         parallel_for(call, self.round_task, p, ceil_div(rows, p.rows_to_round), share)
         parallel_for(call, self.multiply_task, p, p.batch * p.panels * p.runs, share)
 

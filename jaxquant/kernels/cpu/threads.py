@@ -17,7 +17,7 @@ from typing import Any
 from llvmlite import binding as llvm
 from llvmlite import ir
 
-from jaxquant.kernels.cpu import compiler, lookahead
+from jaxquant.kernels.cpu import compiler
 from jaxquant.kernels.cpu.codegen import Function, Value, Variable, i32, i64, pointer, reserve, void
 from jaxquant.kernels.cpu.ffi import Call, Struct
 
@@ -80,15 +80,13 @@ def parallel_for(
 @functools.cache
 def link() -> None:
     """Loads the one copy of the board and its code, which all kernels call."""
-    names = "jaxquant_parallel_for", "jaxquant_log_read"
-    for name, address in zip(names, compiler.load("threads", _write, *names)):
-        llvm.add_symbol(name, address)
+    name = "jaxquant_parallel_for"
+    llvm.add_symbol(name, compiler.load(name, _write, name))
 
 
 def _write(module: ir.Module) -> None:
     reserve(module, "board", SLOTS * SLOT_BYTES)
     reserve(module, "helpers", SLOT_BYTES)
-    lookahead.write_log_read(module)
     _write_work(Function(module, "work", [pointer], i64))
     _write_helper(Function(module, "helper", [pointer]))
     _write_parallel_for(Function(module, "jaxquant_parallel_for", [pointer] * 3 + [i64]))
@@ -115,8 +113,7 @@ def _write_helper(f: Function) -> None:
             f.when(f.call("work", i64, f.symbol("board") + slot) > 0),
         ):
             deadline.value = _now(f) + LINGER_NANOSECONDS
-        with f.when(lookahead.fetch_a_little(f) ^ 1):
-            f.call("sched_yield", i32)
+        f.call("sched_yield", i32)
     _update("sub", f.symbol("helpers"), 1)
     f.finish()
 
