@@ -1,27 +1,49 @@
 """Quantization for JAX, as a function transformation."""
 
-from jaxquant import ops
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxquant import lora, ops
 from jaxquant.arrays import QArray, Spec, dequantize, quantize
 from jaxquant.ops import fake_quant, nudge
+from jaxquant.ranges import Observer, Range, with_range_optimizer
 from jaxquant.recipe import Recipe, Rule
-from jaxquant.transform import Quantized, Report, convert, quantized, report
+from jaxquant.transform import Quantized, Report, convert, observe, quantized, report
 from jaxquant.tree import dequantize_tree, quantize_tree
+from jaxquant.tuning import calibrate
+
+if TYPE_CHECKING:
+    from jaxquant import linen, nnx
 
 __all__ = [
+    "Observer",
     "QArray",
     "Quantized",
+    "Range",
     "Recipe",
     "Report",
     "Rule",
     "Spec",
+    "calibrate",
     "convert",
     "dequantize",
     "dequantize_tree",
     "fake_quant",
+    "linen",
+    "lora",
+    "nnx",
     "nudge",
+    "observe",
     "ops",
     "quantize",
     "quantize_tree",
     "quantized",
     "report",
+    "with_range_optimizer",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("linen", "nnx"):  # Flax loads on first use.
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -51,6 +51,7 @@ class Recipe:
         activations: The format of the other input of each matmul and convolution with a weight.
         static: Takes activations' ranges from `ranges=`, not from each call's values.
         rules: `Rule`s, or tuples of their arguments. The first that matches a weight wins.
+        gradients: The format of the backward pass's products, in calls with a `rounding_key`.
 
     >>> Recipe(Spec("int8"), rules=[("**/head/*", None)]).formats("params/head/kernel")
     (None, None)
@@ -60,6 +61,7 @@ class Recipe:
     activations: Spec | None = None
     static: bool = False
     rules: Sequence[Any] = ()
+    gradients: Spec | None = None
 
     def __post_init__(self) -> None:
         _check_spec("weights", self.weights)
@@ -69,6 +71,19 @@ class Recipe:
                 raise TypeError(f"Each rule must be a Rule or (pattern, spec), got {rule!r}.")
         rules = tuple(rule if isinstance(rule, Rule) else Rule(*rule) for rule in self.rules)
         object.__setattr__(self, "rules", rules)
+        _check_spec("gradients", self.gradients)
+        for spec in (self.activations, *(rule.activations for rule in rules)):
+            if isinstance(spec, Spec) and spec.learn and not self.static:
+                raise ValueError(f"Activations with learn={spec.learn!r} need static=True.")
+            if isinstance(spec, Spec) and self.static and (spec.group_size or spec.search):
+                raise ValueError(
+                    f"A static site has one range, so no groups or search; got {spec!r}."
+                )
+
+    @property
+    def keeps_ranges(self) -> bool:
+        specs = (self.weights, *(rule.weights for rule in self.rules))
+        return self.static or any(spec and spec.learn for spec in specs)
 
     def formats(self, path: str) -> tuple[Spec | None, Spec | None]:
         """The formats of the weight at `path`, and of the activations that meet it."""
@@ -116,6 +131,8 @@ PRESETS = {
     "w4": Recipe(_INT4),
     "w8a8": Recipe(_INT8, _DYNAMIC_INT8),
     "w4a8": Recipe(_INT4, _DYNAMIC_INT8),
+    "w8a8-static": Recipe(_INT8, Spec("int8", symmetric=False), static=True),
+    "fp8": Recipe(Spec("fp8_e4m3"), Spec("fp8_e4m3")),
 }
 
 

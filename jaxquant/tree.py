@@ -51,8 +51,8 @@ def quantize_tree(
         else:
             axes = contract_axes(path, leaf) if callable(contract_axes) else contract_axes
         if spec is not None and axes is not None:
-            formats[i] = spec, _layout(path, leaf.shape, axes)
-    return tree.unflatten(store_leaves(paths, leaves, formats))
+            formats[i] = path, spec, _layout(path, leaf.shape, axes)
+    return tree.unflatten(store_leaves(leaves, formats))
 
 
 def dequantize_tree(params: Any) -> Any:
@@ -60,16 +60,14 @@ def dequantize_tree(params: Any) -> Any:
     return jax.tree.map(lambda x: dequantize(x) if is_stored(x) else x, params, is_leaf=is_stored)
 
 
-def store_leaves(
-    paths: list[str], leaves: list[Any], formats: Mapping[int, tuple[Spec, Layout]]
-) -> list[Any]:
+def store_leaves(leaves: list[Any], formats: Mapping[int, tuple[str, Spec, Layout]]) -> list[Any]:
     """Quantizes the leaves that have a format. An array that appears twice is stored once."""
     result, stored = list(leaves), {}
-    for i, (spec, layout) in tqdm(formats.items(), "Quantizing", delay=2, leave=False):
+    for i, (path, spec, layout) in tqdm(formats.items(), "Quantizing", delay=2, leave=False):
         if not is_stored(leaves[i]):
             key = id(leaves[i]), spec, layout
             if key not in stored:
-                stored[key] = store(leaves[i], spec, layout, f"The weight {paths[i]!r}")
+                stored[key] = store(leaves[i], spec, layout, f"The weight {path!r}")
             result[i] = stored[key]
     return result
 

@@ -29,3 +29,10 @@ def vectors():
             yield case["name"], case["params"], tensors
 
     return load
+
+
+@pytest.fixture(autouse=True)
+def quick_compiles(request):
+    """Most tests compile many tiny programs, and check their structure, not their last bit."""
+    checks_bits = {"ops", "arrays", "kernels"} & set(request.path.parent.parts[-2:])
+    jax.config.update("jax_disable_most_optimizations", not checks_bits)

@@ -3,15 +3,19 @@
 import dataclasses
 import math
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxquant.arrays import packing
 from jaxquant.arrays.packing import QUAD, TILE
-from jaxquant.arrays.rounding import Grid, fit_grid, from_groups, to_groups
+from jaxquant.arrays.rounding import Grid, fit_grid, from_groups, to_groups, uniform_noise
 from jaxquant.arrays.spec import Spec
+from jaxquant.native import primitive
+from jaxquant.ops.numerics import vary_together
 
 
 @jax.tree_util.register_dataclass
@@ -23,7 +27,7 @@ class Matrices:
         codes: uint8 `[matrix, tile, line, column * 4]`, as `packing` lays them out.
         scale: `[matrix, tile, group, column]`, with the last three of size 1 if per tensor.
             It is bfloat16 if the spec has groups, else float32, and may be negative.
-        zero_point: Unsigned integers shaped like `scale`, or None for `spec.midpoint`.
+        zero_point: Unsigned integers shaped like `scale`, or None for `spec.levels.zero`.
     """
 
     codes: Array
@@ -34,23 +38,40 @@ class Matrices:
     columns: int = field(metadata={"static": True})
 
     @classmethod
-    def quantize(cls, w: Array, spec: Spec) -> "Matrices":
-        """Rounds floats `[matrix, depth, column]`."""
+    def quantize(cls, w: Array, spec: Spec, seed: Array | None = None) -> "Matrices":
+        """Rounds floats `[matrix, depth, column]`: stochastically, given a uint32 `seed`."""
+        return cls._bind(w, spec, seed, with_values=False)[0]
+
+    @classmethod
+    def quantize_with_values(cls, w: Array, spec: Spec) -> tuple["Matrices", Array]:
+        """Also returns the rounded floats, from the same pass over memory."""
+        matrices, (values,) = cls._bind(w, spec, None, with_values=True)
+        return matrices, values
+
+    @classmethod
+    def on_grid(cls, w: Array, spec: Spec, grid: Grid, noise: Array | None = None) -> "Matrices":
+        """Rounds to a grid that broadcasts to `group(w, spec)`."""
         _, depth, columns = w.shape
-        groups = to_groups(packing.to_tiles(w.astype(jnp.float32)), 2, spec.group_length(depth))
-        short_scale = spec.group_size is not None
-        grid = fit_grid(groups, (1, 2, 3, 4) if spec.per_tensor else (3,), spec, short_scale)
-        codes = from_groups(grid.encode(groups, spec), 2, depth).astype(jnp.int32)
-        scale = grid.scale.squeeze(3).astype(jnp.bfloat16 if short_scale else jnp.float32)
+        codes = grid.encode(group(w, spec), spec, None if noise is None else group(noise, spec))
+        packed = packing.pack(from_groups(codes, 2, depth).astype(jnp.int32), spec.bits)
+        scale = grid.scale.squeeze(3).astype(jnp.bfloat16 if spec.group_size else jnp.float32)
         zero_point = None
         if not spec.symmetric:
             zero_point = jnp.asarray(grid.zero_point, "u1" if spec.bits <= 8 else "u2").squeeze(3)
-        return cls(packing.pack(codes, spec.bits), scale, zero_point, spec, depth, columns)
+        return cls(packed, scale, zero_point, spec, depth, columns)
+
+    @classmethod
+    def _bind(cls, w: Array, spec: Spec, seed: Array | None, with_values: bool) -> tuple[Any, Any]:
+        operands = lax.stop_gradient(w).astype(jnp.float32), jnp.uint32(0) if seed is None else seed
+        options = {"spec": spec, "stochastic": seed is not None, "with_values": with_values}
+        codes, scale, *rest = _quantize_p.bind(*vary_together(*operands), **options)
+        zero_point = None if spec.symmetric else rest.pop(0)
+        return cls(codes, scale, zero_point, spec, *w.shape[1:]), rest
 
     def unpack(self) -> tuple[Array, Grid]:
         """Codes `[matrix, tile, group, member, column]`, and the grid that broadcasts to them."""
         codes = packing.unpack(self.codes, self.spec.bits, self.depth)
-        zero_point: Array | int = self.spec.midpoint
+        zero_point: Array | int = self.spec.levels.zero
         if self.zero_point is not None:
             zero_point = self.zero_point[:, :, :, None].astype(jnp.float32)
         grid = Grid(self.scale[:, :, :, None].astype(jnp.float32), zero_point)
@@ -59,7 +80,9 @@ class Matrices:
     def dequantize(self) -> Array:
         """The float32 values, `[matrix, depth, column]`."""
         codes, grid = self.unpack()
-        return packing.from_tiles(from_groups(grid.decode(codes), 2, self.depth), self.columns)
+        return packing.from_tiles(
+            from_groups(grid.decode(codes, self.spec), 2, self.depth), self.columns
+        )
 
     def take(self, index: Array) -> "Matrices":
         """The matrices at a vector of valid positions."""
@@ -99,6 +122,38 @@ class Matrices:
             depth=len(rows),
             columns=len(columns),
         )
+
+
+def group(w: Array, spec: Spec) -> Array:
+    """`[matrix, depth, column]` as float32 `[matrix, tile, group, member, column]`."""
+    return to_groups(packing.to_tiles(w.astype(jnp.float32)), 2, spec.group_length(w.shape[1]))
+
+
+def shared_axes(spec: Spec) -> tuple[int, ...]:
+    """The axes of `group`'s result along which a scale is shared."""
+    return (1, 2, 3, 4) if spec.per_tensor else (3,)
+
+
+def _quantize(
+    w: Array, seed: Array, spec: Spec, stochastic: bool, with_values: bool
+) -> list[Array]:
+    grid = fit_grid(group(w, spec), shared_axes(spec), spec, spec.group_size is not None)
+    matrices = Matrices.on_grid(w, spec, grid, uniform_noise(w.shape, seed) if stochastic else None)
+    return jax.tree.leaves(matrices) + ([matrices.dequantize()] if with_values else [])
+
+
+def _choose_tuned(w: Any, seed: Any, spec: Spec, **options: Any) -> Any:
+    if w.size < primitive.SMALLEST_TUNED_PASS:
+        return None
+    from jaxquant.arrays import matrices_cpu  # LLVM loads on first use.
+
+    kernel = matrices_cpu.choose(spec, w.shape[2], **options)
+    shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (w, seed))
+    results = jax.eval_shape(partial(_quantize, spec=spec, **options), *shapes)
+    return kernel and partial(kernel.call, results)
+
+
+_quantize_p = primitive.define("quantize", _quantize, _choose_tuned)
 
 
 def _units(span: range, unit: int) -> slice:

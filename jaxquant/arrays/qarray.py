@@ -1,8 +1,9 @@
 """The stored form of a quantized weight."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,13 @@ from jaxquant.arrays.sharding import auto_sharded, part_spec, weight_spec
 from jaxquant.arrays.spec import Spec
 
 
+class Adapter(NamedTuple):
+    """A low-rank change `down @ up` to each matrix of a weight."""
+
+    down: Array
+    up: Array
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class QArray:
@@ -23,6 +31,7 @@ class QArray:
 
     The arrays are those of `Matrices`, behind any leading axes of the weight that only stack
     matrices, so that `vmap` and `scan` can map over them. `item_layout` describes the other axes.
+    An `adapter` is added to the values; see `jaxquant.lora`.
     """
 
     codes: Array
@@ -31,6 +40,13 @@ class QArray:
     spec: Spec = field(metadata={"static": True})
     item_layout: Layout = field(metadata={"static": True})
     dtype: jnp.dtype = field(metadata={"static": True})
+    adapter: Adapter | None = None
+
+    @classmethod
+    def of(cls, matrices: Matrices, layout: Layout, dtype: jnp.dtype) -> "QArray":
+        leading, item_layout = layout.unstacked()
+        m = jax.tree.map(lambda part: part.reshape(*leading, -1, *part.shape[1:]), matrices)
+        return cls(m.codes, m.scale, m.zero_point, m.spec, item_layout, dtype)
 
     @property
     def layout(self) -> Layout:
@@ -57,6 +73,14 @@ class QArray:
         # Tree maps put shardings, booleans and the like in the fields.
         shape = self.shape if hasattr(self.codes, "shape") else self.item_layout.shape
         return f"QArray({self.spec}, shape={shape}, dtype={self.dtype})"
+
+    def frozen(self) -> "QArray":
+        """The same array, through which gradients reach only its adapter."""
+        return replace(self, scale=jax.lax.stop_gradient(self.scale))
+
+    def flat_adapter(self) -> Adapter | None:
+        """The adapter with one leading axis, like `matrices`."""
+        return jax.tree.map(lambda part: part.reshape(-1, *part.shape[-2:]), self.adapter)
 
     def matrices(self) -> Matrices:
         """The same codes, as kernels take them."""
@@ -91,26 +115,49 @@ def store(w: ArrayLike, spec: Spec, layout: Layout, name: str) -> QArray:
         raise ValueError(f"{name} must be a non-empty float array, got {w.dtype}{list(w.shape)}.")
     q, finite = _store(w, spec, layout)
     if not isinstance(finite, jax.core.Tracer) and not finite:
+        check_finite(w, name)
+    return q
+
+
+def check_finite(w: Array, name: str) -> None:
+    finite = jnp.isfinite(w.astype(jnp.float32)).all()
+    if not isinstance(finite, jax.core.Tracer) and not finite:
         cause = "NaN" if jnp.isnan(w).any() else "an infinity (or a value beyond float32)"
         raise ValueError(f"{name} holds {cause}, so it cannot be quantized.")
-    return q
 
 
 @partial(jax.jit, static_argnums=(1, 2))
 def _store(w: Array, spec: Spec, layout: Layout) -> tuple[QArray, Array]:
-    leading, item_layout = layout.unstacked()
-
     def pack(w: Array) -> QArray:
-        m = Matrices.quantize(layout.to_matrices(jax.lax.stop_gradient(w)), spec)
-        q = QArray(m.codes, m.scale, m.zero_point, spec, item_layout, w.dtype)
-        return jax.tree.map(lambda part: part.reshape(*leading, -1, *part.shape[1:]), q)
+        return QArray.of(Matrices.quantize(layout.to_matrices(w), spec), layout, w.dtype)
 
-    def specs() -> QArray:
-        parts = jax.eval_shape(pack, jax.ShapeDtypeStruct(w.shape, w.dtype))
-        return jax.tree.map(lambda p: part_spec(jax.typeof(w).sharding, layout, p.shape), parts)
-
-    q = auto_sharded(pack, specs, w)
+    q = auto_sharded(pack, lambda: _specs_like(w, spec, layout), w)
     return q, jnp.isfinite(q.scale).all()
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def store_with_values(w: Array, spec: Spec, layout: Layout) -> tuple[QArray, Array]:
+    """`store`, unchecked, and the result's `dequantize`."""
+
+    def pack(w: Array) -> tuple[QArray, Array]:
+        matrices, values = Matrices.quantize_with_values(layout.to_matrices(w), spec)
+        return QArray.of(matrices, layout, w.dtype), layout.from_matrices(saturate(values, w.dtype))
+
+    return auto_sharded(
+        pack, lambda: (_specs_like(w, spec, layout), jax.typeof(w).sharding.spec), w
+    )
+
+
+def stored_shapes(w: Any, spec: Spec, layout: Layout) -> QArray:
+    """What `store` returns, with only a shape and dtype in each field."""
+    return _store.eval_shape(jax.ShapeDtypeStruct(w.shape, w.dtype), spec, layout)[0]
+
+
+def _specs_like(w: Array, spec: Spec, layout: Layout) -> QArray:
+    sharding = jax.typeof(w).sharding
+    return jax.tree.map(
+        lambda p: part_spec(sharding, layout, p.shape), stored_shapes(w, spec, layout)
+    )
 
 
 def dequantize(q: QArray) -> Array:
@@ -123,6 +170,9 @@ def dequantize(q: QArray) -> Array:
 @jax.jit
 def _dequantize(q: QArray) -> Array:
     def unpack(q: QArray) -> Array:
-        return q.layout.from_matrices(saturate(q.matrices().dequantize(), q.dtype))
+        values = q.matrices().dequantize()
+        if adapter := q.flat_adapter():
+            values += adapter.down @ adapter.up
+        return q.layout.from_matrices(saturate(values, q.dtype))
 
     return auto_sharded(unpack, lambda: weight_spec(jax.typeof(q.codes).sharding, q.layout), q)

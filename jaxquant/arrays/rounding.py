@@ -4,7 +4,8 @@ Nothing here adds to an inexact product or sums floats, so the result does not d
 fuses it: a weight gets the same codes in a training step as in `convert`.
 """
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -14,6 +15,8 @@ from jaxquant.arrays.spec import Spec
 
 # An all-zero group gets this scale, whose reciprocal is still finite.
 SMALLEST_SCALE = 2.0**-125
+
+NOISE_BITS = 16
 
 # A search tries scales that put the extreme value this many steps past the last level. Clipping
 # harder lowers the weights' error but raises a model's: its largest weights matter most.
@@ -26,12 +29,27 @@ class Grid(NamedTuple):
     scale: Array
     zero_point: Array | int
 
-    def encode(self, x: Array, spec: Spec) -> Array:
+    def encode(self, x: Array, spec: Spec, noise: Array | None = None) -> Array:
         """The code of the level nearest to each value, as a float."""
-        return jnp.clip(jnp.round(x * (1 / self.scale)) + self.zero_point, 0, 2**spec.bits - 1)
+        return spec.levels.encode(x * (1 / self.scale), self.zero_point, spec.lowest_code, noise)
 
-    def decode(self, codes: Array) -> Array:
-        return (codes.astype(jnp.float32) - self.zero_point) * self.scale
+    def decode(self, codes: Array, spec: Spec) -> Array:
+        return spec.levels.decode(codes, self.zero_point) * self.scale
+
+    def round(self, x: Array, spec: Spec, noise: Array | None = None) -> Array:
+        return self.decode(self.encode(x.astype(jnp.float32), spec, noise), spec)
+
+
+def noise_bits(positions: Any, seed: Any) -> Any:
+    """Hashes uint32 positions, in JAX or in a kernel. JAX's generators cost more than a matmul."""
+    bits = (positions ^ seed) * 0x2C1B3C6D
+    bits = (bits ^ (bits >> 15) ^ (seed >> 7)) * 0x297A2D39
+    return (bits ^ (bits >> 14)) * 0x7FEB352D >> 32 - NOISE_BITS
+
+
+def uniform_noise(shape: tuple[int, ...], seed: Array) -> Array:
+    positions = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    return noise_bits(positions, seed).astype(jnp.float32) * 2.0**-NOISE_BITS
 
 
 def to_groups(x: Array, axis: int, length: int) -> Array:
@@ -58,15 +76,15 @@ def fit_grid(x: Array, axes: tuple[int, ...], spec: Spec, short_scale: bool = Fa
 
     def candidate(factor: Array | float) -> Grid:
         if not spec.symmetric:
-            span = (upper * 0.5 - lower * 0.5) * (1 / spec.midpoint)
+            span = (upper * 0.5 - lower * 0.5) * (1 / spec.levels.zero)
             return _with_zero_point(_storable(span * factor, short_scale), lower, spec)
         # There is one more negative level than positive: a signed scale gives it to the extreme.
-        scale = _storable(jnp.maximum(upper, -lower) * (1 / spec.midpoint) * factor, short_scale)
-        return Grid(jnp.where(upper > -lower, -scale, scale), spec.midpoint)
+        scale = _storable(jnp.maximum(upper, -lower) * (1 / spec.levels.zero) * factor, short_scale)
+        return Grid(jnp.where(upper > -lower, -scale, scale), spec.levels.zero)
 
     best = jnp.ones_like(upper)
     least = jnp.full_like(upper, jnp.inf)
-    for factor in (spec.midpoint / (spec.midpoint + steps) for steps in OVERSHOOTS):
+    for factor in (spec.levels.zero / (spec.levels.zero + steps) for steps in OVERSHOOTS):
         error = _error(x, axes, spec, candidate(factor)) * factor**2
         best, least = jnp.where(error < least, factor, best), jnp.minimum(error, least)
     return candidate(best)
@@ -75,24 +93,32 @@ def fit_grid(x: Array, axes: tuple[int, ...], spec: Spec, short_scale: bool = Fa
 def grid_for_range(lower: Array, upper: Array, spec: Spec, short_scale: bool = False) -> Grid:
     """The finest grid that spans a range which includes zero."""
     if spec.symmetric:
-        scale = jnp.maximum(upper, -lower) * (1 / (spec.midpoint - 1))
-        return Grid(_storable(scale, short_scale), spec.midpoint)
+        scale = jnp.maximum(upper, -lower) * (1 / spec.levels.largest)
+        return Grid(_storable(scale, short_scale), spec.levels.zero)
     # Halving first keeps the widest float32 range finite.
     scale = _storable((upper * 0.5 - lower * 0.5) * (2 / (2**spec.bits - 1)), short_scale)
     return _with_zero_point(scale, lower, spec)
 
 
-def round_rows(x: Array, spec: Spec) -> tuple[Array, Grid]:
-    """The codes `[..., row, group, member]` of activations `[..., row, depth]`, and their grid."""
+def round_rows(x: Array, spec: Spec, grid: Grid | None = None) -> tuple[Array, Grid]:
+    """The codes `[..., row, group, member]` of activations `[..., row, depth]`, and their grid.
+
+    A static `grid` of shape `[...]` is used as it is; otherwise each group gets its own.
+    """
     groups = to_groups(x.astype(jnp.float32), -1, spec.group_length(x.shape[-1]))
-    grid = fit_grid(groups, (-3, -2, -1) if spec.per_tensor else (-1,), spec)
+    if grid is None:
+        grid = fit_grid(groups, (-3, -2, -1) if spec.per_tensor else (-1,), spec)
+    else:
+        scale, zero_point = (jnp.asarray(part)[..., None, None, None] for part in grid)
+        # A code cannot be NaN, so the scale says that its group is.
+        grid = Grid(jnp.where(jnp.isnan(groups).any(-1, keepdims=True), jnp.nan, scale), zero_point)
     return grid.encode(groups, spec), grid
 
 
-def fake_quantize_rows(x: Array, spec: Spec) -> Array:
+def fake_quantize_rows(x: Array, spec: Spec, grid: Grid | None = None) -> Array:
     """The float32 values that `round_rows` stands for."""
-    codes, grid = round_rows(x, spec)
-    return from_groups(grid.decode(codes), -1, x.shape[-1])
+    codes, grid = round_rows(x, spec, grid)
+    return from_groups(grid.decode(codes, spec), -1, x.shape[-1])
 
 
 def saturate(x: Array, dtype: jnp.dtype) -> Array:

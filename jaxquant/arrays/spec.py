@@ -3,8 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 
 from jaxquant._errors import unknown
-
-FORMAT_BITS = {f"int{bits}": bits for bits in (2, 3, 4, 5, 6, 7, 8, 16)}
+from jaxquant.arrays.formats import FORMATS, Format, Integer
 
 
 @dataclass(frozen=True)
@@ -14,13 +13,15 @@ class Spec:
     By default there is one scale for each output channel of a weight, or row of an activation.
 
     Attributes:
-        format: `"int2"` to `"int8"`, or `"int16"`.
+        format: `"int2"` to `"int8"`, `"int16"`, `"fp8_e4m3"` or `"fp8_e5m2"`.
         group_size: Gives each run of this many values along the contracted axes its own scale.
             The last run may be shorter.
         symmetric: If false, a zero point fits the levels to a lopsided range.
         per_tensor: One scale for a whole matrix.
         search: Tries several scales and keeps the one of least error, using every code. If false,
-            the scale is the smallest that clips nothing, and symmetric codes skip the lowest.
+            the scale is the smallest that clips nothing.
+        learn: Trains the range, which then lives in `ranges`: `"range"` by `fake_quant`'s
+            gradients to its bounds, `"step"` by those of learned step size quantization (LSQ).
     """
 
     format: str
@@ -29,10 +30,19 @@ class Spec:
     symmetric: bool = True
     per_tensor: bool = False
     search: bool = False
+    learn: str | None = None
 
     def __post_init__(self) -> None:
-        if self.format not in FORMAT_BITS:
-            raise unknown("format", self.format, FORMAT_BITS)
+        if self.format not in FORMATS:
+            raise unknown("format", self.format, FORMATS)
+        if self.learn not in (None, "range", "step"):
+            raise unknown("value of learn", self.learn, ("range", "step"))
+        if not isinstance(self.levels, Integer) and (
+            self.search or self.learn or not self.symmetric
+        ):
+            raise ValueError(f"{self.format} takes none of search, learn and symmetric=False.")
+        if self.search and self.learn:
+            raise ValueError(f"search=True contradicts learn={self.learn!r}.")
         if self.group_size is None:
             return
         if not isinstance(self.group_size, int) or self.group_size < 1:
@@ -41,13 +51,17 @@ class Spec:
             raise ValueError(f"per_tensor=True contradicts group_size={self.group_size}.")
 
     @property
-    def bits(self) -> int:
-        return FORMAT_BITS[self.format]
+    def levels(self) -> Format:
+        return FORMATS[self.format]
 
     @property
-    def midpoint(self) -> int:
-        """The code of zero when symmetric. Codes are unsigned, from 0 to `2^bits - 1`."""
-        return 2 ** (self.bits - 1)
+    def bits(self) -> int:
+        return self.levels.bits
+
+    @property
+    def lowest_code(self) -> int:
+        """Symmetric levels skip the lowest integer, unless a search or LSQ can make use of it."""
+        return int(self.symmetric and not self.search and self.learn != "step")
 
     def group_length(self, depth: int) -> int:
         """How many of `depth` contracted values share a scale."""

@@ -1,6 +1,5 @@
 """The matmul primitive: float activations times stored weights."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,11 +9,19 @@ from jax.interpreters import ad, batching
 
 from jaxquant.arrays import Spec
 from jaxquant.arrays.matrices import Matrices
-from jaxquant.kernels import plain, primitive
+from jaxquant.arrays.rounding import Grid, fit_grid
+from jaxquant.kernels import plain
+from jaxquant.native import primitive
+from jaxquant.ops.numerics import vary_together
 
 
 def matmul(
-    x: Array, weights: Matrices, index: Array, activations: Spec | None, precise: bool = False
+    x: Array,
+    weights: Matrices,
+    index: Array,
+    activations: Spec | None,
+    precise: bool = False,
+    grid: Grid | None = None,
 ) -> Array:
     """`y[b] = round(x[b]) @ weights[index[b]]`, in float32.
 
@@ -27,76 +34,81 @@ def matmul(
         activations: How to round each row of `x`, or None to leave it float.
         precise: With float activations, keeps all of float32's precision. Otherwise a tuned
             kernel may keep 16 bits of each, relative to the largest nearby.
+        grid: A static scalar grid for `x`. Otherwise each call finds its own.
     """
+    x = x.astype(jnp.float32)
+    if activations and activations.per_tensor and grid is None:
+        grid = fit_grid(x, (0, 1, 2), activations)
+    # One row for each batch: the scale and zero point, or nothing.
+    table = jnp.array([jnp.squeeze(part) for part in grid or ()], jnp.float32)
+    table = jnp.broadcast_to(lax.stop_gradient(table), (len(x), len(table)))
     parts, tree = jax.tree.flatten(lax.stop_gradient(weights))
-    return matmul_p.bind(
-        x.astype(jnp.float32),
-        index.astype(jnp.int32),
-        *parts,
-        tree=tree,
-        activations=activations,
-        precise=precise,
-    )
+    x, *rest = vary_together(x, index.astype(jnp.int32), table, *parts)
+    return matmul_p.bind(x, *rest, tree=tree, activations=activations, precise=precise)[0]
 
 
-def matmul_kernel_name(weights: Matrices, activations: Spec | None) -> str:
+def matmul_kernel_name(weights: Matrices, activations: Spec | None, static: bool) -> str:
     """What `matmul` runs on one device of the default backend."""
     from jaxquant.kernels import cpu
 
-    is_tuned = jax.default_backend() == "cpu" and cpu.choose_matmul(weights, activations, False)
-    return cpu.instruction_set_name() if is_tuned else "plain JAX"
+    static = static or (activations is not None and activations.per_tensor)
+    is_tuned = jax.default_backend() == "cpu" and primitive.is_enabled()
+    is_tuned = is_tuned and cpu.choose_matmul(weights, activations, False, static) is not None
+    return cpu.isa.current().name if is_tuned else "plain JAX"
 
 
-def _plain(x: Array, index: Array, *parts: Array, tree: Any, **options: Any) -> Array:
-    return plain.matmul(x, tree.unflatten(parts).take(index), **options)
+def _plain(x: Array, index: Array, table: Array, *parts: Array, tree: Any, **options: Any) -> list:
+    grid = Grid(*table.T) if table.shape[1] else None
+    return [plain.matmul(x, tree.unflatten(parts).take(index), grid=grid, **options)]
 
 
-def _choose_tuned(x: Any, _: Any, *parts: Any, tree: Any, **options: Any) -> Callable | None:
+def _choose_tuned(x: Any, _: Any, table: Any, *parts: Any, tree: Any, **options: Any) -> Any:
     from jaxquant.kernels import cpu  # LLVM loads on first use.
 
-    kernel = cpu.choose_matmul(tree.unflatten(parts), **options)
+    kernel = cpu.choose_matmul(tree.unflatten(parts), static=table.shape[1] > 0, **options)
     if kernel is None or x.size == 0:
         return None
-    return lambda x, index, *parts, **_: kernel(x, tree.unflatten(parts), index)
+    return lambda x, index, table, *parts: [kernel(x, tree.unflatten(parts), index, table)]
 
 
 matmul_p = primitive.define("quantized_matmul", _plain, _choose_tuned)
 
 
 @matmul_p.def_abstract_eval
-def _result_type(x: Any, _: Any, *parts: Any, tree: Any, **options: Any) -> Any:
-    return x.update(shape=(*x.shape[:2], tree.unflatten(parts).columns), weak_type=False)
+def _result_type(x: Any, _: Any, table: Any, *parts: Any, tree: Any, **options: Any) -> list:
+    return [x.update(shape=(*x.shape[:2], tree.unflatten(parts).columns), weak_type=False)]
 
 
-def _jvp(operands: list[Array], tangents: list[Array], **params: Any) -> tuple[Array, Array]:
+def _jvp(operands: list[Array], tangents: list[Array], **params: Any) -> tuple[list, list]:
+    _, index, table, *parts = operands
     dx = ad.instantiate_zeros(tangents[0])
-    dy = matmul_p.bind(dx, *operands[1:], **{**params, "activations": None})
+    dy = matmul_p.bind(dx, index, table[:, :0], *parts, **{**params, "activations": None})
     return matmul_p.bind(*operands, **params), dy
 
 
-def _transpose(g: Any, x: Any, index: Array, *parts: Array, tree: Any, **options: Any) -> list:
-    # The barrier keeps XLA from dequantizing every layer ahead of the backward pass.
-    g, parts = lax.optimization_barrier((ad.instantiate_zeros(g), parts))
-    weights = tree.unflatten(parts).take(index).dequantize()
-    return [jnp.einsum("bmn,bkn->bmk", g, weights), None, *[None] * len(parts)]
+def _transpose(
+    gs: list, x: Any, index: Array, _: Array, *parts: Array, tree: Any, **__: Any
+) -> list:
+    g, (codes, *grid) = ad.instantiate_zeros(gs[0]), parts
+    # This changes no code, but makes them wait for `g`. Otherwise XLA dequantizes every layer
+    # before the backward pass begins, and on a CPU no optimization barrier stops it.
+    codes |= codes & (g.ravel()[:1] > 0).any().astype(jnp.uint8)
+    weights = tree.unflatten([codes, *grid]).take(index).dequantize()
+    return [jnp.einsum("bmn,bkn->bmk", g, weights), None, None, *[None] * len(parts)]
 
 
-def _batch(operands: list[Array], axes: list[int | None], **params: Any) -> tuple[Array, int]:
-    x, index, *parts = operands
+def _batch(operands: list[Array], axes: list[int | None], **params: Any) -> tuple[list, list]:
     size = next(a.shape[axis] for a, axis in zip(operands, axes) if axis is not None)
-    activations = params["activations"]
-    rows_are_independent = activations is None or not activations.per_tensor
-    if axes[0] is not None and all(axis is None for axis in axes[1:]) and rows_are_independent:
-        x = jnp.moveaxis(x, axes[0], 1)
-        y = matmul_p.bind(lax.collapse(x, 1, 3), index, *parts, **params)
-        return y.reshape(*x.shape[:3], y.shape[-1]), 1
-    x, index = (batching.bdim_at_front(a, axis, size) for a, axis in zip((x, index), axes))
-    if any(axis is not None for axis in axes[2:]):
-        parts = [batching.bdim_at_front(a, axis, size) for a, axis in zip(parts, axes[2:])]
-        index += jnp.arange(size, dtype=index.dtype)[:, None] * parts[0].shape[1]
-        parts = [lax.collapse(part, 0, 2) for part in parts]
-    y = matmul_p.bind(lax.collapse(x, 0, 2), index.ravel(), *parts, **params)
-    return y.reshape(*x.shape[:3], y.shape[-1]), 0
+    if axes[0] is not None and all(axis is None for axis in axes[1:]):
+        x = jnp.moveaxis(operands[0], axes[0], 1)
+        (y,) = matmul_p.bind(lax.collapse(x, 1, 3), *operands[1:], **params)
+        return [y.reshape(*x.shape[:3], y.shape[-1])], [1]
+    count = 3 if all(axis is None for axis in axes[3:]) else len(operands)
+    mapped = [batching.bdim_at_front(a, axis, size) for a, axis in zip(operands[:count], axes)]
+    if count > 3:
+        mapped[1] += jnp.arange(size, dtype=jnp.int32)[:, None] * mapped[3].shape[1]
+    (y,) = matmul_p.bind(*(lax.collapse(a, 0, 2) for a in mapped), *operands[count:], **params)
+    return [y.reshape(*mapped[0].shape[:3], y.shape[-1])], [0]
 
 
 ad.primitive_jvps[matmul_p] = _jvp

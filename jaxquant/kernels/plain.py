@@ -1,6 +1,7 @@
 """The definition of the matmul, in plain JAX. It runs on any backend."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from jax import Array, lax
 
 from jaxquant.arrays import Spec
 from jaxquant.arrays.matrices import Matrices
-from jaxquant.arrays.rounding import fake_quantize_rows, from_groups, round_rows, to_groups
+from jaxquant.arrays.rounding import Grid, fake_quantize_rows, from_groups, round_rows, to_groups
 
 # The most products of two 8-bit codes that one int32 sum takes.
 LONGEST_SPAN = 2**15
@@ -17,47 +18,61 @@ LONGEST_SPAN = 2**15
 MOST_SUMS = 2**24
 
 
-def matmul(x: Array, weights: Matrices, activations: Spec | None, precise: bool) -> Array:
-    """`round(x[b]) @ weights[b]`, with an int8 dot where both sides fit one."""
+def matmul(
+    x: Array, weights: Matrices, activations: Spec | None, precise: bool, grid: Grid | None = None
+) -> Array:
+    """`round(x[b]) @ weights[b]`, with an 8-bit dot where both sides fit one."""
     if activations is not None:
-        if activations.symmetric and max(activations.bits, weights.spec.bits) <= 8:
-            return _integer_matmul(x, weights, activations)
-        x = fake_quantize_rows(x, activations)
+        dtypes = [spec.levels.dot_dtype for spec in (activations, weights.spec)]
+        if all(dtypes) and len({jnp.issubdtype(dtype, jnp.integer) for dtype in dtypes}) == 1:
+            return _narrow_matmul(x, weights, activations, grid)
+        x = fake_quantize_rows(x, activations, grid)
     precision = lax.Precision.HIGHEST if precise else None
     return jnp.einsum("bmk,bkn->bmn", x, weights.dequantize(), precision=precision)
 
 
-def _integer_matmul(x: Array, weights: Matrices, activations: Spec) -> Array:
-    """Sums integers over each span in which neither scale changes, then sums spans as floats."""
-    depth, midpoint = weights.depth, weights.spec.midpoint
-    x_group, w_group = activations.group_length(depth), weights.spec.group_length(depth)
+def _narrow_matmul(x: Array, weights: Matrices, activations: Spec, grid: Grid | None) -> Array:
+    """Sums 8-bit products over each span in which neither scale changes, then sums the spans."""
+    depth, spec = weights.depth, weights.spec
+    x_group, w_group = activations.group_length(depth), spec.group_length(depth)
     span = math.gcd(*(group for group in (x_group, w_group) if group < depth)) or depth
     span = span if span <= LONGEST_SPAN else math.gcd(span if span < depth else 0, LONGEST_SPAN)
     starts = jnp.arange(0, depth, span)
 
-    def codes_by_span(groups: Array, middle: int) -> Array:
-        signed = (from_groups(groups, 2, depth) - middle).astype(jnp.int8)
-        return jnp.moveaxis(to_groups(signed, 2, span), 2, 0)
+    def codes_by_span(groups: Array, spec: Spec) -> Array:
+        levels = spec.levels.decode(from_groups(groups, 2, depth), spec.levels.zero)
+        return jnp.moveaxis(to_groups(levels.astype(spec.levels.dot_dtype), 2, span), 2, 0)
 
-    def grid_by_span(values: Array, group: int) -> Array:
+    def grid_by_span(values: Any, group: int) -> Array:
         return jnp.moveaxis(jnp.take(values, starts // group, axis=2, mode="clip"), 2, 0)
 
-    x_codes, x_grid = round_rows(x, activations)
+    x_codes, x_grid = round_rows(x, activations, grid)
     w_codes, w_grid = weights.unpack()
     spans = {
-        "x": codes_by_span(x_codes, activations.midpoint),  # [span, batch, row, member]
-        "w": codes_by_span(w_codes, midpoint),  # [span, batch, tile, member, column]
+        "x": codes_by_span(x_codes, activations),  # [span, batch, row, member]
+        "w": codes_by_span(w_codes, spec),  # [span, batch, tile, member, column]
         "x_scale": grid_by_span(x_grid.scale, x_group)[..., None],
         "w_scale": grid_by_span(w_grid.scale, w_group).swapaxes(2, 3),
     }
-    if not weights.spec.symmetric:
-        offset = jnp.asarray(w_grid.zero_point - midpoint, jnp.int32)
-        spans["w_offset"] = grid_by_span(offset, w_group).swapaxes(2, 3)
+    if not spec.symmetric:
+        spans["w_offset"] = grid_by_span(w_grid.zero_point - spec.levels.zero, w_group).swapaxes(
+            2, 3
+        )
+    if not activations.symmetric:
+        spans["x_offset"] = grid_by_span(x_grid.zero_point - activations.levels.zero, x_group)[
+            ..., None
+        ]
+        spans["length"] = jnp.minimum(depth - starts, span).reshape(-1, 1, 1, 1, 1)
 
     def total(some: dict[str, Array]) -> Array:
-        sums = jnp.einsum("sbmk,sbtkc->sbmtc", some["x"], some["w"], preferred_element_type="i4")
+        wide = jnp.int32 if some["x"].dtype == jnp.int8 else jnp.float32
+        sums = jnp.einsum("sbmk,sbtkc->sbmtc", some["x"], some["w"], preferred_element_type=wide)
+        w_offset = some["w_offset"].astype(wide) if "w_offset" in some else 0
         if "w_offset" in some:
-            sums -= some["w_offset"] * some["x"].sum(-1, dtype=jnp.int32)[..., None, None]
+            sums -= w_offset * some["x"].sum(-1, dtype=wide)[..., None, None]
+        if "x_offset" in some:
+            w_sums = some["w"].sum(3, dtype=wide)[:, :, None] - w_offset * some["length"]
+            sums -= some["x_offset"].astype(wide) * w_sums
         return (sums.astype(jnp.float32) * some["w_scale"] * some["x_scale"]).sum(0)
 
     count = len(starts)

@@ -1,7 +1,7 @@
 """Range nudging and fake quantization, equal to TensorFlow's bit for bit."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxquant.native import primitive
 from jaxquant.ops.arguments import check_bits, float_dtype, per_channel
-from jaxquant.ops.numerics import divide, round_half_away, rounded
+from jaxquant.ops.numerics import divide, round_half_away, rounded, vary_together
 
 
 class Nudged(NamedTuple):
@@ -57,7 +58,7 @@ def fake_quant(
     lower, upper = _checked_range(lower, upper, bits)
     values = jnp.asarray(x, jnp.float32)
     lower = per_channel("lower and upper", lower, values, channel_axis)
-    upper = upper.reshape(lower.shape)
+    values, lower, upper = vary_together(values, lower, upper.reshape(lower.shape))
     return _fake_quant(values, lower, upper, bits, narrow_range).astype(float_dtype(x))
 
 
@@ -99,10 +100,9 @@ def _nudge(lower: Array, upper: Array, bits: int, narrow_range: bool) -> tuple[N
 def _fake_quant(x: Array, lower: Array, upper: Array, bits: int, narrow_range: bool) -> Array:
     (lower, upper, scale, _), inverse = _nudge(lower, upper, bits, narrow_range)
     zero = jnp.floor(rounded(-lower * inverse) + 0.5)
-    shifted = jnp.clip(x, lower, upper) - lower
     # TensorFlow divides by a scalar range's scale, but multiplies by a channel's inverse.
-    steps = rounded(shifted * inverse) if lower.ndim else divide(shifted, scale + (scale == 0))
-    return jnp.where(x == x, jnp.floor((steps - zero) + 0.5) * scale, x)
+    step = inverse if lower.ndim else scale + (scale == 0)
+    return _round_p.bind(x, lower, upper, step, zero, scale, divides=lower.ndim == 0)[0]
 
 
 def _forward(
@@ -114,16 +114,36 @@ def _forward(
 @partial(jax.jit, static_argnums=(0, 1))
 def _backward(
     bits: int, narrow_range: bool, saved: tuple[Array, Array, Array], g: Array
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, ...]:
     x, lower, upper = saved
     (lower, upper, scale, _), _ = _nudge(lower, upper, bits, narrow_range)
-    below, above = (x < lower) & (scale > 0), (x > upper) & (scale > 0)
+    bounds = jnp.where(scale > 0, lower, -jnp.inf), jnp.where(scale > 0, upper, jnp.inf)
+    return tuple(_route_p.bind(x, g, *bounds))
+
+
+def _round(x: Array, *grid: Array, divides: bool) -> list[Array]:
+    lower, upper, step, zero, scale = grid
+    shifted = jnp.clip(x, lower, upper) - lower
+    steps = divide(shifted, step) if divides else rounded(shifted * step)
+    return [jnp.where(x == x, jnp.floor((steps - zero) + 0.5) * scale, x)]
+
+
+def _route(x: Array, g: Array, lower: Array, upper: Array) -> list[Array]:
+    """Sends each element of `g` to `x` or to the bound that clipped it."""
+    below, above = x < lower, x > upper
     others = [axis for axis in range(x.ndim) if axis != x.ndim - lower.ndim or lower.size == 1]
-    return (
-        jnp.where(below | above, 0, g),
-        jnp.where(below, g, 0).sum(others).reshape(lower.shape),
-        jnp.where(above, g, 0).sum(others).reshape(upper.shape),
-    )
+    sums = [jnp.where(side, g, 0).sum(others).reshape(lower.shape) for side in (below, above)]
+    return [jnp.where(below | above, 0, g), *sums]
 
 
+def _choose_tuned(x: Any, *_: Any, divides: bool | None = None) -> Any:
+    if x.size < primitive.SMALLEST_TUNED_PASS:
+        return None
+    from jaxquant.ops import fake_quant_cpu  # LLVM loads on first use.
+
+    return fake_quant_cpu.route if divides is None else partial(fake_quant_cpu.round_, divides)
+
+
+_round_p = primitive.define("fake_quant", _round, _choose_tuned)
+_route_p = primitive.define("fake_quant_backward", _route, _choose_tuned)
 _fake_quant.defvjp(_forward, _backward)

@@ -30,3 +30,14 @@ def _straight_through_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     return straight_through(*primals), tangents[1]
+
+
+def varying_axes(x: Array) -> frozenset[str]:
+    """The mesh axes over which `x` differs between devices, inside `shard_map`."""
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def vary_together(*arrays: Array) -> list[Array]:
+    """Types the arrays as varying over the same mesh axes, as a custom gradient needs."""
+    axes = frozenset().union(*map(varying_axes, arrays))
+    return [lax.pcast(x, tuple(sorted(axes - varying_axes(x))), to="varying") for x in arrays]

@@ -12,18 +12,24 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxquant._compat import open_jaxpr, scan_counts
 from jaxquant.ops.numerics import straight_through
 from jaxquant.transform.sites.base import bind
+from jaxquant.transform.tracking import Sightings, gather, spread
 from jaxquant.transform.views import Unfollowable, View
 
-Body = Callable[..., list[Any]]
+# A body takes the sightings so far and its inputs, and returns the same for what comes after.
+Result = tuple[Sightings, list[Any]]
+Body = Callable[..., Result]
 
 
 class Construct:
     """By default a call: one body, with the equation's operands and results, which is inlined."""
+
+    # Whether the devices of a `shard_map` may run its bodies a different number of times.
+    may_diverge = False
 
     def __init__(self, eqn: JaxprEqn, key: Hashable) -> None:
         self.eqn, self.params, self.key = eqn, eqn.params, key
@@ -45,28 +51,30 @@ class Construct:
         """Whether a body's input depends on no data if the operand does not."""
         return True
 
-    def run(self, bodies: list[Body], operands: Sequence[Any], indices: dict) -> Sequence[Any]:
-        return bodies[0](*operands)
+    def run(self, bodies: list[Body], seen: Sightings, operands: list, indices: dict) -> Result:
+        return bodies[0](seen, *operands)
 
 
 class Jit(Construct):
-    def run(self, bodies: list[Body], operands: Sequence[Any], indices: dict) -> Sequence[Any]:
+    def run(self, bodies: list[Body], seen: Sightings, operands: list, indices: dict) -> Result:
         def constrain(values: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
             return [
                 lax.with_sharding_constraint(x, s) if isinstance(s, NamedSharding) else x
                 for x, s in zip(values, shardings)
             ]
 
-        results = bodies[0](*constrain(operands, self.params["in_shardings"]))
-        return constrain(results, self.params["out_shardings"])
+        seen, results = bodies[0](seen, *constrain(operands, self.params["in_shardings"]))
+        return seen, constrain(results, self.params["out_shardings"])
 
 
 class CustomGradient(Construct):
     """The value comes from the quantized body, and the derivative from the user's rule."""
 
-    def run(self, bodies: list[Body], operands: Sequence[Any], indices: dict) -> Sequence[Any]:
-        values = bodies[0](*(lax.stop_gradient(x) if _is_inexact(x) else x for x in operands))
-        return [
+    def run(self, bodies: list[Body], seen: Sightings, operands: list, indices: dict) -> Result:
+        seen, values = bodies[0](
+            seen, *(lax.stop_gradient(x) if _is_inexact(x) else x for x in operands)
+        )
+        return seen, [
             straight_through(value, original) if _is_inexact(value) else value
             for value, original in zip(values, bind(self.eqn, operands))
         ]
@@ -75,11 +83,11 @@ class CustomGradient(Construct):
 class Checkpoint(Construct):
     def leave(self, outer: Sequence[View | None], inner: list[View | None]) -> list[View | None]:
         # An index from inside the body is out of reach after it.
-        return [None if view is None or any(view.index_keys()) else view for view in inner]
+        return [None if view is None or any(view.indexed()) else view for view in inner]
 
-    def run(self, bodies: list[Body], operands: Sequence[Any], indices: dict) -> Sequence[Any]:
+    def run(self, bodies: list[Body], seen: Sightings, operands: list, indices: dict) -> Result:
         options = {name: self.params[name] for name in ("prevent_cse", "policy")}
-        return jax.checkpoint(bodies[0], **options)(*operands)
+        return jax.checkpoint(partial(bodies[0], seen), **options)(*operands)
 
 
 class ShardMap(Construct):
@@ -94,30 +102,39 @@ class ShardMap(Construct):
     def leave(self, outer: Sequence[View | None], inner: list[View | None]) -> list[View | None]:
         return [None] * len(inner)
 
-    def run(self, bodies: list[Body], operands: Sequence[Any], indices: dict) -> Sequence[Any]:
-        options = {
-            name: self.params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")
-        }
+    def run(self, bodies: list[Body], seen: Sightings, operands: list, indices: dict) -> Result:
         names = self.params["newly_manual_axes"]
-        return jax.shard_map(lambda *xs: tuple(bodies[0](*xs)), axis_names=names, **options)(
+
+        def body(*inputs: Any) -> tuple[Sightings, tuple]:
+            inner, results = bodies[0](
+                spread({name: each.cleared() for name, each in seen.items()}), *inputs
+            )
+            return gather(inner, sorted(names)), tuple(results)
+
+        options = {name: self.params[name] for name in ("mesh", "in_specs", "check_vma")}
+        out_specs = PartitionSpec(), self.params["out_specs"]
+        inner, results = jax.shard_map(body, axis_names=names, out_specs=out_specs, **options)(
             *operands
         )
+        return {name: seen[name].merge(inner[name]) for name in seen}, list(results)
 
 
 class Cond(Construct):
+    may_diverge = True
+
     def bodies(self) -> list[tuple[Any, Sequence[int]]]:
         return [(branch, range(1, len(self.eqn.invars))) for branch in self.params["branches"]]
 
     def leave(self, outer: Sequence[View | None], inner: list[View | None]) -> list[View | None]:
         return [None] * len(inner)
 
-    def run(self, bodies: list[Body], operands: Sequence[Any], indices: dict) -> Sequence[Any]:
+    def run(self, bodies: list[Body], seen: Sightings, operands: list, indices: dict) -> Result:
         if (platforms := self.params.get("branches_platforms")) is None:
-            return lax.switch(operands[0], bodies, *operands[1:])
+            return lax.switch(operands[0], bodies, seen, *operands[1:])
         named = {
             name: body for names, body in zip(platforms, bodies) for name in names or ["default"]
         }
-        return lax.platform_dependent(*operands[1:], **named)
+        return lax.platform_dependent(seen, *operands[1:], **named)
 
 
 class Loop(Construct):
@@ -173,21 +190,23 @@ class Scan(Loop):
             return super().enter(operand, view)
         return view.pick(0, self.key).reshape(view.shape[1:])
 
-    def run(self, bodies: list[Body], operands: Sequence[Any], indices: dict) -> Sequence[Any]:
+    def run(self, bodies: list[Body], seen: Sightings, operands: list, indices: dict) -> Result:
         end = self.consts + self.carried
 
-        def step(carry: list[Any], sliced: tuple[Array, list[Any]]) -> tuple[list[Any], list[Any]]:
-            indices[self.key], xs = sliced
-            results = bodies[0](*operands[: self.consts], *carry, *xs)
-            return results[: self.carried], results[self.carried :]
+        def step(state: Result, sliced: tuple[Array, list[Any]]) -> tuple[Result, list[Any]]:
+            (seen, carry), (indices[self.key], xs) = state, sliced
+            seen, results = bodies[0](seen, *operands[: self.consts], *carry, *xs)
+            return (seen, results[: self.carried]), results[self.carried :]
 
-        xs = jnp.arange(self.params["length"]), list(operands[end:])
+        xs = jnp.arange(self.params["length"]), operands[end:]
         options = {name: self.params[name] for name in ("reverse", "unroll")}
-        carry, ys = lax.scan(step, list(operands[self.consts : end]), xs, **options)
-        return carry + ys
+        (seen, carry), ys = lax.scan(step, (seen, operands[self.consts : end]), xs, **options)
+        return seen, carry + ys
 
 
 class While(Loop):
+    may_diverge = True
+
     def __init__(self, eqn: JaxprEqn, key: Hashable) -> None:
         super().__init__(eqn, key)
         self.body, _ = open_jaxpr(self.params["body_jaxpr"])
@@ -201,13 +220,20 @@ class While(Loop):
             (self.params["body_jaxpr"], [*range(first, self.consts), *carry]),
         ]
 
-    def run(self, bodies: list[Body], operands: Sequence[Any], indices: dict) -> Sequence[Any]:
+    def run(self, bodies: list[Body], seen: Sightings, operands: list, indices: dict) -> Result:
         first = self.params["cond_nconsts"]
-        test = partial(bodies[0], *operands[:first])
-        step = partial(bodies[1], *operands[first : self.consts])
-        return lax.while_loop(
-            lambda c: test(*c)[0], lambda c: step(*c), list(operands[self.consts :])
+
+        def test(state: Result) -> Result:
+            return bodies[0](state[0], *operands[:first], *state[1])
+
+        # The loop's own test can return nothing else, so its sites are observed apart from it.
+        def step(state: Result) -> Result:
+            return bodies[1](test(state)[0], *operands[first : self.consts], *state[1])
+
+        last = lax.while_loop(
+            lambda state: test(state)[1][0], step, (seen, operands[self.consts :])
         )
+        return test(last)[0], last[1]
 
 
 CONSTRUCTS: dict[str, type[Construct]] = {

@@ -98,13 +98,16 @@ def _dynamic_slice(view: View, result: Any, key: Hashable, slice_sizes: Any, **_
     return view
 
 
-def _gather(view: View, result: Any, dimension_numbers: Any, **params: Any) -> View:
+def _gather(view: View, result: Any, dimension_numbers: Any, slice_sizes: Any, **_: Any) -> View:
     """Follows a choice of whole matrices, such as experts, but not which were chosen."""
     offsets = dimension_numbers.offset_dims
     if not isinstance(view, Piece):
         raise Unfollowable
-    view = _dynamic_slice(view, result, **params).blur()
-    view = view.reshape(tuple(result.shape[dim] for dim in offsets))
+    piece = view.blur()
+    for dim, size in enumerate(slice_sizes):
+        if size != piece.shape[dim]:
+            piece = piece.hold(dim) if size == 1 else piece.resize(dim, size)
+    view = piece.reshape(tuple(result.shape[dim] for dim in offsets))
     return _broadcast(view, result, offsets)
 
 

@@ -1,16 +1,18 @@
 """Traces a function, and decides the format and layout of each weight."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
-from jaxquant.arrays import QArray, dequantize
+from jaxquant.arrays import QArray, Spec, dequantize
+from jaxquant.ranges.weights import range_shape
 from jaxquant.recipe import Recipe
 from jaxquant.transform.placement import layout_for
-from jaxquant.transform.sites import Lookup, Weight
+from jaxquant.transform.sites import Lookup, Site, Weight
 from jaxquant.transform.views import Piece
 from jaxquant.transform.walk import Walk
 from jaxquant.tree import flatten, is_array, is_float, is_stored
@@ -39,6 +41,19 @@ jax.tree_util.register_static(Skeleton)
 
 
 @dataclass(frozen=True)
+class Static:
+    """A site whose input has a kept range: one for each layer, if it picks from a stack of them."""
+
+    name: str
+    spec: Spec
+    layers: tuple[tuple[Hashable, int], ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(size for _, size in self.layers)
+
+
+@dataclass(frozen=True)
 class Plan:
     """How one call is quantized. Leaves are numbered among the arrays of all its arguments.
 
@@ -49,14 +64,30 @@ class Plan:
         results: The form of the function's result.
     """
 
+    recipe: Recipe
     arrays: Sequence[Any]
     paths: list[str]
     walk: Walk
     weights: dict[int, Weight]
+    static: dict[Site, Static]
     results: Skeleton
 
+    def learned_weights(self) -> dict[int, Any]:
+        """The weights in training that keep a range."""
+        return {
+            i: w for i, w in self.weights.items() if w.spec and w.spec.learn and not w.is_stored
+        }
 
-def make_plan(fn: Callable[..., Any], recipe: Recipe, args: tuple, kwargs: dict[str, Any]) -> Plan:
+    def range_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The ranges that a call needs."""
+        learned = {w.path: range_shape(w.spec, w.layout) for w in self.learned_weights().values()}
+        return learned | {static.name: static.shape for static in self.static.values()}
+
+
+def make_plan(
+    fn: Callable[..., Any], recipe: Recipe, args: tuple, kwargs: dict[str, Any], must_quantize: bool
+) -> Plan:
+    """`must_quantize` is false for a wrapped module's other methods, which may use no weight."""
     refuse_modules((args, kwargs))
     skeleton, arrays = Skeleton.split((args, kwargs))
     all_paths, leaves, _ = flatten(args[0])
@@ -71,7 +102,7 @@ def make_plan(fn: Callable[..., Any], recipe: Recipe, args: tuple, kwargs: dict[
     shapes = {i: x.shape for i, x in enumerate(arrays[: len(paths)]) if is_float(x) and x.size}
     views = [Piece.whole(i, shapes[i]) if i in shapes else None for i in range(len(arrays))]
     walk = Walk(jaxpr, views, shapes)
-    if not walk.sites:
+    if must_quantize and not walk.sites:
         raise ValueError(_no_site_message(paths, walk))
 
     weights: dict[int, Weight] = {}
@@ -89,7 +120,22 @@ def make_plan(fn: Callable[..., Any], recipe: Recipe, args: tuple, kwargs: dict[
     # Another call, of another method say, may use the weights that this one leaves untouched.
     untouched = [i for i, shape in shapes.items() if len(shape) > 1 and i not in walk.dead_ends]
     recipe.check_rules([paths[i] for i in {*weights, *untouched}], all_paths)
-    return Plan(arrays, paths, walk, weights, results)
+    static = _static_sites(walk, weights) if recipe.static else {}
+    return Plan(recipe, arrays, paths, walk, weights, static, results)
+
+
+def _static_sites(walk: Walk, weights: dict[int, Weight]) -> dict[Site, Static]:
+    """Names each site by its weight, its kind and its turn, which no input's shape changes."""
+    static, uses = {}, Counter[str]()
+    for site in walk.sites:
+        own = [weights[piece.leaf] for piece in site.view.pieces()]
+        spec = next((weight.activations for weight in own if weight.activations), None)
+        if spec and not isinstance(site, Lookup):
+            name = f"{own[0].path}:{site.kind}"
+            uses[name] += 1
+            name += f"#{uses[name]}" if uses[name] > 1 else ""
+            static[site] = Static(name, spec, tuple(dict(site.view.indexed()).items()))
+    return static
 
 
 def refuse_modules(value: Any) -> None:

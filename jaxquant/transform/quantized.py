@@ -1,39 +1,87 @@
-"""`quantized` and `convert`."""
+"""`quantized`, `observe` and `convert`."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax import Array
 
+from jaxquant.arrays import Spec
+from jaxquant.arrays.qarray import check_finite
+from jaxquant.ranges import Observer, Range, Ranges
+from jaxquant.ranges.weights import range_shape, store_in_range
 from jaxquant.recipe import Recipe, as_recipe
 from jaxquant.transform.plan import Plan, Skeleton, make_plan, refuse_modules
 from jaxquant.transform.run import run
-from jaxquant.tree import is_float, store_leaves
+from jaxquant.transform.sites import Weight
+from jaxquant.transform.tracking import Controls, Sightings, range_of
+from jaxquant.tree import is_float, is_stored, store_leaves
+
+CONTROL_KEYWORDS = ("ranges", "quantize", "rounding_key")
+
+
+class Outcome(NamedTuple):
+    """A call's result, the ranges after it, and for each static site what it saw and its format."""
+
+    result: Any
+    ranges: dict[str, Range]
+    seen: Sightings
+    specs: dict[str, Spec]
 
 
 class Quantized:
     """A function that runs in low precision. See `quantized`."""
 
-    def __init__(self, fn: Callable[..., Any], recipe: Recipe) -> None:
-        self.fn, self.recipe = fn, recipe
+    def __init__(self, fn: Callable[..., Any], recipe: Recipe, must_quantize: bool = True) -> None:
+        self.fn, self.recipe, self.must_quantize = fn, recipe, must_quantize
         self.__name__ = f"quantized_{getattr(fn, '__name__', type(fn).__name__)}"
 
         def call(skeleton: Skeleton, arrays: list[Any]) -> tuple[Skeleton, list[Any]]:
-            plan = make_plan(fn, recipe, *skeleton.fill(arrays))
-            return plan.results, run(plan)
+            args, kwargs, controls = skeleton.fill(arrays)
+            return Skeleton.split(
+                run_plan(make_plan(fn, recipe, args, kwargs, must_quantize), controls)
+            )
 
         call.__name__ = self.__name__
-        self._call = call
-        self._jitted = jax.jit(call, static_argnums=0)
+        self._call, self._jitted = call, jax.jit(call, static_argnums=0)
 
-    def __call__(self, params: Any, /, *args: Any, **kwargs: Any) -> Any:
-        skeleton, arrays = Skeleton.split(((params, *args), kwargs))
+    def __call__(
+        self,
+        params: Any,
+        /,
+        *args: Any,
+        ranges: Ranges | None = None,
+        quantize: Any = True,
+        rounding_key: Array | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Calls the function, with all other arguments passed through.
+
+        Args:
+            ranges: For a static recipe or learned ranges, from `calibrate` or `observe`.
+            quantize: False runs it in float. It may be traced, as `step >= 1000` is, so that
+                turning quantization on does not compile again.
+            rounding_key: A random key, new for each step, if the recipe quantizes `gradients`.
+        """
+        return self.run((params, *args), kwargs, Controls(ranges, quantize, rounding_key)).result
+
+    def run(self, args: tuple, kwargs: dict[str, Any], controls: Controls) -> Outcome:
+        skeleton, arrays = Skeleton.split((args, kwargs, controls))
         call = self._jitted if _is_hashable(skeleton) else self._call
-        results, arrays = call(skeleton, arrays)
-        return results.fill(arrays)
+        outcome, arrays = call(skeleton, arrays)
+        return outcome.fill(arrays)
 
     def __repr__(self) -> str:
         return f"quantized({self.fn!r}, {self.recipe!r})"
+
+
+def run_plan(plan: Plan, controls: Controls) -> Outcome:
+    results, ranges, seen = run(plan, controls)
+    specs = {static.name: static.spec for static in plan.static.values()}
+    if controls.calibrating:  # Dropping the result lets XLA skip all that follows the last site.
+        return Outcome(None, ranges, seen, specs)
+    return Outcome(plan.results.fill(results), ranges if controls.observer else {}, {}, specs)
 
 
 def quantized(fn: Callable[..., Any], recipe: Recipe | str) -> Quantized:
@@ -59,23 +107,67 @@ def quantized(fn: Callable[..., Any], recipe: Recipe | str) -> Quantized:
     return Quantized(fn, as_recipe(recipe))
 
 
-def convert(apply: Quantized, params: Any, /, *args: Any, **kwargs: Any) -> Any:
+def observe(apply: Quantized, method: str = "moving_average", **options: Any) -> Callable[..., Any]:
+    """Makes `apply` also return its `ranges`, updated by this call's activations.
+
+    Each site uses its updated range, and `ranges=None` starts them. `apply` itself never changes
+    them, so evaluate with that. The arguments are those of `Observer`.
+    """
+    check_quantized(apply)
+    observer = Observer(method, **options)
+
+    def observed(
+        params: Any,
+        /,
+        *args: Any,
+        ranges: Ranges | None = None,
+        quantize: Any = True,
+        rounding_key: Array | None = None,
+        **kwargs: Any,
+    ) -> tuple[Any, dict[str, Range]]:
+        controls = Controls(ranges, quantize, rounding_key, observer, starts_ranges=not ranges)
+        outcome = apply.run((params, *args), kwargs, controls)
+        return outcome.result, outcome.ranges
+
+    return observed
+
+
+def convert(
+    apply: Quantized, params: Any, /, *args: Any, ranges: Ranges | None = None, **kwargs: Any
+) -> Any:
     """`params` with each weight stored as a `QArray`, in the layout that `apply` uses it in.
 
-    The other arguments are an example call, of which only the shapes matter.
+    The other arguments are an example call, of which only the shapes matter. `ranges` is needed
+    only for weights that learn theirs.
     """
     plan = plan_call(apply, (params, *args), kwargs)
     skeleton, leaves = Skeleton.split(params)
-    formats = {i: (w.spec, w.layout) for i, w in sorted(plan.weights.items()) if w.spec}
-    return skeleton.fill(store_leaves(plan.paths, leaves, formats))
+    return skeleton.fill(store_weights(leaves, plan.weights, ranges or {}))
+
+
+def store_weights(leaves: list[Any], weights: Mapping[int, Weight], ranges: Ranges) -> list[Any]:
+    """Stores the leaves at the positions that `weights` gives a format."""
+    leaves = list(leaves)
+    formats = {i: (w.path, w.spec, w.layout) for i, w in sorted(weights.items()) if w.spec}
+    for i, (path, spec, layout) in formats.items():
+        if spec.learn and not is_stored(leaves[i]):
+            kept = range_of(path, range_shape(spec, layout), ranges)
+            check_finite(leaves[i], f"The weight {path!r}")
+            leaves[i] = store_in_range(jnp.asarray(leaves[i]), kept, spec, layout)
+    return store_leaves(leaves, formats)
 
 
 def plan_call(apply: Quantized, args: tuple, kwargs: dict[str, Any]) -> Plan:
+    check_quantized(apply)
+    kwargs = {name: value for name, value in kwargs.items() if name not in CONTROL_KEYWORDS}
+    return make_plan(apply.fn, apply.recipe, args, kwargs, apply.must_quantize)
+
+
+def check_quantized(apply: object) -> None:
     if not isinstance(apply, Quantized):
         raise TypeError(
             f"Expected the function that jq.quantized returns, not jitted, got {apply!r}."
         )
-    return make_plan(apply.fn, apply.recipe, args, kwargs)
 
 
 def _is_hashable(value: Any) -> bool:

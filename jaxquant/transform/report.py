@@ -2,17 +2,16 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
 
 from jaxquant import kernels
 from jaxquant.arrays import Spec
-from jaxquant.arrays.qarray import store
+from jaxquant.arrays.qarray import stored_shapes
 from jaxquant.transform.plan import Plan
 from jaxquant.transform.quantized import Quantized, plan_call
-from jaxquant.transform.sites import Convolution, Lookup, Site, Weight
+from jaxquant.transform.sites import Convolution, Lookup, Site
 from jaxquant.transform.views import Piece
 from jaxquant.tree import is_float, is_stored
 
@@ -91,10 +90,10 @@ def report(apply: Quantized, params: Any, /, *args: Any, **kwargs: Any) -> Repor
 def _row(plan: Plan, i: int, uses: list[tuple[Site, Piece]]) -> Row:
     leaf, weight = plan.arrays[i], plan.weights.get(i)
     if weight and weight.spec and not weight.is_stored:
-        leaf = jax.eval_shape(partial(store, spec=weight.spec, layout=weight.layout, name=""), leaf)
+        leaf = stored_shapes(leaf, weight.spec, weight.layout)
     others = ", ".join(sorted(plan.walk.dead_ends.get(i, ())))
     if is_stored(leaf):
-        counts = Counter(_use(site, piece, plan.weights[i], leaf) for site, piece in uses)
+        counts = Counter(_use(plan, site, piece, leaf) for site, piece in uses)
         notes = [use if count == 1 else f"{count} x {use}" for use, count in counts.items()]
         notes += [f"dequantized for {others}"] if others else []
     elif weight:
@@ -113,7 +112,8 @@ def _row(plan: Plan, i: int, uses: list[tuple[Site, Piece]]) -> Row:
     )
 
 
-def _use(site: Site, piece: Piece, weight: Weight, leaf: Any) -> str:
+def _use(plan: Plan, site: Site, piece: Piece, leaf: Any) -> str:
+    weight = plan.weights[piece.leaf]
     if isinstance(site, Convolution):
         return "conv in plain JAX, dequantized"
     if not piece.exact or (isinstance(site, Lookup) and site.view is not piece):
@@ -123,4 +123,6 @@ def _use(site: Site, piece: Piece, weight: Weight, leaf: Any) -> str:
     if isinstance(site, Lookup):
         return site.kind
     matrices = jax.eval_shape(lambda q: q.matrices(), leaf)
-    return f"matmul ({kernels.matmul_kernel_name(matrices, weight.activations)})"
+    return (
+        f"matmul ({kernels.matmul_kernel_name(matrices, weight.activations, site in plan.static)})"
+    )

@@ -5,87 +5,150 @@ weight reaches is right. Sites read the codes instead, and the compiler drops th
 that nothing then uses.
 """
 
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array, lax
 from jax.extend import source_info_util
 from jax.extend.core import Literal
 
 from jaxquant._compat import open_jaxpr, type_of
-from jaxquant.arrays import dequantize
-from jaxquant.arrays.qarray import store
+from jaxquant.arrays import QArray, dequantize
+from jaxquant.arrays.qarray import store_with_values
 from jaxquant.arrays.sharding import auto_sharded
 from jaxquant.ops.numerics import straight_through
+from jaxquant.ranges import Range, weights
 from jaxquant.transform.plan import Plan
-from jaxquant.transform.sites import Context, Site
+from jaxquant.transform.sites import Context, Site, Weight
 from jaxquant.transform.sites.base import bind
+from jaxquant.transform.tracking import Controls, Sightings, Tracker, manual_axes
 from jaxquant.transform.views import Piece
 from jaxquant.transform.walk import Scope
 from jaxquant.tree import is_stored
 
 
-def run(plan: Plan) -> list[Any]:
-    """The arrays of the function's result."""
-    codes = {i: x for i, x in enumerate(plan.arrays) if is_stored(x)}
-    values = [dequantize(jax.lax.stop_gradient(x)) if is_stored(x) else x for x in plan.arrays]
-    for i, weight in plan.weights.items():
-        if weight.spec and not weight.is_stored:
-            codes[i] = store(values[i], weight.spec, weight.layout, weight.path)
-            rounded = auto_sharded(dequantize, partial(_spec_of, values[i]), codes[i])
-            values[i] = straight_through(rounded, values[i])
-    results = _evaluate(plan.walk.root, Context(plan.weights, codes, {}), *values)
+def run(plan: Plan, controls: Controls) -> tuple[list[Any], dict[str, Range], Sightings]:
+    """The arrays of the function's result, the ranges after the call, and what its sites saw."""
+    tracker = Tracker.start(plan, controls)
+
+    def evaluate(quantize: bool) -> tuple[Sightings, list[Any]]:
+        codes = {i: x for i, x in enumerate(plan.arrays) if is_stored(x)}
+        values = [dequantize(x.frozen()) if is_stored(x) else x for x in plan.arrays]
+        for i, weight in plan.weights.items():
+            if quantize and weight.spec and not weight.is_stored:
+                codes[i], values[i] = _round_weight(values[i], weight, tracker.ranges)
+        evaluator = _Evaluator(plan, tracker, codes, quantize)
+        return evaluator.evaluate(plan.walk.root, tracker.nothing_seen(), *values)
+
+    if isinstance(controls.quantize, bool):
+        seen, results = evaluate(controls.quantize)
+    else:
+        seen, results = lax.cond(
+            controls.quantize, partial(evaluate, True), partial(evaluate, False)
+        )
 
     # A weight that is only handed back, as `mutable=True` does, must not come back rounded.
     for position, view in enumerate(plan.walk.results):
-        if isinstance(view, Piece) and view.leaf in codes:
+        if isinstance(view, Piece):
             leaf = plan.arrays[view.leaf]
             if view == Piece.whole(view.leaf, leaf.shape) and results[position].dtype == leaf.dtype:
                 results[position] = leaf
-    return results
+    return results, *tracker.finish(seen)
 
 
-def _evaluate(scope: Scope, context: Context, *inputs: Any) -> list[Any]:
-    jaxpr, consts = open_jaxpr(scope.jaxpr)
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs]))
-
-    def read(var: Any) -> Any:
-        return var.val if isinstance(var, Literal) else values[var]
-
-    for position, eqn in enumerate(jaxpr.eqns):
-        operands = [read(var) for var in eqn.invars]
-        names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-        source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
-        with source, eqn.ctx.manager:
-            if position in scope.picks:
-                for dim, start in enumerate(operands[1:]):
-                    last = operands[0].shape[dim] - 1
-                    context.indices[(*scope.path, position), dim] = jnp.clip(start, 0, last)
-            if position in scope.sites:
-                results = [_run_site(scope.sites[position], context, operands)]
-            elif position in scope.constructs:
-                construct, scopes = scope.constructs[position]
-                bodies: list[Any] = [partial(_evaluate, inner, context) for inner in scopes]
-                results = list(construct.run(bodies, operands, context.indices))
-            else:
-                results = bind(eqn, operands)
-                results = results if eqn.primitive.multiple_results else [results]
-        values.update(zip(eqn.outvars, results))
-    return [read(var) for var in jaxpr.outvars]
+def _round_weight(w: Array, weight: Weight, ranges: dict[str, Range]) -> tuple[QArray, Array]:
+    """A weight in training: its codes, and their values with a straight-through gradient."""
+    assert weight.spec
+    if weight.spec.learn is None:
+        codes, values = store_with_values(w, weight.spec, weight.layout)
+        return codes, straight_through(values, w)
+    arguments = w, ranges[weight.path], weight.spec, weight.layout
+    codes = weights.store_in_range(*arguments)
+    return codes, straight_through(dequantize(codes), weights.with_gradients(*arguments))
 
 
-def _run_site(site: Site, context: Context, operands: list[Any]) -> Any:
-    def compute(codes: Any, indices: list[Any], operands: list[Any]) -> Any:
-        return site.run(Context(context.weights, codes, dict(zip(keys, indices))), operands)
+@dataclass(frozen=True)
+class _Evaluator:
+    plan: Plan
+    tracker: Tracker
+    codes: dict[int, QArray]
+    quantize: bool
+    # The current index of each scan and of each dynamic slice of a weight.
+    indices: dict[Hashable, Array] = field(default_factory=dict)
+    # False under a branch or a while loop, which devices may take differently.
+    in_step: bool = True
 
-    keys = list(site.view.index_keys())
-    codes = {piece.leaf: context.codes.get(piece.leaf) for piece in site.view.pieces()}
-    indices = [context.indices[key] for key in keys]
-    return auto_sharded(
-        compute, lambda: type_of(site.eqn.outvars[0]).sharding.spec, codes, indices, operands
-    )
+    def evaluate(self, scope: Scope, seen: Sightings, *inputs: Any) -> tuple[Sightings, list[Any]]:
+        jaxpr, consts = open_jaxpr(scope.jaxpr)
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs]))
 
+        def read(var: Any) -> Any:
+            return var.val if isinstance(var, Literal) else values[var]
 
-def _spec_of(x: Any) -> Any:
-    return jax.typeof(x).sharding.spec
+        for position, eqn in enumerate(jaxpr.eqns):
+            operands = [read(var) for var in eqn.invars]
+            names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+            source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+            with source, eqn.ctx.manager:
+                if position in scope.picks:
+                    for dim, start in enumerate(operands[1:]):
+                        last = operands[0].shape[dim] - 1
+                        self.indices[(*scope.path, position), dim] = jnp.clip(start, 0, last)
+                if position in scope.sites:
+                    seen, results = self._site(scope.sites[position], scope.path, seen, operands)
+                elif position in scope.constructs:
+                    construct, scopes = scope.constructs[position]
+                    inner = replace(self, in_step=self.in_step and not construct.may_diverge)
+                    bodies: list[Any] = [partial(inner.evaluate, each) for each in scopes]
+                    seen, results = construct.run(bodies, seen, operands, self.indices)
+                else:
+                    results = bind(eqn, operands)
+                    results = results if eqn.primitive.multiple_results else [results]
+            values.update(zip(eqn.outvars, results))
+        return seen, [read(var) for var in jaxpr.outvars]
+
+    def _site(
+        self, site: Site, path: tuple[int, ...], seen: Sightings, operands: list[Any]
+    ) -> tuple[Sightings, Any]:
+        kept, side = None, 1 - site.operand
+        if static := self.plan.static.get(site):
+            kept, seen = self.tracker.visit(
+                static, operands[side], self.indices, seen, self.in_step
+            )
+        if not self.quantize:
+            return seen, [bind(site.eqn, operands)]
+        keys = list(dict(site.view.indexed()))
+
+        def compute(codes: Any, indices: list[Any], kept: Any, seed: Any, operands: Any) -> Any:
+            if static:
+                operands[side] = kept.with_gradients(operands[side], static.spec)
+            by_key, gradients = dict(zip(keys, indices)), self.plan.recipe.gradients
+            return site.run(
+                Context(self.plan.weights, codes, by_key, kept, gradients, seed), operands
+            )
+
+        codes = {piece.leaf: self.codes.get(piece.leaf) for piece in site.view.pieces()}
+        inputs = codes, [self.indices[key] for key in keys], kept, self._seed(site, path), operands
+        return seen, [
+            auto_sharded(compute, lambda: type_of(site.eqn.outvars[0]).sharding.spec, *inputs)
+        ]
+
+    def _seed(self, site: Site, path: tuple[int, ...]) -> Array | None:
+        """Random bits that differ for each site, step of a scan and device."""
+        key = self.tracker.controls.rounding_key
+        if key is None or self.plan.recipe.gradients is None:
+            return None
+        steps: list[Any] = [
+            self.indices[path[:n]] for n in range(len(path)) if path[:n] in self.indices
+        ]
+        for number in (
+            self.plan.walk.sites.index(site),
+            *steps,
+            *map(lax.axis_index, manual_axes()),
+        ):
+            key = jax.random.fold_in(key, number)
+        return jax.random.bits(key, dtype=jnp.uint32)

@@ -74,9 +74,9 @@ class Piece:
     def pieces(self) -> Iterator["Piece"]:
         yield self
 
-    def index_keys(self) -> Iterator[Hashable]:
-        """The keys of the indices that reading this view's codes takes."""
-        return (key for key, _ in self.picks if self.exact)
+    def indexed(self) -> Iterator[tuple[Hashable, int]]:
+        """The key of each index that finding this view's codes takes, and how far it runs."""
+        return ((key, _size(dim)) for key, dim in self.picks)
 
     def transpose(self, order: Sequence[int]) -> "Piece":
         return dataclasses.replace(self, dims=tuple(self.dims[i] for i in order))
@@ -109,6 +109,10 @@ class Piece:
     def pick(self, dim: int, key: Hashable) -> "Piece":
         """Cuts a dimension down to the one position that the run keeps under `key`."""
         return dataclasses.replace(self._with(dim, ()), picks=(*self.picks, (key, self.dims[dim])))
+
+    def hold(self, dim: int) -> "Piece":
+        """Cuts a dimension down to one unknown position."""
+        return dataclasses.replace(self._with(dim, ()), fixed=self.fixed + self.dims[dim]).blur()
 
     def stretch(self, dim: int, size: int) -> "Piece":
         """Broadcasts a dimension of size one."""
@@ -146,9 +150,9 @@ class Choice:
     def pieces(self) -> Iterator[Piece]:
         return itertools.chain.from_iterable(part.pieces() for part in self.parts)
 
-    def index_keys(self) -> Iterator[Hashable]:
-        own = [] if isinstance(self, Joined) else [self.key]
-        return itertools.chain(own, *(part.index_keys() for part in self.parts))
+    def indexed(self) -> Iterator[tuple[Hashable, int]]:
+        own = [] if isinstance(self, Joined) else [(self.key, len(self.parts))]
+        return itertools.chain(own, *(part.indexed() for part in self.parts))
 
     def transpose(self, order: Sequence[int]) -> "View":
         return self._each("transpose", order)

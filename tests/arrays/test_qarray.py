@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 
 import jaxquant as jq
 from jaxquant.arrays import packing
+from jaxquant.arrays.matrices import Matrices
 from tests.helpers import normal, relative_error
 
 BITS = [2, 3, 4, 5, 6, 7, 8, 16]
@@ -100,3 +101,29 @@ def test_bad_specs_are_named():
         jq.Spec("in4")
     with pytest.raises(ValueError, match=r"group_size .* got 0"):
         jq.Spec("int4", group_size=0)
+
+
+@pytest.mark.parametrize("stochastic", [False, True])
+@pytest.mark.parametrize(
+    "spec", [jq.Spec("int8"), jq.Spec("int3", group_size=64), jq.Spec("int4")], ids=str
+)
+def test_tuned_kernel_gives_the_plain_codes(spec, stochastic):
+    def f(w):
+        if stochastic:
+            return jax.tree.leaves(Matrices.quantize(w, spec, jnp.uint32(4_000_000_000)))
+        return jax.tree.leaves(Matrices.quantize_with_values(w, spec))
+
+    w = normal(0, 2, 101, 288).at[0, :, 3].set(0)
+    for tuned, plain in zip(jax.jit(f)(w), jax.export.export(jax.jit(f))(w).call(w), strict=True):
+        assert_array_equal(tuned, plain, strict=True)
+
+
+@pytest.mark.parametrize("name", ["e4m3", "e5m2"])
+def test_fp8_rounds_as_ml_dtypes_does(name):
+    dtype, w = (
+        {"e4m3": jnp.float8_e4m3fn, "e5m2": jnp.float8_e5m2}[name],
+        np.array(normal(0, 500, 3)),
+    )
+    scale = abs(w).max(0) / float(jnp.finfo(dtype).max)
+    expected = (w / scale).astype(dtype).astype("f4") * scale
+    assert relative_error(round_trip(w, jq.Spec(f"fp8_{name}")), expected) < 1e-6

@@ -97,3 +97,18 @@ def test_bad_arguments_are_named():
             jq.fake_quant(jnp.ones(3), -1.0, 1.0, bits)
     with pytest.raises(ValueError, match=r"shape \(3,\).* got shape \(2,\)"):
         jq.fake_quant(jnp.ones(3), -jnp.ones(2), jnp.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((70_001,), None), ((131, 523), 1), ((3, 7, 3001), 1), ((9001, 3, 5), 1)]
+)
+def test_tuned_kernels_equal_plain_jax_bit_for_bit(shape, axis):
+    upper = 1 + abs(normal(1, *([] if axis is None else [shape[axis]])))
+    ties = (jnp.round(normal(0, *shape) * 99) + 0.5) * (upper.ravel()[0] * 1.5 / 255)
+    x, g = ties.ravel().at[5].set(jnp.nan).reshape(shape), jnp.round(normal(2, *shape) * 16)
+    f = jax.jit(partial(with_gradients, channel_axis=axis or 0))
+    arguments = x, -upper / 2, upper, g
+    # An exported program holds only the plain definition.
+    for tuned, plain in zip(f(*arguments), jax.export.export(f)(*arguments).call(*arguments)):
+        assert_array_equal(tuned, plain)
+    assert jax.default_backend() != "cpu" or "jaxquant_" in f.lower(*arguments).as_text()

@@ -1,6 +1,6 @@
-"""Kernels written in Python, compiled by LLVM for this processor, and called by XLA."""
+"""Products with stored weights, tuned for each instruction set."""
 
-from jaxquant.kernels.cpu.isa import instruction_set_name
+from jaxquant.kernels.cpu import isa
 from jaxquant.kernels.cpu.matmul import choose_matmul
 
-__all__ = ["choose_matmul", "instruction_set_name"]
+__all__ = ["choose_matmul", "isa"]

@@ -8,12 +8,14 @@ a digit rounds what the one before left over.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from jaxquant.arrays import Spec
 from jaxquant.arrays.rounding import SMALLEST_SCALE
-from jaxquant.kernels.cpu.codegen import Function, Value, Variable, f32, i8, i16, i32, vector
 from jaxquant.kernels.cpu.isa import Dot
+from jaxquant.native.codegen import Value, Variable, f32, i8, i16, i32, vector
 
 SCALE_AT, SUM_AT, CODES_AT = 0, 4, 8
 LANES = 16
@@ -34,18 +36,33 @@ class Records:
     largest_code: int
     digits: int
     sum_factor: int
+    # For a static grid, the format whose codes it clips to.
+    static: Spec | None = None
+
+    @property
+    def is_offset(self) -> bool:
+        """Whether codes are centred on their midpoint, since less the zero point they overflow."""
+        return self.static is not None and not self.static.symmetric and self.dot.code_bytes == 1
 
     @property
     def size(self) -> int:
         return CODES_AT + self.span * self.dot.code_bytes
 
-    def write_row(self, f: Function, x: Value, depth: Value, out: Value, stride: int) -> None:
-        """Rounds the floats at `x`. One span's records lie `stride` bytes after the last's."""
+    def write_row(self, x: Value, depth: Value, out: Value, stride: int, grid: Value) -> None:
+        """Rounds the floats at `x`. One span's records lie `stride` bytes after the last's.
+
+        If static, `grid` points to the scale and zero point.
+        """
+        f = x.f
 
         def write_group(start: Value, length: int | Value, end: Value | None) -> None:
-            scale = self._scale(f, x, start, length, end)
+            largest = _largest(x, start, length, end)
+            if self.static:
+                scale = f.select(largest.equals(largest), grid.load(f32), largest)
+            else:
+                scale = f.maximum(SMALLEST_SCALE, largest * (1 / self.largest_code))
             with f.loop(start, start + length, self.span) as first:
-                self._write_span(f, x, first, end, scale, out + first // self.span * stride)
+                self._write_span(x, first, end, scale, grid, out + first // self.span * stride)
 
         whole = f.value(0)
         if self.group:
@@ -55,27 +72,33 @@ class Records:
         with f.when(whole < depth):
             write_group(whole, depth - whole, depth)
 
-    def _scale(
-        self, f: Function, x: Value, start: Value, length: int | Value, end: Value | None
-    ) -> Value:
-        # As integers, magnitudes keep their order and NaN is the largest, so it reaches the scale.
-        largest = Variable(f.value(0, vector(i32, LANES)))
-        with f.loop(start, start + length, LANES) as first:
-            largest.value = f.maximum(largest.value, _load(x, first, end).view(i32) & 0x7FFFFFFF)
-        scale = largest.value.reduce("smax").view(f32) * (1 / self.largest_code)
-        return f.maximum(SMALLEST_SCALE, scale)
+    def write_zero_row(self, depth: Value, out: Value, stride: int, grid: Value) -> None:
+        with out.f.loop(0, depth, self.span) as first:
+            at = out + first // self.span * stride
+            self._write_span(out, first, out.f.value(0), grid.load(f32), grid, at)
 
     def _write_span(
-        self, f: Function, x: Value, start: Value, end: Value | None, scale: Value, out: Value
+        self, x: Value, start: Value, end: Value | None, scale: Value, grid: Value, out: Value
     ) -> None:
+        f = x.f
         code_type, base = (i8, i16)[self.dot.code_bytes - 1], 2 * self.largest_code
         inverse = 1 / scale
         sums = [Variable(f.value(0, vector(i32, LANES))) for _ in range(self.digits)]
         with f.loop(0, self.span, LANES) as offset:
             rest = _load(x, start + offset, end) * inverse
+            centre: Any = ROUNDER_BITS
+            if self.static:
+                zero_point = (grid + 4).load(f32)
+                low, high = (
+                    self.static.lowest_code - zero_point,
+                    2**self.static.bits - 1 - zero_point,
+                )
+                rest = f.minimum(f.maximum(rest, low), high)
+                if self.is_offset:
+                    centre += self.static.levels.zero - f.emit("fptosi", zero_point, i32)
             for digit, total in enumerate(sums):
                 shifted = rest + ROUNDER
-                codes = shifted.view(i32) - ROUNDER_BITS
+                codes = shifted.view(i32) - centre
                 total.value += codes
                 codes_at = out + (digit * self.size + CODES_AT) + offset * self.dot.code_bytes
                 codes_at.store(self.dot.arrange(codes.to(code_type)))
@@ -84,6 +107,14 @@ class Records:
             record = out + digit * self.size
             (record + SCALE_AT).store(scale * (1 / base**digit))
             (record + SUM_AT).store(total.value.reduce("add") * self.sum_factor)
+
+
+def _largest(x: Value, start: Value, length: int | Value, end: Value | None) -> Value:
+    # As integers, magnitudes keep their order and NaN is the largest, so it reaches the scale.
+    largest = Variable(x.f.value(0, vector(i32, LANES)))
+    with x.f.loop(start, start + length, LANES) as first:
+        largest.value = x.f.maximum(largest.value, _load(x, first, end).view(i32) & 0x7FFFFFFF)
+    return largest.value.reduce("smax").view(f32)
 
 
 def _load(x: Value, first: Value, end: Value | None) -> Value:

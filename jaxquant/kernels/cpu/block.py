@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxquant.arrays.packing import QUAD, TILE, pack_shape, recut
-from jaxquant.kernels.cpu.codegen import Function, Value, Variable, i8, i32, vector
 from jaxquant.kernels.cpu.isa import Dot
+from jaxquant.native.codegen import Function, Value, Variable, i8, i32, vector
 
 LINE_BYTES = TILE * QUAD
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from jaxquant.arrays.packing import QUAD, TILE
 from jaxquant.kernels.cpu import activations as rounding
 from jaxquant.kernels.cpu import isa
 from jaxquant.kernels.cpu.block import LINE_BYTES, Block, pack_depth, packed_bytes
-from jaxquant.kernels.cpu.codegen import (
+from jaxquant.native.codegen import (
     Value,
     Variable,
     ceil_div,
@@ -26,9 +27,9 @@ from jaxquant.kernels.cpu.codegen import (
     i64,
     vector,
 )
-from jaxquant.kernels.cpu.ffi import Call
-from jaxquant.kernels.cpu.kernel import Kernel
-from jaxquant.kernels.cpu.threads import parallel_for, task_count
+from jaxquant.native.ffi import Call
+from jaxquant.native.kernel import Kernel
+from jaxquant.native.threads import parallel_for, task_count
 
 # Longer spans of 16-bit codes could overflow an int32 sum, and would save little.
 LONGEST_SPAN = 256
@@ -40,32 +41,39 @@ PANEL_BYTES = 192 * 1024
 ROUNDING_TASK = 2**13
 
 
-def choose_matmul(weights: Matrices, activations: Spec | None, precise: bool) -> "Matmul | None":
+def choose_matmul(
+    weights: Matrices, activations: Spec | None, precise: bool, static: bool = False
+) -> "Matmul | None":
     """The kernel for this processor, or None if there is none for these formats."""
-    spec, depth, instructions = weights.spec, weights.depth, isa.current()
-    if instructions is None or spec.bits > 8:
+    spec, depth = weights.spec, weights.depth
+    if spec.levels.dot_dtype != jnp.int8:
         return None
-    dot = instructions.dot(spec.bits)
+    dot = isa.current().dot(spec.bits)
     weight_group = spec.group_size if spec.group_length(depth) < depth else None
     if activations is None:
         group: int | None = math.gcd(DIGIT_GROUP, weight_group or 0)
         largest_code = 2 ** (8 * dot.code_bytes - 1) - 1
         digits = ceil_div(3 if precise else 2, dot.code_bytes)
-    elif activations == Spec(activations.format, group_size=activations.group_size):
-        group, largest_code, digits = activations.group_size, activations.midpoint - 1, 1
+    elif activations.levels.dot_dtype == jnp.int8 and (static or activations.lowest_code):
+        group = LONGEST_SPAN if static else activations.group_size
+        largest_code, digits = activations.levels.zero - 1, 1
     else:
         return None
     span = math.gcd(LONGEST_SPAN, group or 0, weight_group or 0)
-    if span % math.lcm(rounding.LANES, pack_depth(spec.bits)) or largest_code >> 8 * dot.code_bytes:
+    if span % math.lcm(rounding.LANES, pack_depth(spec.bits)):
         return None
-    sum_factor = -spec.midpoint if spec.symmetric else 1
-    records = rounding.Records(dot, span, group, largest_code, digits, sum_factor)
+    sum_factor = -spec.levels.zero if spec.symmetric else 1
+    clips_to = activations if static else None
+    records = rounding.Records(dot, span, group, largest_code, digits, sum_factor, clips_to)
     return Matmul(records, spec.bits, weight_group, weights.scale.dtype.name, spec.symmetric)
 
 
 @dataclass(frozen=True)
 class Matmul(Kernel):
-    """Rounded rows lie in blocks, `[batch, block, span, row, digit]`, one record each."""
+    """Rounded rows lie in blocks, `[batch, block, span, row, digit]`, one record each.
+
+    If their codes are offset, one more block holds a row of zeros, whose result is subtracted.
+    """
 
     records: rounding.Records
     bits: int
@@ -73,14 +81,16 @@ class Matmul(Kernel):
     scale_dtype: str
     symmetric: bool
 
-    def __call__(self, x: Array, weights: Matrices, index: Array) -> Array:
+    def __call__(self, x: Array, weights: Matrices, index: Array, grid: Array) -> Array:
         batch, rows, depth = x.shape
         blocks, spans = ceil_div(rows, self.block_rows), ceil_div(depth, self.records.span)
         results = (
             jax.ShapeDtypeStruct((batch, rows, weights.columns), jnp.float32),
-            jax.ShapeDtypeStruct((batch, blocks, spans, self.span_bytes), jnp.uint8),
+            jax.ShapeDtypeStruct(
+                (batch, blocks + self.records.is_offset, spans, self.span_bytes), jnp.uint8
+            ),
         )
-        return self.call(results, x, index, *whole_tiles(weights))[0]
+        return self.call(results, x, index, grid, *whole_tiles(weights))[0]
 
     @property
     def block_rows(self) -> int:
@@ -99,6 +109,10 @@ class Matmul(Kernel):
         p = _Problem(self, call)
         rows = p.batch * p.rows
         share = p.tasks > 1
+        if self.records.is_offset:
+            with p.f.loop(0, p.batch) as batch:
+                out = p.records(batch, p.blocks * self.block_rows)
+                self.records.write_zero_row(p.depth, out, self.span_bytes, p.grid + batch * 8)
         parallel_for(call, self.round_task, p, ceil_div(rows, p.rows_to_round), share)
         parallel_for(call, self.multiply_task, p, p.batch * p.panels * p.runs, share)
 
@@ -106,7 +120,8 @@ class Matmul(Kernel):
         first = task * p.rows_to_round
         with p.f.loop(first, p.f.minimum(first + p.rows_to_round, p.batch * p.rows)) as row:
             out = p.records(row // p.rows, row % p.rows)
-            self.records.write_row(p.f, p.x + row * p.depth * 4, p.depth, out, self.span_bytes)
+            x, grid = p.x + row * p.depth * 4, p.grid + row // p.rows * 8
+            self.records.write_row(x, p.depth, out, self.span_bytes, grid)
 
     def multiply_task(self, p: "_Problem", task: Value) -> None:
         f = p.f
@@ -116,17 +131,22 @@ class Matmul(Kernel):
         )
         end_row = f.minimum(end_row, p.rows)
         with f.loop(p.steps * run // p.runs, p.steps * (run + 1) // p.runs) as step:
-            row = Variable(first_row)
+            row, tile = Variable(first_row), step * self.step_tiles
+            offsets: Sequence[Any] = [0] * self.records.dot.vectors
+            if self.records.is_offset:
+                (offsets,) = self.multiply_block(p, batch, p.blocks * self.block_rows, 1, tile)
             # Whole blocks first, then ever smaller ones for the rows left over.
             for count in (self.block_rows >> i for i in range(self.block_rows.bit_length())):
                 with f.loop_while(partial(lambda n, row: row.value + n <= end_row, count, row)):
-                    self.multiply_block(p, batch, row.value, count, step * self.step_tiles)
+                    totals = self.multiply_block(p, batch, row.value, count, tile)
+                    totals = [[t - offset for t, offset in zip(each, offsets)] for each in totals]
+                    self.store_block(p, batch, row.value, tile, totals)
                     row.value += count
 
     def multiply_block(
         self, p: "_Problem", batch: Value, row: Value, count: int, tile: Value
-    ) -> None:
-        """Computes and stores `count` rows of one register block."""
+    ) -> list[list[Value]]:
+        """The results of one register block, for `count` rows."""
         f, records, dot = p.f, self.records, self.records.dot
         floats = vector(f32, dot.lanes)
         first_tile = (p.index + batch * 4).load(i32).to(i64) * p.tiles
@@ -171,14 +191,20 @@ class Matmul(Kernel):
         with f.when(rest > 0):
             add_span(whole_spans, ceil_div(rest, pack_depth(self.bits)) * pack_depth(self.bits))
 
+        scales = [1 if self.weight_group else self.load_scales(p.scales, grid) for grid in grids]
+        return [[total.value * scale for total, scale in zip(each, scales)] for each in totals]
+
+    def store_block(
+        self, p: "_Problem", batch: Value, row: Value, tile: Value, totals: list[list[Value]]
+    ) -> None:
+        f, lanes = p.f, self.records.dot.lanes
+
         def store(is_whole: bool) -> None:
-            for j, grid in enumerate(grids):
-                column = tile * TILE + j * dot.lanes
-                mask = None if is_whole else f.first_lanes(p.columns - column, dot.lanes)
-                scale = 1 if self.weight_group else self.load_scales(p.scales, grid)
-                for i in range(count):
-                    out = p.y + ((batch * p.rows + row + i) * p.columns + column) * 4
-                    out.store(totals[i][j].value * scale, mask)
+            for j, by_row in enumerate(zip(*totals)):
+                column = tile * TILE + j * lanes
+                mask = None if is_whole else f.first_lanes(p.columns - column, lanes)
+                for i, total in enumerate(by_row):
+                    (p.y + ((batch * p.rows + row + i) * p.columns + column) * 4).store(total, mask)
 
         is_whole = (tile + self.step_tiles) * TILE <= p.columns
         f.either(is_whole, partial(store, True), partial(store, False))
@@ -195,15 +221,15 @@ class _Problem:
 
     def __init__(self, kernel: Matmul, call: Call) -> None:
         self.f, self.kernel = call.f, kernel
-        x, index, codes, scales, *zero_points = call.arguments(4 if kernel.symmetric else 5)
+        x, index, grid, codes, scales, *zero_points = call.arguments(5 if kernel.symmetric else 6)
         y, scratch = call.results(2)
         self.x, self.index, self.y, self.scratch = x.data, index.data, y.data, scratch.data
-        self.codes, self.scales = codes.data, scales.data
+        self.grid, self.codes, self.scales = grid.data, codes.data, scales.data
         self.zero_points = (zero_points or [scales])[0].data
         self.batch, self.rows, self.depth = x.shape(3)
         _, self.tiles, self.lines = codes.shape(3)
         self.groups, self.columns = scales.shape(3)[2], y.shape(3)[2]
-        _, self.blocks, self.spans = scratch.shape(3)
+        self.blocks, self.spans = ceil_div(self.rows, kernel.block_rows), scratch.shape(3)[2]
 
         f, block_bytes = call.f, self.spans * kernel.span_bytes
         self.rows_to_round = ceil_div(ROUNDING_TASK, self.depth)
@@ -215,7 +241,7 @@ class _Problem:
     def records(self, batch: Value, row: Value) -> Value:
         """The first record of a row."""
         kernel = self.kernel
-        block = batch * self.blocks + row // kernel.block_rows
+        block = batch * (self.blocks + int(kernel.records.is_offset)) + row // kernel.block_rows
         within = row % kernel.block_rows * (kernel.records.digits * kernel.records.size)
         return self.scratch + (block * self.spans * kernel.span_bytes + within)
 

@@ -8,6 +8,8 @@ from jax import Array
 from jax.extend.core import JaxprEqn
 
 from jaxquant.arrays import Layout, QArray, Role, Spec
+from jaxquant.arrays.rounding import Grid
+from jaxquant.ranges import Range
 from jaxquant.transform.placement import Placement
 from jaxquant.transform.views import Piece, View
 
@@ -30,7 +32,15 @@ class Context:
 
     weights: Mapping[int, Weight]
     codes: Mapping[int, QArray]
-    indices: dict[Hashable, Array]
+    indices: Mapping[Hashable, Array]
+    # The site's range, if it is static.
+    range: Range | None
+    # The format of the backward pass, which is quantized if there is a seed for its rounding.
+    gradients: Spec | None
+    seed: Array | None
+
+    def grid(self, spec: Spec | None) -> Grid | None:
+        return self.range.grid(spec) if self.range and spec else None
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,8 @@ from jax.extend.core import JaxprEqn
 
 from jaxquant.arrays import Role
 from jaxquant.arrays.rounding import fake_quantize_rows, saturate
-from jaxquant.ops.numerics import straight_through
+from jaxquant.kernels.backward import round_gradient
+from jaxquant.ops.numerics import straight_through, vary_together
 from jaxquant.transform.sites.base import Context, Site, bind
 
 
@@ -30,7 +31,14 @@ class Convolution(Site):
             # A window spans positions, so a whole example must share its scale.
             batch = self.eqn.params["dimension_numbers"].lhs_spec[0]
             examples = jnp.moveaxis(lax.stop_gradient(x), batch, 0)
-            rows = fake_quantize_rows(lax.collapse(examples, 1), replace(spec, group_size=None))
+            rows = fake_quantize_rows(
+                lax.collapse(examples, 1), replace(spec, group_size=None), context.grid(spec)
+            )
             rounded = jnp.moveaxis(rows.reshape(examples.shape), 0, batch)
             x = straight_through(saturate(rounded, x.dtype), x)
-        return bind(self.eqn, (x, w))
+        y = bind(self.eqn, (x, w))
+        if context.gradients is None or context.seed is None:
+            return y
+        batch = self.eqn.params["dimension_numbers"].out_spec[0]
+        shared = tuple(dim for dim in range(y.ndim) if dim != batch)
+        return round_gradient(*vary_together(y, context.seed), context.gradients, shared)

@@ -54,8 +54,12 @@ class Lookup(Site):
 
         matrix, column = jnp.divmod(jnp.maximum(found.ravel(), 0), matrices.columns)
         matrix += placement.first_matrix(context.indices)
-        columns = matrices.take_columns(matrix, column + placement.fixed[Role.OUTPUT])
-        rows = select(lax.stop_gradient(columns).dequantize()[..., 0], placement.rows)
+        column += placement.fixed[Role.OUTPUT]
+        rows = lax.stop_gradient(matrices.take_columns(matrix, column)).dequantize()[..., 0]
+        if adapter := q.flat_adapter():
+            by_matrix = jnp.einsum("nr,skr->snk", adapter.up[matrix, :, column], adapter.down)
+            rows += by_matrix[matrix, jnp.arange(len(matrix))]
+        rows = select(rows, placement.rows)
         rows = saturate(rows, q.dtype).astype(result.dtype).reshape(*found.shape, -1)
         rows = rows.swapaxes(result_dim, -1)[..., 0]
         fill = self.eqn.params.get("fill_value")

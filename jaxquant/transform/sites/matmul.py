@@ -15,7 +15,8 @@ from jax.extend.core import JaxprEqn
 from jaxquant import kernels
 from jaxquant._compat import type_of
 from jaxquant.arrays import Role, Spec
-from jaxquant.arrays.rounding import fake_quantize_rows, saturate
+from jaxquant.arrays.rounding import Grid, fake_quantize_rows, saturate
+from jaxquant.kernels import backward
 from jaxquant.ops.numerics import straight_through
 from jaxquant.transform.placement import Placement, select, spread
 from jaxquant.transform.sites.base import Context, Site, bind
@@ -32,7 +33,8 @@ class Matmul(Site):
     def run(self, context: Context, operands: Sequence[Any]) -> Array:
         weights = [context.weights[piece.leaf] for piece in self.view.pieces()]
         result = type_of(self.eqn.outvars[0])
-        if result.size == 0 or not any(w.is_stored or w.activations for w in weights):
+        is_float = context.seed is None and not any(w.is_stored or w.activations for w in weights)
+        if result.size == 0 or is_float:
             return bind(self.eqn, operands)
 
         stack, contract, output = _dims_by_role(self.eqn, self.operand)
@@ -85,12 +87,13 @@ class _Product:
 
     def _piece(self, piece: Piece, x: Array, w: Array) -> Array:
         weight = self.context.weights[piece.leaf]
-        spec = weight.activations
+        spec, grid = weight.activations, self.context.grid(weight.activations)
         placement = Placement.find(piece, self.roles, weight.layout) if weight.spec else None
         if placement is None or not (weight.is_stored or spec):
-            return self._in_float(x, self._round_shards(piece, x, spec) if spec else None, w)
+            return self._in_float(x, self._round_shards(piece, x, spec, grid) if spec else None, w)
 
-        matrices = self.context.codes[piece.leaf].matrices()
+        q = self.context.codes[piece.leaf]
+        matrices, adapter = q.matrices(), q.flat_adapter()
         outputs = placement.by_role[Role.OUTPUT] + placement.fixed
         depths, columns = matrices.cover(_span(placement.rows), _span(outputs[:, Role.OUTPUT]))
         # A weight's outputs may lie in several matrices, each of which meets all of `x`.
@@ -99,6 +102,9 @@ class _Product:
         )
         index = placement.by_role[Role.STACK][:, Role.STACK, None] + others
         index = index.ravel() + placement.first_matrix(self.context.indices)
+        if adapter:
+            down = adapter.down[index, depths.start : depths.stop]
+            up = adapter.up[index, :, columns.start : columns.stop]
         if (len(depths), len(columns)) != (matrices.depth, matrices.columns):
             matrices, index = matrices.take(index).block(depths, columns), jnp.arange(len(index))
 
@@ -106,24 +112,28 @@ class _Product:
         padded = spread(x if weight.is_stored else lax.stop_gradient(x), rows, len(depths))
         precise = lax.Precision.HIGHEST in np.ravel(self.precision)
         repeated = jnp.repeat(padded, len(others), axis=0) if len(others) > 1 else padded
-        y = kernels.matmul(repeated, matrices, index, spec, precise)
+        y = kernels.matmul(repeated, matrices, index, spec, precise, grid)
+        if adapter:
+            y += repeated.astype(jnp.float32) @ down @ up
         y = lax.collapse(y.reshape(len(x), len(others), *y.shape[1:]).swapaxes(1, 2), 2)
         y = select(y, which * len(columns) + outputs[:, Role.OUTPUT] - columns.start)
         if weight.is_stored or spec is None:
             return y
         return straight_through(
-            y, self._in_float(x, select(fake_quantize_rows(padded, spec), rows), w)
+            y, self._in_float(x, select(fake_quantize_rows(padded, spec, grid), rows), w)
         )
 
     def _in_float(self, x: Array, rounded: Array | None, w: Array) -> Array:
         if rounded is not None:
             x = straight_through(saturate(rounded, x.dtype), x)
+        if self.context.gradients and self.context.seed is not None and x.size:
+            return backward.product(x, w, self.context.seed, self.context.gradients)
         dtype = jnp.promote_types(x.dtype, jnp.float32)
         return jnp.einsum(
             "bmk,bkn->bmn", x, w, precision=self.precision, preferred_element_type=dtype
         )
 
-    def _round_shards(self, piece: Piece, x: Array, spec: Spec) -> Array:
+    def _round_shards(self, piece: Piece, x: Array, spec: Spec, grid: Grid | None) -> Array:
         """Rounds `x` as one device would, though `shard_map` may have cut through its groups."""
         axes = [
             a for dim, role in zip(piece.dims, self.roles) if role == Role.CONTRACT for a in dim
@@ -131,8 +141,8 @@ class _Product:
         sharded = [(i + 2, axis) for i, axis in enumerate(axes) if axis.mesh_axes]
         x = lax.stop_gradient(x)
         inner = [math.prod(map(len, axes[dim - 2 :])) for dim, _ in sharded]
-        if all(spec.group_size and size % spec.group_size == 0 for size in inner):
-            return fake_quantize_rows(x, spec)
+        if grid or all(spec.group_size and size % spec.group_size == 0 for size in inner):
+            return fake_quantize_rows(x, spec, grid)
         whole = x.reshape(*x.shape[:2], *map(len, axes))
         for dim, axis in sharded:
             whole = lax.all_gather(whole, axis.mesh_axes, axis=dim, tiled=True)

@@ -4,8 +4,8 @@ import jax
 import pytest
 
 from jaxquant.kernels.cpu import isa
-from jaxquant.kernels.cpu.codegen import Function, i8, i32
 from jaxquant.kernels.cpu.isa.vnni import AVX512_VNNI, Avx512VnniDot
+from jaxquant.native.codegen import Function, i8, i32
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,10 @@ import pytest
 
 from jaxquant import Spec
 from jaxquant.arrays.matrices import Matrices
+from jaxquant.arrays.rounding import Grid, grid_for_range
 from jaxquant.kernels import plain
-from jaxquant.kernels.cpu import choose_matmul, compiler, isa
+from jaxquant.kernels.cpu import choose_matmul, isa
+from jaxquant.native import compiler
 from tests.helpers import normal, relative_error
 
 A8, W4, W8 = Spec("int8", group_size=32), Spec("int4", group_size=32, search=True), Spec("int8")
@@ -19,7 +21,7 @@ reference = jax.jit(plain.matmul, static_argnums=(2, 3))
 
 def tuned(x, weights, activations, precise=False, index=(0,)):
     kernel = choose_matmul(weights, activations, precise)
-    return jax.jit(kernel)(x, weights, np.array(index, np.int32))
+    return jax.jit(kernel)(x, weights, np.array(index, np.int32), np.zeros((len(index), 0), "f4"))
 
 
 @pytest.mark.parametrize(
@@ -73,3 +75,21 @@ def test_each_instruction_set_compiles(monkeypatch, name, instruction):
     kernel = choose_matmul(quantize(normal(0, 1, 64, 16), W4), A8, False)
     machine = compiler.machine(chosen.features)
     assert instruction in machine.emit_assembly(compiler.optimize(kernel.write, machine))
+
+
+@pytest.mark.parametrize("spec", [W8, Spec("int4", group_size=32, symmetric=False)], ids=str)
+@pytest.mark.parametrize("activations", [Spec("int8", symmetric=False), Spec("int4")], ids=str)
+def test_static_grids_clip_and_keep_their_zero_point(instruction_set, spec, activations):
+    x, weights = (
+        normal(0, 2, 7, 300).at[1, 2, 280].set(jnp.nan),
+        quantize(normal(1, 2, 300, 37), spec),
+    )
+    grid = grid_for_range(jnp.array([-0.5, 0.0]), jnp.array([2.0, 1.0]), activations)
+    table = jnp.stack(jnp.broadcast_arrays(*grid), axis=1)
+    expected = (
+        jax.vmap(lambda x, row: Grid(*row).round(x, activations))(x, table) @ weights.dequantize()
+    )
+    y = jax.jit(choose_matmul(weights, activations, False, True))(x, weights, jnp.arange(2), table)
+    for result in (y, reference(x, weights, activations, False, Grid(*table.T))):
+        assert (jnp.isnan(result) == jnp.isnan(expected)).all()
+        assert relative_error(jnp.nan_to_num(result), jnp.nan_to_num(expected)) < 1e-5

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from jaxquant.kernels.cpu.codegen import Value, i16
 from jaxquant.kernels.cpu.isa.base import Dot, InstructionSet, WordDot
+from jaxquant.native.codegen import Value, i16
 
 
 def _multiply_then_add(multiply: str, add: str, sums: Value, a: Value, b: Value) -> Value:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from jaxquant.kernels.cpu.codegen import Value, i16, i32
+from jaxquant.native.codegen import Value, i16, i32
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from jaxquant.kernels.cpu.codegen import Value, i16, i32
 from jaxquant.kernels.cpu.isa.base import InstructionSet, WordDot
+from jaxquant.native.codegen import Value, i16, i32
 
 
 @dataclass(frozen=True)

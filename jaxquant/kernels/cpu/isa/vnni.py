@@ -5,8 +5,8 @@ It is written as assembly because the intrinsic's operand types differ between L
 
 from dataclasses import dataclass
 
-from jaxquant.kernels.cpu.codegen import Value
 from jaxquant.kernels.cpu.isa.base import Dot, InstructionSet
+from jaxquant.native.codegen import Value
 
 
 @dataclass(frozen=True)

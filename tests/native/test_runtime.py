@@ -8,7 +8,8 @@ import subprocess
 import jax
 import pytest
 
-from jaxquant.kernels.cpu import compiler, ffi, isa
+from jaxquant.kernels.cpu import isa
+from jaxquant.native import compiler, ffi, primitive
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="reading jaxlib's header needs a compiler")
@@ -31,9 +32,9 @@ def test_struct_fields_lie_where_jaxlibs_header_puts_them():
 
 def test_unknown_ffi_version_means_plain_jax_and_a_warning(monkeypatch):
     monkeypatch.delenv("JAXQUANT_KERNEL", raising=False)
-    monkeypatch.setattr(ffi, "major_version", lambda: 7)
+    monkeypatch.setattr(primitive, "ffi_major_version", lambda: 7)
     with pytest.warns(UserWarning, match="version 7"):
-        assert isa.current() is None
+        assert not primitive.is_enabled()
 
 
 def test_mistyped_instruction_set_is_named(monkeypatch):

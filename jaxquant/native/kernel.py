@@ -11,9 +11,9 @@ import jax
 from jax import Array
 from llvmlite import ir
 
-from jaxquant.kernels.cpu import compiler, threads
-from jaxquant.kernels.cpu.codegen import Function, pointer
-from jaxquant.kernels.cpu.ffi import Call
+from jaxquant.native import compiler, threads
+from jaxquant.native.codegen import Function, pointer
+from jaxquant.native.ffi import Call
 
 _registering = threading.Lock()
 

@@ -1,18 +1,13 @@
 """The structs of XLA's foreign function interface, as in jaxlib's `xla/ffi/api/c_api.h`."""
 
 import ctypes
-import functools
-import re
 from collections.abc import Sequence
 from ctypes import c_int32, c_int64, c_size_t, c_void_p
-from pathlib import Path
 from typing import Any
 
-import jax
+from jaxquant.native.codegen import Function, Value, i32, i64, pointer
+from jaxquant.native.primitive import FFI_MAJOR_VERSION
 
-from jaxquant.kernels.cpu.codegen import Function, Value, i32, i64, pointer
-
-KNOWN_MAJOR_VERSION = 0
 METADATA_EXTENSION = 1
 
 
@@ -56,12 +51,6 @@ NumThreadsArgs = _struct(
 )
 
 _IR_TYPES = {c_int32: i32, c_int64: i64, c_size_t: i64, c_void_p: pointer}
-
-
-@functools.cache
-def major_version() -> int:
-    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text(encoding="utf-8")
-    return int(re.findall(r"#define XLA_FFI_API_MAJOR (\d+)", header)[0])
 
 
 class Struct:
@@ -116,7 +105,7 @@ class Call:
         ):
             metadata = Struct(Metadata, extension["metadata"])
             ours, theirs = metadata["api_version"], Struct(Api, self._frame["api"])["api_version"]
-            ours["major_version"] = KNOWN_MAJOR_VERSION
+            ours["major_version"] = FFI_MAJOR_VERSION
             ours["minor_version"] = theirs["minor_version"]
             metadata["traits"] = 0
             f.finish(f.value(None, pointer))

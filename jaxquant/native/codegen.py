@@ -112,6 +112,16 @@ class Value:
         single = self.f.emit("insert_element", vector(self.type, 1)(None), self, i32(0))
         return single.pick([0] * lanes)
 
+    def apply(self, intrinsic: str) -> "Value":
+        """An LLVM function of one float, such as `floor` or `roundeven`, on each lane."""
+        return self.f.intrinsic(intrinsic, self.type, self)
+
+    def sum(self) -> "Value":
+        """The sum of float lanes."""
+        if (half := self.type.count // 2) == 0:
+            return self.f.emit("extract_element", self, i32(0))
+        return (self.pick(range(half)) + self.pick(range(half, 2 * half))).sum()
+
     def reduce(self, operation: str) -> "Value":
         return self.f.intrinsic(f"vector.reduce.{operation}", self.type.element, self)
 
@@ -212,10 +222,12 @@ class Function:
         a, b, c = self.unify(a, b, c)
         return self.intrinsic("fmuladd", a.type, a, b, c)
 
+    def lane_numbers(self, lanes: int) -> Value:
+        return Value(self, vector(i32, lanes)(list(range(lanes))))
+
     def first_lanes(self, count: Value, lanes: int) -> Value:
         """A mask of the lanes below `count`."""
-        positions = Value(self, vector(i32, lanes)(list(range(lanes))))
-        return positions < self.maximum(self.minimum(count, lanes), 0).to(i32)
+        return self.lane_numbers(lanes) < self.maximum(self.minimum(count, lanes), 0).to(i32)
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
@@ -247,6 +259,14 @@ class Function:
         with self.loop_while(lambda: counter.value < stop):
             yield counter.value
             counter.value += step
+
+    def over_lanes(self, start: Any, stop: Any, lanes: int, write: Callable[..., None]) -> None:
+        """Calls `write(first, mask)` for every `lanes` positions. Only the last has a mask."""
+        whole = start + self.value(stop - start) // lanes * lanes
+        with self.loop(start, whole, lanes) as first:
+            write(first, None)
+        with self.when(whole < stop):
+            write(whole, self.first_lanes(stop - whole, lanes))
 
     def finish(self, result: Value | None = None) -> None:
         if result is None:

@@ -17,9 +17,9 @@ from typing import Any
 from llvmlite import binding as llvm
 from llvmlite import ir
 
-from jaxquant.kernels.cpu import compiler
-from jaxquant.kernels.cpu.codegen import Function, Value, Variable, i32, i64, pointer, reserve, void
-from jaxquant.kernels.cpu.ffi import Call, Struct
+from jaxquant.native import compiler
+from jaxquant.native.codegen import Function, Value, Variable, i32, i64, pointer, reserve, void
+from jaxquant.native.ffi import Call, Struct
 
 # How many calls can have helpers at once. Any more run alone.
 SLOTS = 4

@@ -83,7 +83,7 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
 @functools.cache
 def _toolchain() -> str:
     """All that compiled code depends on besides its key: LLVM, the processor and our source."""
-    sources = sorted(Path(__file__).parents[2].rglob("*.py"))
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
     processor = llvm.get_process_triple(), llvm.get_host_cpu_name(), sorted(host_features())
     return f"{llvm.llvm_version_info} {processor} {digest}"

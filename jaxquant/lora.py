@@ -1,0 +1,79 @@
+"""Low-rank adapters over stored weights (QLoRA)."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxquant._errors import suggestion
+from jaxquant.arrays import QArray, Spec, dequantize
+from jaxquant.arrays.qarray import Adapter, store
+from jaxquant.recipe import Recipe, Rule, matches
+from jaxquant.tree import flatten, is_stored
+
+__all__ = ["Adapter", "attach", "init", "merge"]
+
+
+def init(
+    qparams: Any, key: Array, rank: int = 8, patterns: str | Sequence[str] = "**"
+) -> dict[str, Adapter]:
+    """Adapters, by path, for the stored weights that match a pattern. They start as no change."""
+    if not isinstance(rank, int) or rank < 1:
+        raise ValueError(f"rank must be a positive int, got {rank!r}.")
+    patterns = [patterns] if isinstance(patterns, str) else patterns
+    stored = _stored(qparams)
+    if not stored:
+        raise ValueError("Adapters go on stored weights, but there are none. Use jq.convert first.")
+    Recipe(rules=[Rule(pattern, None) for pattern in patterns]).check_rules(stored, stored)
+    adapters = {}
+    for number, (path, q) in enumerate(stored.items()):
+        if any(matches(pattern, path) for pattern in patterns):
+            down, up = _shapes(q, rank)
+            noise = jax.random.normal(jax.random.fold_in(key, number), down, jnp.float32)
+            adapters[path] = Adapter(noise / math.sqrt(down[-2]), jnp.zeros(up, jnp.float32))
+    return adapters
+
+
+def attach(qparams: Any, adapters: Mapping[str, Adapter]) -> Any:
+    """Stored weights that stand for `weight + down @ up`. Gradients go to the adapters alone.
+
+    Nothing is computed or copied, so call it inside the loss function.
+    """
+    stored = _stored(qparams)
+    for path, adapter in adapters.items():
+        if path not in stored:
+            raise ValueError(f"No stored weight is called {path!r}.{suggestion(path, stored)}")
+        expected, got = _shapes(stored[path], adapter.down.shape[-1]), [x.shape for x in adapter]
+        if got != expected:
+            raise ValueError(f"The adapter of {path!r} needs shapes {expected}, got {got}.")
+    paths, leaves, tree = flatten(qparams)
+    return tree.unflatten(
+        dataclasses.replace(leaf, adapter=adapters[path]) if path in adapters else leaf
+        for path, leaf in zip(paths, leaves)
+    )
+
+
+def merge(qparams: Any, adapters: Mapping[str, Adapter], spec: Spec | None = None) -> Any:
+    """Adds each adapter to its weight and stores the sum, in the weight's format or in `spec`.
+
+    Rounding again loses the part of a change that is small beside a step; a wider `spec` keeps it.
+    """
+    paths, leaves, tree = flatten(attach(qparams, adapters))
+    return tree.unflatten(
+        store(dequantize(q), spec or q.spec, q.layout, repr(path)) if path in adapters else q
+        for path, q in zip(paths, leaves)
+    )
+
+
+def _stored(qparams: Any) -> dict[str, QArray]:
+    paths, leaves, _ = flatten(qparams)
+    return {path: leaf for path, leaf in zip(paths, leaves) if is_stored(leaf)}
+
+
+def _shapes(q: QArray, rank: int) -> list[tuple[int, ...]]:
+    stack, (_, depth, columns) = q.codes.shape[:-3], q.item_layout.matrices_shape
+    return [(*stack, depth, rank), (*stack, rank, columns)]

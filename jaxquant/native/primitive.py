@@ -1,0 +1,92 @@
+"""Makes a kernel a JAX primitive, whose tuned form is chosen when lowering."""
+
+import functools
+import os
+import re
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+FFI_MAJOR_VERSION = 0
+
+# A pass over fewer elements is better left to XLA, which can fuse it with its neighbours.
+SMALLEST_TUNED_PASS = 2**15
+
+
+def define(
+    name: str, plain: Callable[..., Any], choose_tuned: Callable[..., Callable[..., Any] | None]
+) -> Primitive:
+    """A primitive that means `plain`, which returns a sequence of arrays.
+
+    `choose_tuned` takes the operands' types and the parameters, and returns a CPU kernel that
+    takes the operands, or None if none fits. Transformations use `plain` unless given own rules.
+    """
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+
+    def lower_on_cpu(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+        tuned = _can_call_out(context) and choose_tuned(*context.avals_in, **params)
+        return mlir.lower_fun(tuned or partial(plain, **params))(context, *operands)
+
+    @functools.cache
+    def jitted(**params: Any) -> Any:
+        return jax.jit(partial(primitive.bind, **params))
+
+    def run_eagerly(*operands: Any, **params: Any) -> Any:
+        with jax.disable_jit(False):
+            return jitted(**params)(*operands)
+
+    def result_types(*avals: Any, **params: Any) -> Any:
+        return jax.make_jaxpr(partial(plain, **params))(*avals).out_avals
+
+    def jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+        tangents = tuple(map(ad.instantiate_zeros, tangents))
+        return jax.jvp(partial(plain, **params), tuple(primals), tangents)
+
+    def batch(operands: Any, axes: Any, **params: Any) -> Any:
+        results = jax.vmap(partial(plain, **params), tuple(axes))(*operands)
+        return results, [0] * len(results)
+
+    primitive.def_impl(run_eagerly)
+    primitive.def_abstract_eval(result_types)
+    ad.primitive_jvps[primitive] = jvp
+    batching.primitive_batchers[primitive] = batch
+    mlir.register_lowering(primitive, mlir.lower_fun(plain))
+    mlir.register_lowering(primitive, lower_on_cpu, platform="cpu")
+    return primitive
+
+
+def is_enabled() -> bool:
+    """Whether this process runs tuned kernels on the CPU."""
+    if os.environ.get("JAXQUANT_KERNEL") == "plain":
+        return False
+    if os.name != "posix" or ffi_major_version() != FFI_MAJOR_VERSION:
+        warnings.warn(
+            f"jaxquant's CPU kernels need POSIX and version {FFI_MAJOR_VERSION} of XLA's FFI, but "
+            f"found {os.name!r} and version {ffi_major_version()}. Using slower plain JAX.",
+            stacklevel=1,
+        )
+        return False
+    return True
+
+
+@functools.cache
+def ffi_major_version() -> int:
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text(encoding="utf-8")
+    return int(re.findall(r"#define XLA_FFI_API_MAJOR (\d+)", header)[0])
+
+
+def _can_call_out(context: mlir.LoweringRuleContext) -> bool:
+    """An exported program cannot hold our code, and XLA cannot partition a call to it."""
+    if context.module_context.lowering_parameters.for_export or not is_enabled():
+        return False
+    devices = context.module_context.axis_context
+    if isinstance(devices, mlir.SPMDAxisContext):
+        return all(n == 1 or axis in devices.manual_axes for axis, n in devices.mesh.shape.items())
+    return devices.num_devices == 1

@@ -1,0 +1,195 @@
+"""Flax NNX modules over the transform. Ranges live in `QuantRanges` variables."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+from flax import nnx
+from jax import Array
+
+from jaxquant import tuning
+from jaxquant.arrays import Spec
+from jaxquant.ranges import Observer
+from jaxquant.recipe import Recipe, as_recipe
+from jaxquant.transform import Quantized, Report
+from jaxquant.transform import report as report_function
+from jaxquant.transform.layers import Settings, convert_layers, fake_quant_step, recording
+from jaxquant.transform.quantized import plan_call
+from jaxquant.transform.tracking import Controls
+
+__all__ = ["FakeQuant", "QuantRanges", "calibrate", "convert", "quantized", "report"]
+
+# While converting, each variable carries its path in the whole model under this name.
+PATH_TAG = "jaxquant_path"
+
+
+class QuantRanges(nnx.Variable):
+    """Holds a wrapper's ranges by site name, or a `FakeQuant`'s one range."""
+
+
+def quantized(model: Any, recipe: Recipe | str, *, observer: Observer | None = Observer()) -> Any:
+    """A copy of `model` whose methods all run in low precision, with the same parameters.
+
+    If the recipe keeps ranges, they are in `quant_ranges`. `observer` updates them until `eval()`.
+    The methods also take the keywords `quantize` and `rounding_key`, as `jq.quantized`'s do.
+    """
+    if not isinstance(model, nnx.Module):
+        raise TypeError(f"Expected an NNX module, got {model!r}.")
+    settings = Settings(as_recipe(recipe), observer)
+    twin: Any = nnx.clone(model)
+    _set_class(twin, _wrap(getattr(model, "_float_class", type(model)), settings))
+    if settings.recipe.keeps_ranges and not hasattr(twin, "quant_ranges"):
+        twin.quant_ranges = QuantRanges({})
+        # `train()` and `eval()` set this attribute wherever they find it.
+        twin.use_running_average = getattr(twin, "use_running_average", False)
+    return twin
+
+
+def convert(model: Any, /, *args: Any, method: str = "__call__", **kwargs: Any) -> Any:
+    """A copy of `model` with the weights of every wrapped layer stored.
+
+    The other arguments are an example call, of which only the shapes matter.
+    """
+    graph, state = nnx.split(model)
+
+    def call() -> list[Any]:
+        twin, (own_args, own_kwargs) = nnx.merge(graph, state, copy=True), nnx.clone((args, kwargs))
+        for path, variable in nnx.to_flat_state(nnx.state(twin)):
+            if isinstance(variable, nnx.Variable):
+                variable.set_metadata(PATH_TAG, _join(path))
+        return [getattr(twin, method)(*own_args, **own_kwargs)]
+
+    variables = {_join(path): variable for path, variable in nnx.to_flat_state(state)}
+    stored = convert_layers(state, call, lambda owner: variables[owner].get_value())
+    result = nnx.merge(graph, stored, copy=True)
+    return result
+
+
+def calibrate(model: Any, batches: Iterable[Any], /, **options: Any) -> None:
+    """Sets a wrapper's ranges by `jq.calibrate`, whose arguments these are. Call `eval()` first."""
+    apply, (weights, rest) = _function(model, "__call__"), _split(model, (), {})[1]
+
+    def calls() -> Iterable[tuple]:
+        for batch in batches:
+            yield rest, *(batch if isinstance(batch, tuple) else (batch,))
+
+    ranges = tuning.calibrate(apply, weights, calls(), **options)
+    model.quant_ranges.set_value(ranges)
+
+
+def report(model: Any, /, *args: Any, method: str = "__call__", **kwargs: Any) -> Report:
+    """`jq.report` for a wrapper."""
+    _, (weights, rest) = _split(model, args, kwargs)
+    return report_function(_function(model, method), weights, rest)
+
+
+class FakeQuant(nnx.Module):
+    """Rounds its input to one kept range, which `observer` updates until `eval()`."""
+
+    def __init__(
+        self, spec: Spec = Spec("int8", symmetric=False), observer: Observer = Observer()
+    ) -> None:
+        self.spec, self.observer, self.use_running_average = spec, observer, False
+        self.quant_ranges = QuantRanges(observer.empty_range())
+
+    def __call__(self, x: Array) -> Array:
+        observer = None if self.use_running_average else self.observer
+        y, new = fake_quant_step(x, self.quant_ranges.get_value(), self.spec, observer)
+        if observer:
+            self.quant_ranges.set_value(new)
+        return y
+
+    def set_view(self, use_running_average: bool | None = None, **others: Any) -> dict[str, Any]:
+        if use_running_average is not None:
+            self.use_running_average = use_running_average
+        return others
+
+
+@functools.cache
+def _wrap(cls: Any, settings: Settings) -> Any:
+    members = {
+        name: _wrap_method(name, member)
+        for name, member in inspect.getmembers(cls, inspect.isfunction)
+        if name == "__call__"
+        or not (name.startswith("_") or name == "set_view" or hasattr(nnx.Module, name))
+        if not isinstance(inspect.getattr_static(cls, name), staticmethod)
+    }
+    if settings.recipe.keeps_ranges and not hasattr(cls, "set_view"):
+        members["set_view"] = FakeQuant.set_view
+    return type(cls)(cls.__name__, (cls,), {**members, "_float_class": cls, "_settings": settings})
+
+
+def _wrap_method(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def method(
+        self: Any, *args: Any, quantize: Any = True, rounding_key: Any = None, **kwargs: Any
+    ) -> Any:
+        apply, (nodes, inputs) = _function(self, name), _split(self, args, kwargs)
+        kept = getattr(self, "quant_ranges", None)
+        observer = (
+            self._settings.observer if kept is not None and not self.use_running_average else None
+        )
+        ranges = None if kept is None else kept.get_value()
+        controls = Controls(ranges, quantize, rounding_key, observer, starts_ranges=bool(observer))
+        outcome = apply.run(inputs, {}, controls)
+        if recording.value:
+            tags = {
+                _join(path): v.get_metadata().get(PATH_TAG) for path, v in _variables(inputs[0])
+            }
+            owner = None if kept is None else kept.get_metadata().get(PATH_TAG)
+            recording.value.add(plan_call(apply, inputs, {}), lambda path: tags.get(path), owner)
+        result, changes = outcome.result
+        nnx.update(nodes, changes)
+        if observer and kept is not None:
+            kept.set_value(outcome.ranges)
+        return result
+
+    return method
+
+
+def _split(model: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, tuple[Any, Any]]:
+    """A call as one graph, and as pure arguments: the model's own state, and all else."""
+    nodes = (model, args, kwargs)
+    graph, state = nnx.split(nodes)
+    return nodes, (state.pop(0, nnx.State({})), (graph, state))
+
+
+def _function(model: Any, name: str) -> Quantized:
+    return _class_function(model.__class__, name)
+
+
+@functools.cache
+def _class_function(cls: Any, name: str) -> Quantized:
+    """The quantized pure function of a wrapper's method. It also returns the changed variables."""
+    if not hasattr(cls, "_settings"):
+        raise TypeError(f"Expected a module from jq.nnx.quantized, got a {cls.__name__}.")
+
+    def call(weights: Any, rest: Any, *more: Any, **more_kwargs: Any) -> tuple[Any, Any]:
+        graph, others = rest
+        nodes = model, args, kwargs = nnx.merge(graph, nnx.State({0: weights, **others}), copy=True)
+        before = {path: jax.tree.leaves(v) for path, v in _variables(nnx.state(nodes))}
+        _set_class(model, cls._float_class)
+        result = getattr(model, name)(*args, *more, **kwargs, **more_kwargs)
+        changes = [
+            (path, variable)
+            for path, variable in _variables(nnx.state(nodes))
+            if list(map(id, jax.tree.leaves(variable))) != list(map(id, before.get(path, ())))
+        ]
+        return result, nnx.from_flat_state(changes)
+
+    call.__name__ = f"{cls.__name__}_{name}"
+    return Quantized(call, cls._settings.recipe, must_quantize=name == "__call__")
+
+
+def _variables(state: Any) -> list[tuple[Any, Any]]:
+    return [(path, v) for path, v in nnx.to_flat_state(state) if isinstance(v, nnx.Variable)]
+
+
+def _join(path: tuple[Any, ...]) -> str:
+    return "/".join(map(str, path))
+
+
+def _set_class(module: Any, cls: Any) -> None:
+    object.__setattr__(module, "__class__", cls)

@@ -1,0 +1,123 @@
+"""What a site saw in a call, and how that moves its range."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxquant._errors import unknown
+from jaxquant.arrays import Spec
+from jaxquant.ranges.range import SETTLED, Range
+
+METHODS = ("moving_average", "min_max", "window")
+
+# Values this low are attention masks, and no range should try to hold them.
+MASK_BELOW = -1e8
+
+# A histogram has a bin for each value of a float32's top 16 bits. Such bins fit any range, so the
+# counts never need to be rebinned, and cannot depend on the order of the batches.
+BINS = 2**16
+
+
+class Seen(NamedTuple):
+    """The extremes of some values and zero. `upper` is negative where there were none."""
+
+    lower: Array
+    upper: Array
+    histogram: Array | None
+
+    @classmethod
+    def nothing(cls, shape: tuple[int, ...], with_histogram: bool) -> "Seen":
+        histogram = jnp.zeros((*shape, BINS), jnp.int32) if with_histogram else None
+        return cls(jnp.zeros(shape, jnp.float32), jnp.full(shape, -1, jnp.float32), histogram)
+
+    @classmethod
+    def of(cls, x: Array, with_histogram: bool = False) -> "Seen":
+        mask_below = max(MASK_BELOW, float(jnp.finfo(x.dtype).min) / 2)
+        x = lax.stop_gradient(x).astype(jnp.float32)
+        x = jnp.where((x > mask_below) & (x < jnp.inf), x, 0)
+        if x.size == 0:
+            return cls.nothing((), with_histogram)
+        histogram = None
+        if with_histogram:
+            bins = (lax.bitcast_convert_type(x, jnp.uint32) >> 16).astype(jnp.int32)
+            histogram = jnp.zeros(BINS, jnp.int32).at[bins].add(1, mode="promise_in_bounds")
+        return cls(jnp.minimum(x.min(), 0), jnp.maximum(x.max(), 0), histogram)
+
+    def cleared(self) -> "Seen":
+        return Seen.nothing(self.upper.shape, self.histogram is not None)
+
+    def merge(self, other: "Seen", at: tuple[Any, ...] = ()) -> "Seen":
+        histogram = None if self.histogram is None else self.histogram.at[at].add(other.histogram)
+        return Seen(
+            self.lower.at[at].min(other.lower), self.upper.at[at].max(other.upper), histogram
+        )
+
+    def across(self, axes: tuple[Hashable, ...]) -> "Seen":
+        """Merged over the devices, or the `vmap`, of these named axes."""
+        if not axes:
+            return self
+        histogram = None if self.histogram is None else lax.psum(self.histogram, axes)
+        return Seen(lax.pmin(self.lower, axes), lax.pmax(self.upper, axes), histogram)
+
+
+@dataclass(frozen=True)
+class Observer:
+    """Keeps ranges up to date in training.
+
+    Attributes:
+        method: `"moving_average"` of each batch's extremes, with weights that fall by `decay` and
+            sum to one; `"min_max"` of all batches; or that of a `"window"` of the latest ones.
+        axis_name: A `vmap` axis to merge over. The axes of a `shard_map` or `pmap` always are.
+    """
+
+    method: str = "moving_average"
+    decay: float = 0.99
+    window: int = 16
+    axis_name: Hashable | None = None
+
+    def __post_init__(self) -> None:
+        if self.method not in METHODS:
+            raise unknown("observer", self.method, METHODS)
+        if not 0 <= self.decay <= 1:
+            raise ValueError(f"decay must be from 0 to 1, got {self.decay!r}.")
+        if not isinstance(self.window, int) or self.window < 1:
+            raise ValueError(f"window must be a positive int, got {self.window!r}.")
+
+    def axes(self, mesh_axes: tuple[Hashable, ...]) -> tuple[Hashable, ...]:
+        """All the named axes to merge over."""
+        is_own = self.axis_name is not None and self.axis_name not in mesh_axes
+        return (*mesh_axes, self.axis_name) if is_own else mesh_axes
+
+    def empty_range(self) -> Range:
+        """A range that has seen nothing, with the structure that `update` keeps."""
+        history = jnp.zeros((self.window, 2), jnp.float32) if self.method == "window" else None
+        return Range.empty()._replace(history=history)
+
+    def update(self, old: Range, seen: Seen, spec: Spec) -> Range:
+        """The range after a batch. One that is learned is only started."""
+        is_new = old.weight == 0
+        batch = jnp.stack(Range(seen.lower, seen.upper, old.weight).bounds(spec), axis=-1)
+        before = jnp.where(is_new[..., None], batch, jnp.stack([old.lower, old.upper], axis=-1))
+        weight, history = jnp.minimum(old.weight + 1, SETTLED), old.history
+        moves = (seen.upper >= 0) & (is_new | (spec.learn is None))
+        if self.method == "moving_average":
+            weight = jnp.minimum(self.decay * old.weight + 1, 1 / max(1 - self.decay, 1 / SETTLED))
+            after = before + (batch - before) / weight[..., None]
+        elif self.method == "min_max":
+            after = _widest(jnp.stack([before, batch], axis=-2))
+        else:
+            filled = jnp.repeat(before[..., None, :], self.window, axis=-2)
+            past = history if history is not None and history.shape == filled.shape else filled
+            past = jnp.where(is_new[..., None, None], filled, jnp.asarray(past))
+            shifted = jnp.concatenate([past[..., 1:, :], batch[..., None, :]], axis=-2)
+            after, history = _widest(shifted), jnp.where(moves[..., None, None], shifted, past)
+        new = zip((after[..., 0], after[..., 1], weight), old)
+        lower, upper, weight = (jnp.where(moves, value, kept) for value, kept in new)
+        return Range(lower, upper, weight, history)
+
+
+def _widest(bounds: Array) -> Array:
+    return jnp.stack([bounds[..., 0].min(-1), bounds[..., 1].max(-1)], axis=-1)

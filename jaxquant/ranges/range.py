@@ -1,0 +1,85 @@
+"""A kept range, the grid that it stands for, and the gradients that train it."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxquant.arrays import Spec
+from jaxquant.arrays.formats import Integer
+from jaxquant.arrays.rounding import Grid, grid_for_range, saturate
+from jaxquant.ops import fake_quant
+from jaxquant.ops.numerics import straight_through
+
+# The weight of a range that no single batch should move more than its share.
+SETTLED = 2.0**24
+
+
+class Range(NamedTuple):
+    """The bounds of one site's values. They are scalars, or have an axis for each stack of layers.
+
+    Attributes:
+        weight: How many batches the bounds stand for. At zero, the next batch replaces them.
+        history: A sliding window's bounds, `[..., window, 2]`.
+    """
+
+    lower: Array
+    upper: Array
+    weight: Array
+    history: Array | None = None
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...] = ()) -> "Range":
+        return cls(*(jnp.zeros(shape, jnp.float32) for _ in range(3)))
+
+    def bounds(self, spec: Spec) -> tuple[Array, Array]:
+        """Widened to include zero, and for a symmetric spec to be symmetric."""
+        lower, upper = (jnp.asarray(bound, jnp.float32) for bound in (self.lower, self.upper))
+        if spec.symmetric:
+            largest = jnp.maximum(abs(lower), abs(upper))
+            return -largest, largest
+        return jnp.where(lower > 0, 0, lower), jnp.where(upper < 0, 0, upper)
+
+    def grid(self, spec: Spec, short_scale: bool = False) -> Grid:
+        """A range that has never seen a value gives NaN, since any number would be a guess."""
+        lower, upper = lax.stop_gradient(self.bounds(spec))
+        grid = grid_for_range(lower, upper, spec, short_scale)
+        is_known = (self.weight > 0) | (lower < upper)
+        return grid._replace(scale=jnp.where(is_known, grid.scale, jnp.nan))
+
+    def with_gradients(self, x: Array, spec: Spec) -> Array:
+        """Equals `x`, with the gradients of rounding it. Vector bounds go along its last axis."""
+        lower, upper = self.bounds(spec)
+        if spec.learn == "step":
+            surrogate = _learned_step(x.astype(jnp.float32), lower, upper, spec)
+        elif isinstance(spec.levels, Integer):
+            surrogate = fake_quant(x, lower, upper, spec.bits, narrow_range=spec.symmetric)
+        else:
+            surrogate = jnp.clip(x, lower, upper)
+        return straight_through(x, surrogate.astype(x.dtype))
+
+    def fake_quantize(self, x: Array, spec: Spec) -> Array:
+        rounded = self.grid(spec).round(lax.stop_gradient(x), spec)
+        return straight_through(saturate(rounded, x.dtype), self.with_gradients(x, spec))
+
+
+Ranges = Mapping[str, Range]
+
+
+def _learned_step(x: Array, lower: Array, upper: Array, spec: Spec) -> Array:
+    """LSQ (Esser et al., 2020): each element, clipped or not, pulls on the step size."""
+    top = 2**spec.bits - 1
+    step = upper / spec.levels.largest if spec.symmetric else (upper - lower) / top
+    step = jnp.where(step > 0, step, 1)
+    # The paper's factor, which keeps these gradients in proportion to the weights'.
+    damping = 1 / math.sqrt(max(x.size // step.size, 1) * spec.levels.largest)
+    step, lower = (straight_through(value, value * damping) for value in (step, lower))
+    zero_point = spec.levels.zero if spec.symmetric else _round_through(-lower / step)
+    steps = jnp.clip(x / step, spec.lowest_code - zero_point, top - zero_point)
+    return _round_through(steps) * step
+
+
+def _round_through(x: Array) -> Array:
+    return straight_through(jnp.round(x), x)

@@ -1,0 +1,65 @@
+"""Weights whose ranges are learned. Their bounds are `[*stack, group, column]`."""
+
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxquant.arrays import Layout, QArray, Spec
+from jaxquant.arrays.matrices import Matrices
+from jaxquant.arrays.packing import to_tiles
+from jaxquant.arrays.rounding import Grid, from_groups, to_groups
+from jaxquant.ranges.range import SETTLED, Range
+
+
+def range_shape(spec: Spec, layout: Layout) -> tuple[int, ...]:
+    leading, item = layout.unstacked()
+    count, depth, columns = item.matrices_shape
+    groups = math.ceil(depth / spec.group_length(depth))
+    return (*leading, count, *((1, 1) if spec.per_tensor else (groups, columns)))
+
+
+def initial_range(w: Array, spec: Spec, layout: Layout) -> Range:
+    """The extremes, clipped at LSQ's starting point, which only few bits reach."""
+    members = _members(lax.stop_gradient(w), spec, layout)
+    mean = abs(members).sum(0) / jnp.maximum((members != 0).sum(0), 1)
+    limit = 2 * mean * math.sqrt(spec.levels.largest)
+    bounds = jnp.clip(members.min(0), -limit, 0), jnp.clip(members.max(0), 0, limit)
+    lower, upper = (bound.reshape(range_shape(spec, layout)) for bound in bounds)
+    kept = Range(lower, upper, jnp.full_like(upper, SETTLED))
+    return Range(*kept.bounds(spec), kept.weight)
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def store_in_range(w: Array, kept: Range, spec: Spec, layout: Layout) -> QArray:
+    def tiled(values: Array) -> Array:
+        return to_tiles(values.reshape(-1, *values.shape[-2:]))[:, :, :, None]
+
+    weight = jnp.ones(())  # The columns that pad a tile have no range, and must not be NaN.
+    grid: Grid = Range(tiled(kept.lower), tiled(kept.upper), weight).grid(
+        spec, bool(spec.group_size)
+    )
+    matrices = Matrices.on_grid(layout.to_matrices(lax.stop_gradient(w)), spec, grid)
+    return QArray.of(matrices, layout, w.dtype)
+
+
+def with_gradients(w: Array, kept: Range, spec: Spec, layout: Layout) -> Array:
+    """`Range.with_gradients` for a weight."""
+    flat = Range(kept.lower.ravel(), kept.upper.ravel(), kept.weight)
+    members = flat.with_gradients(_members(w, spec, layout), spec)
+    count, depth, columns = layout.matrices_shape
+    if spec.per_tensor:
+        return layout.from_matrices(members.T.reshape(count, depth, columns)).astype(w.dtype)
+    groups = jnp.moveaxis(members.reshape(len(members), count, -1, columns), 0, 2)
+    return layout.from_matrices(from_groups(groups, 1, depth)).astype(w.dtype)
+
+
+def _members(w: Array, spec: Spec, layout: Layout) -> Array:
+    """`[member, range]`: the values that share each range."""
+    matrices = layout.to_matrices(w.astype(jnp.float32))
+    if spec.per_tensor:
+        return lax.collapse(matrices, 1).T
+    groups = to_groups(matrices, 1, spec.group_length(matrices.shape[1]))
+    return lax.collapse(jnp.moveaxis(groups, 2, 0), 1)

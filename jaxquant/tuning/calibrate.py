@@ -1,0 +1,90 @@
+"""Finds static ranges by running the float model over some batches."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from tqdm import tqdm
+
+from jaxquant._errors import unknown
+from jaxquant.arrays import Spec
+from jaxquant.ranges import Range, Seen
+from jaxquant.ranges.range import SETTLED
+from jaxquant.transform import Quantized
+from jaxquant.transform.quantized import check_quantized
+from jaxquant.transform.tracking import Controls
+from jaxquant.tuning.clipping import METHODS, Distribution
+
+
+def calibrate(
+    apply: Quantized,
+    params: Any,
+    batches: Iterable[Any],
+    /,
+    *,
+    method: str = "mse",
+    percentile: float = 99.99,
+    **kwargs: Any,
+) -> dict[str, Range]:
+    """The `ranges` for a static recipe, and the starting ones for weights that learn theirs.
+
+    Memory does not grow with the data, and the result does not depend on how it is batched.
+
+    Args:
+        batches: Any iterable. A tuple in it is the argument list, anything else the one argument.
+        method: `"max_abs"`, `"min_max"`, `"percentile"` of the magnitudes, least squared error
+            (`"mse"`) or least KL divergence (`"kl"`).
+        kwargs: Passed to each call.
+    """
+    check_quantized(apply)
+    if method not in METHODS:
+        raise unknown("calibration method", method, METHODS)
+    if not 0 < percentile <= 100:
+        raise ValueError(f"percentile must be above 0 and at most 100, got {percentile!r}.")
+
+    totals: dict[str, Any] = {}
+    outcome = None
+    for batch in tqdm(batches, "Calibrating", delay=1, leave=False):
+        args = (params, *batch) if isinstance(batch, tuple) else (params, batch)
+        outcome = apply.run(args, kwargs, Controls(quantize=False, calibrating=True))
+        for name, seen in jax.device_get(outcome.seen).items():
+            totals[name] = _add(totals[name], seen) if name in totals else _widen(seen)
+    if outcome is None:
+        raise ValueError("Calibration got no batches. A generator may have been used up already.")
+    if not outcome.ranges:
+        raise ValueError(
+            "This recipe has no ranges to calibrate. Use 'w8a8-static' or Recipe(static=True)."
+        )
+
+    ranges = dict(outcome.ranges)
+    for name, spec in outcome.specs.items():
+        choose = partial(METHODS[method], spec=spec, percentile=percentile)
+        ranges[name] = _choose_range(name, totals[name], spec, choose)
+    return ranges
+
+
+def _widen(seen: Any) -> Seen:
+    return seen._replace(histogram=seen.histogram.astype(np.int64))
+
+
+def _add(a: Any, b: Any) -> Seen:
+    lower, upper = np.minimum(a.lower, b.lower), np.maximum(a.upper, b.upper)
+    return a._replace(lower=lower, upper=upper, histogram=a.histogram + b.histogram)
+
+
+def _choose_range(name: str, seen: Any, spec: Spec, choose: Any) -> Range:
+    if (seen.upper < 0).all():
+        raise ValueError(f"No calibration batch reached {name!r}, so its range is unknown.")
+    bounds = np.zeros((*seen.upper.shape, 2), np.float32)
+    for layer in np.ndindex(seen.upper.shape):
+        # A layer that no batch picked, such as a rare expert, takes the others' values.
+        own = layer if seen.upper[layer] >= 0 else ()
+        histogram = seen.histogram[own].reshape(-1, seen.histogram.shape[-1]).sum(0)
+        values = Distribution.of(histogram, np.min(seen.lower[own]), np.max(seen.upper[own]))
+        bounds[layer] = choose(values) if len(values.counts) else 0
+    weight = jnp.full(seen.upper.shape, SETTLED, jnp.float32)
+    lower, upper = jnp.unstack(bounds, axis=-1)
+    return Range(*Range(lower, upper, weight).bounds(spec), weight)

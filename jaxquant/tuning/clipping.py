@@ -1,0 +1,107 @@
+"""Chooses a range from a histogram: one function for each calibration method."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxquant.arrays import Spec
+from jaxquant.ops.kl import divergence
+
+Bounds = tuple[float, float]
+
+# The bounds that a search tries, as shares of the largest magnitude.
+CANDIDATE_SHARES = 2 ** -np.arange(0, 12, 1 / 16)
+KL_BINS_PER_LEVEL = 16
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """The non-zero values of one site, as sorted bin centres and counts, and their extremes."""
+
+    values: np.ndarray
+    counts: np.ndarray
+    lower: float
+    upper: float
+
+    @classmethod
+    def of(cls, histogram: np.ndarray, lower: float, upper: float) -> "Distribution":
+        bins = np.flatnonzero(histogram)
+        bins = bins[bins & 0x7FFF != 0]  # Zero is exact in any range, so it has no say.
+        values = ((bins << 16) + 0x8000).astype(np.uint32).view(np.float32).astype(np.float64)
+        order = np.argsort(values)
+        counts = histogram[bins][order].astype(np.float64)
+        return cls(np.clip(values[order], lower, upper), counts, float(lower), float(upper))
+
+    def magnitudes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The sorted magnitudes, and how many values are at most each."""
+        order = np.argsort(abs(self.values))
+        return abs(self.values)[order], np.cumsum(self.counts[order])
+
+    def within(self, limit: float) -> Bounds:
+        return max(self.lower, -limit), min(self.upper, limit)
+
+
+def min_max(seen: Distribution, spec: Spec, percentile: float) -> Bounds:
+    return seen.lower, seen.upper
+
+
+def max_abs(seen: Distribution, spec: Spec, percentile: float) -> Bounds:
+    largest = max(seen.upper, -seen.lower)
+    return -largest, largest
+
+
+def at_percentile(seen: Distribution, spec: Spec, percentile: float) -> Bounds:
+    magnitudes, totals = seen.magnitudes()
+    # Rounding the rank down cuts a lone outlier even from a small sample.
+    rank = np.searchsorted(totals, np.floor(totals[-1] * percentile / 100))
+    return seen.within(np.inf if percentile == 100 else magnitudes[rank])
+
+
+def least_squares(seen: Distribution, spec: Spec, percentile: float) -> Bounds:
+    """Balances the error of rounding, a twelfth of the squared step, against that of clipping."""
+
+    def error(bounds: Bounds) -> float:
+        lower, upper = bounds
+        step = (upper - lower) / (2**spec.bits - 1)
+        step = max(upper, -lower) / (2 ** (spec.bits - 1) - 1) if spec.symmetric else step
+        clipping = (seen.values - np.clip(seen.values, lower, upper)) ** 2
+        return float(seen.counts @ (clipping + np.minimum(step**2 / 12, seen.values**2)))
+
+    largest = max(seen.upper, -seen.lower)
+    options = [seen.within(largest * share) for share in CANDIDATE_SHARES]
+    lower, upper = min(options, key=error)
+    if not spec.symmetric:
+        lower, _ = min(((option[0], upper) for option in options), key=error)
+        _, upper = min(((lower, option[1]) for option in options), key=error)
+    return lower, upper
+
+
+def least_divergence(seen: Distribution, spec: Spec, percentile: float) -> Bounds:
+    """`ops.kl_threshold`'s measure, zooming in for as long as the best bound is below half."""
+    magnitudes, totals = seen.magnitudes()
+    is_one_sided = not spec.symmetric and 0 in (seen.lower, seen.upper)
+    levels = min(2 ** (spec.bits - (not is_one_sided)) - 1, 255)
+
+    limit = max(seen.upper, -seen.lower)
+    while True:
+        edges = np.linspace(0, limit, levels * KL_BINS_PER_LEVEL + 1)
+        below = np.interp(edges, magnitudes, totals, left=0)
+        # A trace in every bin keeps the divergence finite where few values fall near the bound.
+        counts = np.diff(below) + 1e-6
+        ends = np.arange(len(counts), levels, -levels)
+        losses = [divergence(counts[:n], totals[-1] - below[n], levels) for n in ends]
+        # A bound that clips most values leaves too little to compare.
+        best = edges[ends[np.argmin(np.where(below[ends] > totals[-1] / 2, losses, np.inf))]]
+        if best >= limit / 2:
+            return seen.within(best)
+        limit = 2 * best
+
+
+METHODS: dict[str, Callable[..., Bounds]] = {
+    "max_abs": max_abs,
+    "min_max": min_max,
+    "percentile": at_percentile,
+    "mse": least_squares,
+    "kl": least_divergence,
+}

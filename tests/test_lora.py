@@ -1,0 +1,79 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxquant as jq
+from tests.helpers import assert_close, normal, relative_error
+
+KEY, IDS = jax.random.key(0), np.array([1, 7, 7])
+PARAMS = {"table": normal(0, 20, 64), "layers": normal(1, 2, 64, 64) / 8}
+
+
+def model(p, ids):
+    x, _ = jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), p["table"][ids], p["layers"])
+    return x @ p["table"][3:].T
+
+
+APPLY = jq.quantized(model, "w4")
+
+
+def adapted():
+    stored = jq.convert(APPLY, PARAMS, IDS)
+    adapters = jq.lora.init(stored, KEY, rank=2)
+    assert_close(APPLY(jq.lora.attach(stored, adapters), IDS), APPLY(stored, IDS), 0)
+    return stored, {path: a._replace(up=normal(2, *a.up.shape) / 4) for path, a in adapters.items()}
+
+
+def test_values_and_gradients_are_those_of_the_summed_weights():
+    stored, adapters = adapted()
+    base = jq.dequantize_tree(stored)
+
+    def by_hand(adapters):
+        change = {path: (a.down @ a.up).squeeze() for path, a in adapters.items()}
+        return model(
+            {
+                "table": base["table"] + change["table"].T,
+                "layers": base["layers"] + change["layers"],
+            },
+            IDS,
+        )
+
+    def ours(adapters):
+        return APPLY(jq.lora.attach(stored, adapters), IDS)
+
+    results = [
+        jax.value_and_grad(lambda a, f=f: (f(a) ** 2).sum())(adapters) for f in (ours, by_hand)
+    ]
+    assert_close(*results, 3e-4)
+
+
+def test_merge_stores_the_sum():
+    stored, adapters = adapted()
+    expected = APPLY(jq.lora.attach(stored, adapters), IDS)
+    merged = jq.lora.merge(stored, adapters)
+    assert jax.tree.structure(merged) == jax.tree.structure(stored)
+    assert (
+        relative_error(APPLY(merged, IDS), expected)
+        < relative_error(APPLY(stored, IDS), expected) / 2
+    )
+    assert_close(APPLY(jq.lora.merge(stored, adapters, jq.Spec("int8")), IDS), expected, 0.02)
+
+
+def test_the_backward_pass_keeps_no_float_weights():
+    apply = jq.quantized(lambda ws, x: [x := jnp.tanh(x @ w) for w in ws][-1], "w4")
+    x = normal(0, 2, 256)
+    stored = jq.convert(apply, [normal(i, 256, 256) for i in range(12)], x)
+    adapters = jq.lora.init(stored, KEY, rank=2)
+    gradient = jax.jit(jax.grad(lambda a, q, x: apply(jq.lora.attach(q, a), x).sum()))
+    memory = gradient.lower(adapters, stored, x).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 3 * 256 * 256 * 4
+
+
+def test_patterns_choose_the_weights():
+    stored = jq.convert(APPLY, PARAMS, IDS)
+    assert list(jq.lora.init(stored, KEY, patterns="lay*")) == ["layers"]
+    with pytest.raises(ValueError, match="'tabel' matches no weight"):
+        jq.lora.init(stored, KEY, patterns=["tabel"])
+    with pytest.raises(ValueError, match=r"jq\.convert"):
+        jq.lora.init(PARAMS, KEY)
