@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -60,13 +61,18 @@ def attach(qparams: Any, adapters: Mapping[str, Adapter]) -> Any:
 def merge(qparams: Any, adapters: Mapping[str, Adapter], spec: Spec | None = None) -> Any:
     """Adds each adapter to its weight and stores the sum, in the weight's format or in `spec`.
 
-    Rounding again loses the part of a change that is small beside a step; a wider `spec` keeps it.
+    An adapter's change is mostly below half a step, which rounding to the nearest level would
+    undo. So in the weight's own format, the sum is rounded stochastically, with a fixed seed.
     """
+
+    def merged(q: QArray, path: str) -> QArray:
+        w = dequantize(dataclasses.replace(q, dtype=jnp.dtype(jnp.float32)))
+        seed = None if spec else jnp.uint32(zlib.crc32(path.encode()))
+        stored = store(w, spec or q.spec, q.layout, f"The merged weight {path!r}", seed)
+        return dataclasses.replace(stored, dtype=q.dtype)
+
     paths, leaves, tree = flatten(attach(qparams, adapters))
-    return tree.unflatten(
-        store(dequantize(q), spec or q.spec, q.layout, repr(path)) if path in adapters else q
-        for path, q in zip(paths, leaves)
-    )
+    return tree.unflatten(merged(q, p) if p in adapters else q for p, q in zip(paths, leaves))
 
 
 def _stored(qparams: Any) -> dict[str, QArray]:

@@ -60,6 +60,13 @@ def test_merge_stores_the_sum():
     assert_close(APPLY(jq.lora.merge(stored, adapters, jq.Spec("int8")), IDS), expected, 0.02)
 
 
+def test_merge_keeps_a_change_far_below_a_step():
+    stored = jq.quantize_tree({"w": normal(0, 256, 256)}, "w4")
+    adapters = {"w": jq.lora.Adapter(jnp.ones((1, 256, 1)), jnp.full((1, 1, 256), 0.02))}
+    change = jq.dequantize(jq.lora.merge(stored, adapters)["w"]) - jq.dequantize(stored["w"])
+    assert change.mean() == pytest.approx(0.02, rel=0.1)
+
+
 def test_the_backward_pass_keeps_no_float_weights():
     apply = jq.quantized(lambda ws, x: [x := jnp.tanh(x @ w) for w in ws][-1], "w4")
     x = normal(0, 2, 256)

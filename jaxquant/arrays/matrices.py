@@ -40,13 +40,9 @@ class Matrices:
     @classmethod
     def quantize(cls, w: Array, spec: Spec, seed: Array | None = None) -> "Matrices":
         """Rounds floats `[matrix, depth, column]`: stochastically, given a uint32 `seed`."""
-        return cls._bind(w, spec, seed, with_values=False)[0]
-
-    @classmethod
-    def quantize_with_values(cls, w: Array, spec: Spec) -> tuple["Matrices", Array]:
-        """Also returns the rounded floats, from the same pass over memory."""
-        matrices, (values,) = cls._bind(w, spec, None, with_values=True)
-        return matrices, values
+        operands = lax.stop_gradient(w).astype(jnp.float32), jnp.uint32(0) if seed is None else seed
+        parts = _quantize_p.bind(*vary_together(*operands), spec=spec, stochastic=seed is not None)
+        return cls(parts[0], parts[1], None if spec.symmetric else parts[2], spec, *w.shape[1:])
 
     @classmethod
     def on_grid(cls, w: Array, spec: Spec, grid: Grid, noise: Array | None = None) -> "Matrices":
@@ -60,14 +56,6 @@ class Matrices:
             zero_point = jnp.asarray(grid.zero_point, "u1" if spec.bits <= 8 else "u2").squeeze(3)
         return cls(packed, scale, zero_point, spec, depth, columns)
 
-    @classmethod
-    def _bind(cls, w: Array, spec: Spec, seed: Array | None, with_values: bool) -> tuple[Any, Any]:
-        operands = lax.stop_gradient(w).astype(jnp.float32), jnp.uint32(0) if seed is None else seed
-        options = {"spec": spec, "stochastic": seed is not None, "with_values": with_values}
-        codes, scale, *rest = _quantize_p.bind(*vary_together(*operands), **options)
-        zero_point = None if spec.symmetric else rest.pop(0)
-        return cls(codes, scale, zero_point, spec, *w.shape[1:]), rest
-
     def unpack(self) -> tuple[Array, Grid]:
         """Codes `[matrix, tile, group, member, column]`, and the grid that broadcasts to them."""
         codes = packing.unpack(self.codes, self.spec.bits, self.depth)
@@ -77,12 +65,14 @@ class Matrices:
         grid = Grid(self.scale[:, :, :, None].astype(jnp.float32), zero_point)
         return to_groups(codes, 2, self.spec.group_length(self.depth)), grid
 
-    def dequantize(self) -> Array:
-        """The float32 values, `[matrix, depth, column]`."""
-        codes, grid = self.unpack()
-        return packing.from_tiles(
-            from_groups(grid.decode(codes, self.spec), 2, self.depth), self.columns
-        )
+    def dequantize(self, after: Array | None = None) -> Array:
+        """The float32 values, `[matrix, depth, column]`, made no sooner than the array `after`.
+
+        Left alone, XLA dequantizes every layer before a backward pass begins.
+        """
+        parts, tree = jax.tree.flatten(self)
+        wait = jnp.zeros((), bool) if after is None else (after.ravel()[:1] > 0).any()
+        return _dequantize_p.bind(*vary_together(wait, *parts), tree=tree)[0]
 
     def take(self, index: Array) -> "Matrices":
         """The matrices at a vector of valid positions."""
@@ -134,26 +124,43 @@ def shared_axes(spec: Spec) -> tuple[int, ...]:
     return (1, 2, 3, 4) if spec.per_tensor else (3,)
 
 
-def _quantize(
-    w: Array, seed: Array, spec: Spec, stochastic: bool, with_values: bool
-) -> list[Array]:
+def _quantize(w: Array, seed: Array, spec: Spec, stochastic: bool) -> list[Array]:
     grid = fit_grid(group(w, spec), shared_axes(spec), spec, spec.group_size is not None)
     matrices = Matrices.on_grid(w, spec, grid, uniform_noise(w.shape, seed) if stochastic else None)
-    return jax.tree.leaves(matrices) + ([matrices.dequantize()] if with_values else [])
+    return jax.tree.leaves(matrices)
 
 
-def _choose_tuned(w: Any, seed: Any, spec: Spec, **options: Any) -> Any:
+def _choose_quantize(w: Any, seed: Any, spec: Spec, stochastic: bool) -> Any:
     if w.size < primitive.SMALLEST_TUNED_PASS:
         return None
     from jaxquant.arrays import matrices_cpu  # LLVM loads on first use.
 
-    kernel = matrices_cpu.choose(spec, w.shape[2], **options)
+    kernel = matrices_cpu.choose_quantize(spec, w.shape[2], stochastic)
     shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (w, seed))
-    results = jax.eval_shape(partial(_quantize, spec=spec, **options), *shapes)
+    results = jax.eval_shape(partial(_quantize, spec=spec, stochastic=stochastic), *shapes)
     return kernel and partial(kernel.call, results)
 
 
-_quantize_p = primitive.define("quantize", _quantize, _choose_tuned)
+def _dequantize(wait: Array, codes: Array, *grid: Array, tree: Any) -> list[Array]:
+    # This changes no code, but makes them depend on `wait`. On a CPU no barrier would.
+    m = tree.unflatten([codes | codes & wait.astype(jnp.uint8), *grid])
+    levels, unpacked = m.unpack()
+    return [packing.from_tiles(from_groups(unpacked.decode(levels, m.spec), 2, m.depth), m.columns)]
+
+
+def _choose_dequantize(wait: Any, *parts: Any, tree: Any) -> Any:
+    m = tree.unflatten(parts)
+    result = jax.ShapeDtypeStruct((m.codes.shape[0], m.depth, m.columns), jnp.float32)
+    if result.size < primitive.SMALLEST_TUNED_PASS:
+        return None
+    from jaxquant.arrays import matrices_cpu
+
+    kernel = matrices_cpu.choose_dequantize(m.spec, m.columns, m.scale.dtype.name)
+    return kernel and partial(kernel.call, [result])
+
+
+_quantize_p = primitive.define("quantize", _quantize, _choose_quantize)
+_dequantize_p = primitive.define("dequantize", _dequantize, _choose_dequantize)
 
 
 def _units(span: range, unit: int) -> slice:

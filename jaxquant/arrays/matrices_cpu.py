@@ -1,14 +1,16 @@
-"""`Matrices.quantize` as one CPU kernel, for training, which rounds each weight in every step."""
+"""CPU kernels to quantize and dequantize `Matrices`, which training does in every step."""
 
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import jax.numpy as jnp
+
 from jaxquant.arrays.packing import QUAD, TILE, pack_shape, recut
 from jaxquant.arrays.rounding import NOISE_BITS, SMALLEST_SCALE, noise_bits
 from jaxquant.arrays.spec import Spec
-from jaxquant.native.codegen import Function, Value, ceil_div, f32, i16, i32, vector
+from jaxquant.native.codegen import Function, Value, ceil_div, f32, i8, i16, i32, vector
 from jaxquant.native.ffi import Call
 from jaxquant.native.kernel import Kernel
 from jaxquant.native.threads import parallel_for
@@ -16,32 +18,88 @@ from jaxquant.native.threads import parallel_for
 FLOATS, INTS = vector(f32, TILE), vector(i32, TILE)
 # A task takes this many tiles, so that it reads long runs of each row.
 TASK_TILES = 16
+TASK_ROWS = 128
 
 
-def choose(spec: Spec, columns: int, stochastic: bool, with_values: bool) -> "Quantize | None":
-    depth = pack_shape(spec.bits)[0] * QUAD
-    is_plain = spec == Spec(f"int{spec.bits}", group_size=spec.group_size)
-    if not is_plain or spec.bits > 8 or (spec.group_size or 0) % depth or columns < TILE:
-        return None
-    return Quantize(spec, stochastic, with_values)
+def choose_quantize(spec: Spec, columns: int, stochastic: bool) -> "Quantize | None":
+    is_plain = spec.symmetric and not spec.search and not spec.learn
+    return Quantize(spec, stochastic) if is_plain and _is_supported(spec, columns) else None
+
+
+def choose_dequantize(spec: Spec, columns: int, scale_dtype: str) -> "Dequantize | None":
+    return Dequantize(spec, scale_dtype) if _is_supported(spec, columns) else None
+
+
+def _is_supported(spec: Spec, columns: int) -> bool:
+    has_whole_packs = (spec.group_size or 0) % (pack_shape(spec.bits)[0] * QUAD) == 0
+    is_small_integer = spec.levels.dot_dtype == jnp.int8
+    return is_small_integer and has_whole_packs and not spec.per_tensor and columns >= TILE
+
+
+def load_scales(scales: Value, at: Value, dtype: str, lanes: int) -> Value:
+    if dtype == "float32":
+        return (scales + at * 4).load(vector(f32, lanes))
+    return ((scales + at * 2).load(vector(i16, lanes)).to(i32, signed=False) << 16).view(f32)
+
+
+@dataclass(frozen=True)
+class Dequantize(Kernel):
+    spec: Spec
+    scale_dtype: str
+
+    def write_body(self, call: Call) -> None:
+        _, codes, scales, *zero_points = call.arguments(3 if self.spec.symmetric else 4)
+        (out,) = call.results(1)
+        p = SimpleNamespace(codes=codes.data, scales=scales.data, out=out.data)
+        p.zero_points, p.groups = (zero_points or [scales])[0].data, scales.shape(3)[2]
+        count, p.depth, p.columns = out.shape(3)
+        _, p.tiles, p.lines = codes.shape(3)
+        tasks = count * ceil_div(p.depth, TASK_ROWS)
+        parallel_for(call, self.task, p, tasks, tasks > 1)
+
+    def task(self, p: Any, task: Value) -> None:
+        f, bands, (quads, lines) = p.f, ceil_div(p.depth, TASK_ROWS), pack_shape(self.spec.bits)
+        matrix, top = task // bands, task % bands * TASK_ROWS
+        with (
+            f.loop(top, f.minimum(top + TASK_ROWS, p.depth), quads * QUAD) as row,
+            f.loop(0, p.tiles) as number,
+        ):
+            tile, group = matrix * p.tiles + number, row // (self.spec.group_size or p.depth)
+            at = (tile * p.groups + group) * TILE
+            scale = load_scales(p.scales, at, self.scale_dtype, TILE)
+            zero: Any = self.spec.levels.zero
+            if not self.spec.symmetric:
+                zero = (p.zero_points + at).load(vector(i8, TILE)).to(i32, signed=False)
+            pack = p.codes + (tile * p.lines + row // (quads * QUAD) * lines) * (TILE * QUAD)
+            by_line = [recut([(pack + i * TILE * QUAD).load(INTS)], 32, 8) for i in range(lines)]
+            by_byte = [recut(each, 8, self.spec.bits) for each in zip(*by_line)]
+            values = [(code - zero).to(f32) * scale for quad in zip(*by_byte) for code in quad]
+            out = p.out + ((matrix * p.depth + row) * p.columns + number * TILE) * 4
+
+            def store(is_whole: bool) -> None:
+                for i, value in enumerate(values):
+                    room = f.select(row + i < p.depth, p.columns - number * TILE, 0)
+                    mask = None if is_whole else f.first_lanes(room, TILE)
+                    (out + i * p.columns * 4).store(value, mask)
+
+            is_whole = (row + len(values) <= p.depth) & ((number + 1) * TILE <= p.columns)
+            f.either(is_whole, partial(store, True), partial(store, False))
 
 
 @dataclass(frozen=True)
 class Quantize(Kernel):
     spec: Spec
     stochastic: bool
-    # Whether to also return the rounded floats.
-    with_values: bool
 
     def write_body(self, call: Call) -> None:
         w, seed = call.arguments(2)
-        codes, scales, *values = call.results(2 + self.with_values)
+        codes, scales = call.results(2)
         count, depth, columns = w.shape(3)
         _, tiles, lines = codes.shape(3)
         p = SimpleNamespace(
             w=w.data, codes=codes.data, scales=scales.data, seed=seed.data.load(i32)
         )
-        p.values, p.groups = (values or [w])[0].data, scales.shape(3)[2]
+        p.groups = scales.shape(3)[2]
         p.depth, p.columns, p.tiles, p.lines = depth, columns, tiles, lines
         tasks = count * ceil_div(tiles, TASK_TILES)
         parallel_for(call, self.task, p, tasks, tasks > 1)
@@ -51,8 +109,8 @@ class Quantize(Kernel):
         chunks = ceil_div(p.tiles, TASK_TILES)
         matrix, first = task // chunks, task % chunks * (TASK_TILES * TILE)
         end = f.minimum(first + TASK_TILES * TILE, p.columns)
-        # For each column: its largest magnitude and then its scale, and the scale's reciprocal.
-        scales, inverses = (f.allocate(FLOATS, TASK_TILES) + first * -4 for _ in range(2))
+        # For each column: its largest magnitude, and the reciprocal of its scale.
+        peaks, inverses = (f.allocate(FLOATS, TASK_TILES) + first * -4 for _ in range(2))
         length = self.spec.group_size or p.depth
         quads, lines = pack_shape(self.spec.bits)
 
@@ -65,31 +123,30 @@ class Quantize(Kernel):
         with f.loop(0, p.groups) as group:
             top, bottom = group * length, f.minimum((group + 1) * length, p.depth)
             with f.loop(first, end, TILE) as column:
-                (scales + column * 4).store(f.value(0, INTS))
+                (peaks + column * 4).store(f.value(0, INTS))
             with f.loop(top, bottom) as row:
 
                 def widen(column: Value, mask: Value | None) -> None:
                     # As integers, magnitudes keep their order and NaN is the largest.
                     bits = (p.w + position(row, column) * 4).load(INTS, mask) & 0x7FFFFFFF
-                    largest = scales + column * 4
+                    largest = peaks + column * 4
                     largest.store(f.maximum(largest.load(INTS), bits))
 
                 f.over_lanes(first, end, TILE, widen)
             with f.loop(first, end, TILE) as column:
                 at = (tile(column) * p.groups + group) * TILE
-                scale = self._store_scale(p, (scales + column * 4).load(FLOATS), at)
-                (scales + column * 4).store(scale)
+                scale = self._store_scale(p, (peaks + column * 4).load(FLOATS), at)
                 (inverses + column * 4).store(1 / scale)
             with f.loop(top, bottom, quads * QUAD) as row:
 
                 def pack(column: Value, mask: Value | None, is_whole: bool) -> None:
-                    grid = [(table + column * 4).load(FLOATS) for table in (scales, inverses)]
+                    inverse = (inverses + column * 4).load(FLOATS)
                     codes = []
                     for i in range(quads * QUAD):
                         live = mask
                         if not is_whole:
                             live = f.first_lanes(f.select(row + i < bottom, end - column, 0), TILE)
-                        code = self._round(p, position(row + i, column), live, *grid)
+                        code = self._round(p, position(row + i, column), live, inverse)
                         codes.append(code if is_whole else f.select(row + i < bottom, code, 0))
                     out = p.codes + (tile(column) * p.lines + row // (quads * QUAD) * lines) * (
                         TILE * QUAD
@@ -113,7 +170,7 @@ class Quantize(Kernel):
         (p.scales + at * 2).store(short.to(i16))
         return (short << 16).view(f32)
 
-    def _round(self, p: Any, at: Value, mask: Value | None, scale: Value, inverse: Value) -> Value:
+    def _round(self, p: Any, at: Value, mask: Value | None, inverse: Value) -> Value:
         f, levels = p.f, self.spec.levels
         steps = (p.w + at * 4).load(FLOATS, mask) * inverse
         if self.stochastic:
@@ -122,6 +179,4 @@ class Quantize(Kernel):
         else:
             whole = steps.apply("roundeven")
         whole = f.maximum(f.minimum(whole, levels.largest), -levels.largest)
-        if self.with_values:
-            (p.values + at * 4).store(whole * scale, mask)
         return f.emit("fptosi", whole, INTS) + levels.zero

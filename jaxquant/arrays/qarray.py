@@ -106,14 +106,14 @@ def quantize(w: ArrayLike, spec: Spec, contract_axes: Axes = 0, *, stack_axes: A
     return store(w, spec, Layout.from_axes(jnp.shape(w), contract_axes, stack_axes), "The array")
 
 
-def store(w: ArrayLike, spec: Spec, layout: Layout, name: str) -> QArray:
-    """`quantize` for any layout. Errors call the weight `name`."""
+def store(w: ArrayLike, spec: Spec, layout: Layout, name: str, seed: Array | None = None) -> QArray:
+    """`quantize` for any layout. Errors call the weight `name`. A `seed` rounds stochastically."""
     if not isinstance(spec, Spec):
         raise TypeError(f"Expected a Spec such as Spec('int8'), got {spec!r}.")
     w = jnp.asarray(w)
     if not jnp.issubdtype(w.dtype, jnp.floating) or w.size == 0:
         raise ValueError(f"{name} must be a non-empty float array, got {w.dtype}{list(w.shape)}.")
-    q, finite = _store(w, spec, layout)
+    q, finite = _store(w, spec, layout, seed)
     if not isinstance(finite, jax.core.Tracer) and not finite:
         check_finite(w, name)
     return q
@@ -127,30 +127,17 @@ def check_finite(w: Array, name: str) -> None:
 
 
 @partial(jax.jit, static_argnums=(1, 2))
-def _store(w: Array, spec: Spec, layout: Layout) -> tuple[QArray, Array]:
-    def pack(w: Array) -> QArray:
-        return QArray.of(Matrices.quantize(layout.to_matrices(w), spec), layout, w.dtype)
+def _store(w: Array, spec: Spec, layout: Layout, seed: Array | None) -> tuple[QArray, Array]:
+    def pack(w: Array, seed: Array | None) -> QArray:
+        return QArray.of(Matrices.quantize(layout.to_matrices(w), spec, seed), layout, w.dtype)
 
-    q = auto_sharded(pack, lambda: _specs_like(w, spec, layout), w)
+    q = auto_sharded(pack, lambda: _specs_like(w, spec, layout), w, seed)
     return q, jnp.isfinite(q.scale).all()
-
-
-@partial(jax.jit, static_argnums=(1, 2))
-def store_with_values(w: Array, spec: Spec, layout: Layout) -> tuple[QArray, Array]:
-    """`store`, unchecked, and the result's `dequantize`."""
-
-    def pack(w: Array) -> tuple[QArray, Array]:
-        matrices, values = Matrices.quantize_with_values(layout.to_matrices(w), spec)
-        return QArray.of(matrices, layout, w.dtype), layout.from_matrices(saturate(values, w.dtype))
-
-    return auto_sharded(
-        pack, lambda: (_specs_like(w, spec, layout), jax.typeof(w).sharding.spec), w
-    )
 
 
 def stored_shapes(w: Any, spec: Spec, layout: Layout) -> QArray:
     """What `store` returns, with only a shape and dtype in each field."""
-    return _store.eval_shape(jax.ShapeDtypeStruct(w.shape, w.dtype), spec, layout)[0]
+    return _store.eval_shape(jax.ShapeDtypeStruct(w.shape, w.dtype), spec, layout, None)[0]
 
 
 def _specs_like(w: Array, spec: Spec, layout: Layout) -> QArray:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,34 +12,54 @@ from jaxquant.arrays import Spec
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.rounding import fit_grid, uniform_noise
 from jaxquant.kernels.matmul import matmul
+from jaxquant.native import primitive
 from jaxquant.ops.numerics import vary_together
 
 
-def product(x: Array, w: Array, seed: Array, spec: Spec) -> Array:
-    """`x[b] @ w[b]`, whose two backward products run in `spec`'s format.
+def product(x: Array, w: Array | Matrices, seed: Array, spec: Spec) -> Array:
+    """`x[b] @ w[b]`, whose backward products are in `spec`'s format.
 
     The incoming gradient is rounded stochastically, by the uint32 `seed`, so it stays unbiased.
     """
-    return _product(*vary_together(x.astype(jnp.float32), w.astype(jnp.float32), seed), spec)
+    w = w if isinstance(w, Matrices) else w.astype(jnp.float32)
+    leaves, tree = jax.tree.flatten((x.astype(jnp.float32), w, seed))
+    return _product(*tree.unflatten(vary_together(*leaves)), spec)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _product(x: Array, w: Array, seed: Array, spec: Spec) -> Array:
-    return x @ w
+def _product(x: Array, w: Array | Matrices, seed: Array, spec: Spec) -> Array:
+    return x @ (w.dequantize() if isinstance(w, Matrices) else w)
 
 
-def _backward(spec: Spec, saved: tuple[Array, ...], g: Array) -> tuple[Array, Array, None]:
+def _backward(spec: Spec, saved: tuple[Any, ...], g: Array) -> tuple[Array, Array | None, None]:
     x, w, seed = saved
-    index = jnp.arange(len(g))
+    index, is_stored = jnp.arange(len(g)), isinstance(w, Matrices)
     # E5M2 has the range that gradients need; weights and activations want E4M3's precision.
     other = replace(spec, format="fp8_e4m3") if spec.format == "fp8_e5m2" else spec
     # The gradient takes the weights' place in both, so that `w` is neither packed nor transposed.
-    dx = matmul(w, Matrices.quantize(g.mT, spec, seed), index, other).mT
-    dw = matmul(x.mT, Matrices.quantize(g, spec, ~seed), index, other)
-    return dx, dw, None
+    values, by_row = w.dequantize(after=g) if is_stored else w, _transpose(g)
+    dx = _transpose(matmul(values, Matrices.quantize(by_row, spec, seed), index, other))
+    if is_stored:
+        return dx, None, None
+    return dx, matmul(_transpose(x), Matrices.quantize(g, spec, ~seed), index, other), None
 
 
-_product.defvjp(lambda x, w, seed, spec: (x @ w, (x, w, seed)), _backward)
+def _transpose(x: Array) -> Array:
+    return _transpose_p.bind(x)[0]
+
+
+def _choose_tuned_transpose(x: Any) -> Any:
+    from jaxquant.kernels.cpu.transpose import SIDE, Transpose  # LLVM loads on first use.
+
+    return (
+        Transpose()
+        if x.size >= primitive.SMALLEST_TUNED_PASS and min(x.shape[1:]) >= SIDE
+        else None
+    )
+
+
+_transpose_p = primitive.define("transpose_matrices", lambda x: [x.mT], _choose_tuned_transpose)
+_product.defvjp(lambda x, w, seed, spec: (_product(x, w, seed, spec), (x, w, seed)), _backward)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2, 3))

@@ -89,11 +89,8 @@ def _jvp(operands: list[Array], tangents: list[Array], **params: Any) -> tuple[l
 def _transpose(
     gs: list, x: Any, index: Array, _: Array, *parts: Array, tree: Any, **__: Any
 ) -> list:
-    g, (codes, *grid) = ad.instantiate_zeros(gs[0]), parts
-    # This changes no code, but makes them wait for `g`. Otherwise XLA dequantizes every layer
-    # before the backward pass begins, and on a CPU no optimization barrier stops it.
-    codes |= codes & (g.ravel()[:1] > 0).any().astype(jnp.uint8)
-    weights = tree.unflatten([codes, *grid]).take(index).dequantize()
+    g = ad.instantiate_zeros(gs[0])
+    weights = tree.unflatten(parts).take(index).dequantize(after=g)
     return [jnp.einsum("bmn,bkn->bmk", g, weights), None, None, *[None] * len(parts)]
 
 

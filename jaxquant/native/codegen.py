@@ -104,9 +104,10 @@ class Value:
         kind = vector(scalar, lanes) if isinstance(self.type, vector) else scalar
         return self.f.emit("bitcast", self, kind)
 
-    def pick(self, lanes: Sequence[int]) -> "Value":
+    def pick(self, lanes: Sequence[int], more: "Value | None" = None) -> "Value":
+        """Lanes of this vector, followed by those of `more`."""
         order = vector(i32, len(lanes))(list(lanes))
-        return self.f.emit("shuffle_vector", self, self, order)
+        return self.f.emit("shuffle_vector", self, self if more is None else more, order)
 
     def splat(self, lanes: int) -> "Value":
         single = self.f.emit("insert_element", vector(self.type, 1)(None), self, i32(0))

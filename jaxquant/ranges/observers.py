@@ -111,10 +111,10 @@ class Observer:
         else:
             filled = jnp.repeat(before[..., None, :], self.window, axis=-2)
             past = history if history is not None and history.shape == filled.shape else filled
-            past = jnp.where(is_new[..., None, None], filled, jnp.asarray(past))
+            past = jnp.where(is_new[..., None, None], filled, past)
             shifted = jnp.concatenate([past[..., 1:, :], batch[..., None, :]], axis=-2)
             after, history = _widest(shifted), jnp.where(moves[..., None, None], shifted, past)
-        new = zip((after[..., 0], after[..., 1], weight), old)
+        new = zip((after[..., 0], after[..., 1], weight), old[:3])
         lower, upper, weight = (jnp.where(moves, value, kept) for value, kept in new)
         return Range(lower, upper, weight, history)
 

@@ -18,7 +18,7 @@ from jax.extend.core import Literal
 
 from jaxquant._compat import open_jaxpr, type_of
 from jaxquant.arrays import QArray, dequantize
-from jaxquant.arrays.qarray import store_with_values
+from jaxquant.arrays.qarray import store
 from jaxquant.arrays.sharding import auto_sharded
 from jaxquant.ops.numerics import straight_through
 from jaxquant.ranges import Range, weights
@@ -64,11 +64,12 @@ def _round_weight(w: Array, weight: Weight, ranges: dict[str, Range]) -> tuple[Q
     """A weight in training: its codes, and their values with a straight-through gradient."""
     assert weight.spec
     if weight.spec.learn is None:
-        codes, values = store_with_values(w, weight.spec, weight.layout)
-        return codes, straight_through(values, w)
-    arguments = w, ranges[weight.path], weight.spec, weight.layout
-    codes = weights.store_in_range(*arguments)
-    return codes, straight_through(dequantize(codes), weights.with_gradients(*arguments))
+        codes = store(w, weight.spec, weight.layout, f"The weight {weight.path!r}")
+    else:
+        arguments = w, ranges[weight.path], weight.spec, weight.layout
+        codes, w = weights.store_in_range(*arguments), weights.with_gradients(*arguments)
+    values = auto_sharded(dequantize, lambda: jax.typeof(w).sharding.spec, codes)
+    return codes, straight_through(values, w)
 
 
 @dataclass(frozen=True)

@@ -105,15 +105,17 @@ def test_bad_specs_are_named():
 
 @pytest.mark.parametrize("stochastic", [False, True])
 @pytest.mark.parametrize(
-    "spec", [jq.Spec("int8"), jq.Spec("int3", group_size=64), jq.Spec("int4")], ids=str
+    "spec",
+    [jq.Spec("int8"), jq.Spec("int3", group_size=64), jq.Spec("int4", symmetric=False)],
+    ids=str,
 )
-def test_tuned_kernel_gives_the_plain_codes(spec, stochastic):
+def test_tuned_kernel_gives_the_plain_codes_and_values(spec, stochastic):
     def f(w):
-        if stochastic:
-            return jax.tree.leaves(Matrices.quantize(w, spec, jnp.uint32(4_000_000_000)))
-        return jax.tree.leaves(Matrices.quantize_with_values(w, spec))
+        seed = jnp.uint32(4_000_000_000) if stochastic else None
+        matrices = Matrices.quantize(w, spec, seed)
+        return jax.tree.leaves([matrices, matrices.dequantize()])
 
-    w = normal(0, 2, 101, 288).at[0, :, 3].set(0)
+    w = normal(0, 2, 101, 290).at[0, :, 3].set(0)
     for tuned, plain in zip(jax.jit(f)(w), jax.export.export(jax.jit(f))(w).call(w), strict=True):
         assert_array_equal(tuned, plain, strict=True)
 

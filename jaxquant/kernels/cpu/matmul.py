@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxquant.arrays import Spec
 from jaxquant.arrays.matrices import Matrices
+from jaxquant.arrays.matrices_cpu import load_scales
 from jaxquant.arrays.packing import QUAD, TILE
 from jaxquant.kernels.cpu import activations as rounding
 from jaxquant.kernels.cpu import isa
@@ -22,7 +23,6 @@ from jaxquant.native.codegen import (
     ceil_div,
     f32,
     i8,
-    i16,
     i32,
     i64,
     vector,
@@ -210,10 +210,7 @@ class Matmul(Kernel):
         f.either(is_whole, partial(store, True), partial(store, False))
 
     def load_scales(self, scales: Value, at: Value) -> Value:
-        lanes = self.records.dot.lanes
-        if self.scale_dtype == "float32":
-            return (scales + at * 4).load(vector(f32, lanes))
-        return ((scales + at * 2).load(vector(i16, lanes)).to(i32, signed=False) << 16).view(f32)
+        return load_scales(scales, at, self.scale_dtype, self.records.dot.lanes)
 
 
 class _Problem:

@@ -109,19 +109,23 @@ class _Product:
             matrices, index = matrices.take(index).block(depths, columns), jnp.arange(len(index))
 
         rows = placement.rows - depths.start
-        padded = spread(x if weight.is_stored else lax.stop_gradient(x), rows, len(depths))
+        padded = spread(x, rows, len(depths))
         precise = lax.Precision.HIGHEST in np.ravel(self.precision)
         repeated = jnp.repeat(padded, len(others), axis=0) if len(others) > 1 else padded
         y = kernels.matmul(repeated, matrices, index, spec, precise, grid)
+        if self.context.gradients and self.context.seed is not None and x.size:
+            operands = repeated, lax.stop_gradient(matrices).take(index), self.context.seed
+            y = straight_through(y, backward.product(*operands, self.context.gradients))
         if adapter:
             y += repeated.astype(jnp.float32) @ down @ up
         y = lax.collapse(y.reshape(len(x), len(others), *y.shape[1:]).swapaxes(1, 2), 2)
         y = select(y, which * len(columns) + outputs[:, Role.OUTPUT] - columns.start)
         if weight.is_stored or spec is None:
             return y
-        return straight_through(
-            y, self._in_float(x, select(fake_quantize_rows(padded, spec, grid), rows), w)
-        )
+        rounded = select(fake_quantize_rows(lax.stop_gradient(padded), spec, grid), rows)
+        # The kernel's own derivative, which keeps only the codes, covers `x`. This adds `w`'s.
+        for_w = self._in_float(lax.stop_gradient(x), rounded, w)
+        return straight_through(y, y + for_w)
 
     def _in_float(self, x: Array, rounded: Array | None, w: Array) -> Array:
         if rounded is not None:
@@ -129,8 +133,10 @@ class _Product:
         if self.context.gradients and self.context.seed is not None and x.size:
             return backward.product(x, w, self.context.seed, self.context.gradients)
         dtype = jnp.promote_types(x.dtype, jnp.float32)
-        return jnp.einsum(
-            "bmk,bkn->bmn", x, w, precision=self.precision, preferred_element_type=dtype
+        options: Any = {"precision": self.precision, "preferred_element_type": dtype}
+        # Across a reshape XLA cannot fold the gradient's transpose into its product.
+        return (
+            jnp.matmul(x[0], w[0], **options)[None] if len(x) == 1 else jnp.matmul(x, w, **options)
         )
 
     def _round_shards(self, piece: Piece, x: Array, spec: Spec, grid: Grid | None) -> Array:

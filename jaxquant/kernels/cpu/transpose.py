@@ -1,0 +1,51 @@
+"""Transposes float32 matrices in blocks. XLA fuses a transpose into a loop ten times slower."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxquant.native.codegen import Value, ceil_div, f32, vector
+from jaxquant.native.ffi import Call
+from jaxquant.native.kernel import Kernel
+from jaxquant.native.threads import parallel_for
+
+SIDE = 8
+# A task writes this many rows of the result, so that it reads whole cache lines.
+BAND = 32
+
+
+@dataclass(frozen=True)
+class Transpose(Kernel):
+    """For matrices of at least `SIDE` rows and columns. A last block overlaps the one before."""
+
+    def __call__(self, x: Array) -> list[Array]:
+        count, rows, columns = x.shape
+        return self.call([jax.ShapeDtypeStruct((count, columns, rows), x.dtype)], x)
+
+    def write_body(self, call: Call) -> None:
+        (x,), (y,) = call.arguments(1), call.results(1)
+        count, rows, columns = x.shape(3)
+        p = SimpleNamespace(x=x.data, y=y.data, rows=rows, columns=columns)
+        tasks = count * ceil_div(columns, BAND)
+        parallel_for(call, self.task, p, tasks, tasks > 1)
+
+    def task(self, p: Any, task: Value) -> None:
+        f, bands = p.f, ceil_div(p.columns, BAND)
+        start, first = task // bands * p.rows * p.columns, task % bands * BAND
+        with (
+            f.loop(0, p.rows, SIDE) as row,
+            f.loop(first, f.minimum(first + BAND, p.columns), SIDE) as column,
+        ):
+            row, column = f.minimum(row, p.rows - SIDE), f.minimum(column, p.columns - SIDE)
+            sources = [p.x + (start + (row + i) * p.columns + column) * 4 for i in range(SIDE)]
+            block = [source.load(vector(f32, SIDE)) for source in sources]
+            # Three perfect shuffles transpose eight vectors.
+            order = [i + side for i in range(SIDE) for side in (0, SIDE)]
+            for _ in range(3):
+                pairs = zip(block[: SIDE // 2], block[SIDE // 2 :])
+                block = [a.pick(half, b) for a, b in pairs for half in (order[:SIDE], order[SIDE:])]
+            for i, values in enumerate(block):
+                (p.y + (start + (column + i) * p.rows + row) * 4).store(values)

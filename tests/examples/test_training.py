@@ -1,0 +1,16 @@
+from examples import digits, qlora
+
+
+def test_digits_training_beats_rounding(capsys):
+    digits.main(["--bits=2", "--steps=100"])
+    _, in_float, rounded, trained = map(
+        float, capsys.readouterr().out.replace("%", "").split()[-4:]
+    )
+    assert in_float > 85 and trained > rounded
+
+
+def test_qlora_lowers_the_loss(checkpoint, capsys):
+    (text := checkpoint / "text.txt").write_text("ABCDEF" * 8)
+    qlora.main([f"--model={checkpoint}", f"--text={text}", "--steps=30"])
+    before, *after = (float(x.split()[-1]) for x in capsys.readouterr().out.splitlines()[-4:])
+    assert max(after) < 0.7 * before
