@@ -8,6 +8,7 @@ from jaxquant.arrays import QArray, Spec, dequantize, quantize
 from jaxquant.ops import fake_quant, nudge
 from jaxquant.ranges import Observer, Range, with_range_optimizer
 from jaxquant.recipe import Recipe, Rule
+from jaxquant.scale_table import ScaleAlgo, ScaleTable, scale_algo
 from jaxquant.transform import Quantized, Report, convert, observe, quantized, report
 from jaxquant.tree import dequantize_tree, quantize_tree
 from jaxquant.tuning import calibrate
@@ -23,6 +24,8 @@ __all__ = [
     "Recipe",
     "Report",
     "Rule",
+    "ScaleAlgo",
+    "ScaleTable",
     "Spec",
     "calibrate",
     "convert",
@@ -39,6 +42,7 @@ __all__ = [
     "quantize_tree",
     "quantized",
     "report",
+    "scale_algo",
     "with_range_optimizer",
 ]
 

@@ -168,7 +168,7 @@ def _lift(
                 recording.value.add(plan, functools.partial(_full_path, roots), own.path)
             outcome = run_plan(plan, controls)
             for name, new in outcome.ranges.items():
-                is_guess = is_initializing and name in outcome.specs
+                is_guess = is_initializing and name in outcome.statics
                 new_ranges[name] = _provisional(new) if is_guess else new
             return outcome.result
 

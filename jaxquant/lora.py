@@ -1,6 +1,7 @@
 """Low-rank adapters over stored weights (QLoRA)."""
 
 import dataclasses
+import functools
 import math
 import zlib
 from collections.abc import Mapping, Sequence
@@ -62,13 +63,21 @@ def merge(qparams: Any, adapters: Mapping[str, Adapter], spec: Spec | None = Non
     """Adds each adapter to its weight and stores the sum, in the weight's format or in `spec`.
 
     An adapter's change is mostly below half a step, which rounding to the nearest level would
-    undo. So in the weight's own format, the sum is rounded stochastically, with a fixed seed.
+    undo. So in the weight's own format, a sum that would lose much of its change is rounded
+    stochastically, with a fixed seed.
     """
 
     def merged(q: QArray, path: str) -> QArray:
-        w = dequantize(dataclasses.replace(q, dtype=jnp.dtype(jnp.float32)))
-        seed = None if spec else jnp.uint32(zlib.crc32(path.encode()))
-        stored = store(w, spec or q.spec, q.layout, f"The merged weight {path!r}", seed)
+        exact = dataclasses.replace(q, dtype=jnp.dtype(jnp.float32))
+        w, base = dequantize(exact), dequantize(dataclasses.replace(exact, adapter=None))
+        rounded = functools.partial(
+            store, w, spec or q.spec, q.layout, f"The merged weight {path!r}"
+        )
+        stored, change = rounded(), w - base
+        if not spec and jnp.vdot(dequantize(stored) - base, change) < 0.9 * jnp.vdot(
+            change, change
+        ):
+            stored = rounded(jnp.uint32(zlib.crc32(path.encode())))
         return dataclasses.replace(stored, dtype=q.dtype)
 
     paths, leaves, tree = flatten(attach(qparams, adapters))

@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxquant._errors import suggestion, unknown
 from jaxquant.arrays import Spec
+from jaxquant.scale_table import ScaleTable
 
 
 class Inherit(enum.Enum):
@@ -51,6 +52,7 @@ class Recipe:
         activations: The format of the other input of each matmul and convolution with a weight.
         static: Takes activations' ranges from `ranges=`, not from each call's values.
         rules: `Rule`s, or tuples of their arguments. The first that matches a weight wins.
+        scale_table: Also rounds the values between layers, as this table says. Needs `static`.
         gradients: The format of the backward pass's products, in calls with a `rounding_key`.
 
     >>> Recipe(Spec("int8"), rules=[("**/head/*", None)]).formats("params/head/kernel")
@@ -62,6 +64,7 @@ class Recipe:
     static: bool = False
     rules: Sequence[Any] = ()
     gradients: Spec | None = None
+    scale_table: ScaleTable | None = None
 
     def __post_init__(self) -> None:
         _check_spec("weights", self.weights)
@@ -72,6 +75,8 @@ class Recipe:
         rules = tuple(rule if isinstance(rule, Rule) else Rule(*rule) for rule in self.rules)
         object.__setattr__(self, "rules", rules)
         _check_spec("gradients", self.gradients)
+        if self.scale_table and not self.static:
+            raise ValueError("A scale_table needs static=True.")
         for spec in (self.activations, *(rule.activations for rule in rules)):
             if isinstance(spec, Spec) and spec.learn and not self.static:
                 raise ValueError(f"Activations with learn={spec.learn!r} need static=True.")
@@ -132,6 +137,7 @@ PRESETS = {
     "w8a8": Recipe(_INT8, _DYNAMIC_INT8),
     "w4a8": Recipe(_INT4, _DYNAMIC_INT8),
     "w8a8-static": Recipe(_INT8, Spec("int8", symmetric=False), static=True),
+    "w8a8-full": Recipe(_INT8, _INT8, static=True, scale_table=ScaleTable()),
     "fp8": Recipe(Spec("fp8_e4m3"), Spec("fp8_e4m3")),
 }
 

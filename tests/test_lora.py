@@ -22,7 +22,7 @@ def adapted():
     stored = jq.convert(APPLY, PARAMS, IDS)
     adapters = jq.lora.init(stored, KEY, rank=2)
     assert_close(APPLY(jq.lora.attach(stored, adapters), IDS), APPLY(stored, IDS), 0)
-    return stored, {path: a._replace(up=normal(2, *a.up.shape) / 4) for path, a in adapters.items()}
+    return stored, {path: a._replace(up=normal(2, *a.up.shape)) for path, a in adapters.items()}
 
 
 def test_values_and_gradients_are_those_of_the_summed_weights():

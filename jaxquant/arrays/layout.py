@@ -26,17 +26,23 @@ class Layout:
     """An array's shape, and its row-major order cut into runs of one role each.
 
     Runs need not follow the axes, so a weight that a model reshapes before use has a layout too.
+
+    A convolution's depth is stored with its input channels last, as images have them. Where the
+    weight has them first, `taps` is the size of the window that follows them.
     """
 
     shape: tuple[int, ...]
     runs: tuple[tuple[Role, int], ...]
+    taps: int = 1
 
     @classmethod
-    def from_runs(cls, shape: Sequence[int], runs: Iterable[tuple[Role, int]]) -> "Layout":
+    def from_runs(
+        cls, shape: Sequence[int], runs: Iterable[tuple[Role, int]], taps: int = 1
+    ) -> "Layout":
         """Joins neighbours of one role, so that layouts that mean the same are equal."""
         grouped = itertools.groupby((run for run in runs if run[1] != 1), key=lambda run: run[0])
         joined = tuple((role, math.prod(size for _, size in run)) for role, run in grouped)
-        return cls(tuple(shape), joined)
+        return cls(tuple(shape), joined, taps)
 
     @classmethod
     def from_axes(
@@ -58,10 +64,13 @@ class Layout:
 
     def to_matrices(self, x: Array) -> Array:
         by_run = x.reshape([size for _, size in self.runs])
-        return by_run.transpose(self._order()).reshape(self.matrices_shape)
+        count, depth, columns = self.matrices_shape
+        by_tap = by_run.transpose(self._order()).reshape(count, -1, self.taps, columns)
+        return by_tap.swapaxes(1, 2).reshape(count, depth, columns)
 
     def from_matrices(self, matrices: Array) -> Array:
-        by_role = matrices.reshape([self.runs[run][1] for run in self._order()])
+        by_tap = matrices.reshape(len(matrices), self.taps, -1, matrices.shape[2]).swapaxes(1, 2)
+        by_role = by_tap.reshape([self.runs[run][1] for run in self._order()])
         return by_role.transpose(np.argsort(self._order()).tolist()).reshape(self.shape)
 
     def locate(self, stride: int, extent: int) -> tuple[Role, int] | None:
@@ -72,7 +81,7 @@ class Layout:
         run_stride, role_strides = 1, dict.fromkeys(Role, 1)
         for role, size in reversed(self.runs):
             if stride % run_stride == 0 and (run_stride * size) % (stride * extent) == 0:
-                return role, stride // run_stride * role_strides[role]
+                return self._reorder(role, stride // run_stride * role_strides[role], extent)
             run_stride *= size
             role_strides[role] *= size
         return None
@@ -80,7 +89,7 @@ class Layout:
     def stacked(self, leading: tuple[int, ...]) -> "Layout":
         """The layout of arrays like this one, stacked on new leading axes."""
         return Layout.from_runs(
-            leading + self.shape, [(Role.STACK, math.prod(leading)), *self.runs]
+            leading + self.shape, [(Role.STACK, math.prod(leading)), *self.runs], self.taps
         )
 
     def unstacked(self) -> tuple[tuple[int, ...], "Layout"]:
@@ -91,7 +100,15 @@ class Layout:
         while count < len(self.shape) and left % self.shape[count] == 0:
             left //= self.shape[count]
             count += 1
-        return self.shape[:count], Layout.from_runs(self.shape[count:], [(Role.STACK, left), *rest])
+        return self.shape[:count], Layout.from_runs(
+            self.shape[count:], [(Role.STACK, left), *rest], self.taps
+        )
+
+    def _reorder(self, role: Role, stride: int, extent: int) -> tuple[Role, int] | None:
+        if role != Role.CONTRACT or stride % self.taps == 0:
+            return role, stride // self.taps if role == Role.CONTRACT else stride
+        is_in_window = self.taps % (stride * extent) == 0
+        return (role, stride * self.size(role) // self.taps) if is_in_window else None
 
     def _order(self) -> list[int]:
         return sorted(range(len(self.runs)), key=lambda run: self.runs[run][0])

@@ -23,7 +23,8 @@ def product(x: Array, w: Array | Matrices, seed: Array, spec: Spec) -> Array:
     """
     w = w if isinstance(w, Matrices) else w.astype(jnp.float32)
     leaves, tree = jax.tree.flatten((x.astype(jnp.float32), w, seed))
-    return _product(*tree.unflatten(vary_together(*leaves)), spec)
+    x, w, seed = jax.tree.unflatten(tree, vary_together(*leaves))
+    return _product(x, w, seed, spec)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(3,))

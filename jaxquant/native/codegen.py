@@ -223,6 +223,12 @@ class Function:
         a, b, c = self.unify(a, b, c)
         return self.intrinsic("fmuladd", a.type, a, b, c)
 
+    def copy(self, target: Value, source: Value, size: Value) -> None:
+        self.call("memcpy", pointer, target, source, size)
+
+    def fill(self, target: Value, byte: Value, size: Value) -> None:
+        self.call("memset", pointer, target, byte, size)
+
     def lane_numbers(self, lanes: int) -> Value:
         return Value(self, vector(i32, lanes)(list(range(lanes))))
 

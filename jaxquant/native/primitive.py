@@ -49,17 +49,21 @@ def define(
         tangents = tuple(map(ad.instantiate_zeros, tangents))
         return jax.jvp(partial(plain, **params), tuple(primals), tangents)
 
-    def batch(operands: Any, axes: Any, **params: Any) -> Any:
-        results = jax.vmap(partial(plain, **params), tuple(axes))(*operands)
-        return results, [0] * len(results)
-
     primitive.def_impl(run_eagerly)
     primitive.def_abstract_eval(result_types)
     ad.primitive_jvps[primitive] = jvp
-    batching.primitive_batchers[primitive] = batch
+    batching.primitive_batchers[primitive] = batch_by(plain)
     mlir.register_lowering(primitive, mlir.lower_fun(plain))
     mlir.register_lowering(primitive, lower_on_cpu, platform="cpu")
     return primitive
+
+
+def batch_by(plain: Callable[..., Any]) -> Callable[..., Any]:
+    def rule(operands: Any, axes: Any, **params: Any) -> Any:
+        results = jax.vmap(partial(plain, **params), tuple(axes))(*operands)
+        return results, [0] * len(results)
+
+    return rule
 
 
 def is_enabled() -> bool:

@@ -34,6 +34,10 @@ class Range(NamedTuple):
     def empty(cls, shape: tuple[int, ...] = ()) -> "Range":
         return cls(*(jnp.zeros(shape, jnp.float32) for _ in range(3)))
 
+    def union(self, other: "Range") -> "Range":
+        lower, upper = jnp.minimum(self.lower, other.lower), jnp.maximum(self.upper, other.upper)
+        return Range(lower, upper, jnp.minimum(self.weight, other.weight))
+
     def bounds(self, spec: Spec) -> tuple[Array, Array]:
         """Widened to include zero, and for a symmetric spec to be symmetric."""
         lower, upper = (jnp.asarray(bound, jnp.float32) for bound in (self.lower, self.upper))

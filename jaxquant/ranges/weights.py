@@ -1,4 +1,4 @@
-"""Weights whose ranges are learned. Their bounds are `[*stack, group, column]`."""
+"""Weights whose ranges are learned or shared. Their bounds are `[*stack, group, column]`."""
 
 import math
 from functools import partial
@@ -30,6 +30,13 @@ def initial_range(w: Array, spec: Spec, layout: Layout) -> Range:
     lower, upper = (bound.reshape(range_shape(spec, layout)) for bound in bounds)
     kept = Range(lower, upper, jnp.full_like(upper, SETTLED))
     return Range(*kept.bounds(spec), kept.weight)
+
+
+def joint_range(spec: Spec, *weights: tuple[Array, Layout]) -> Range:
+    """The largest magnitude of each column, over matrices that share their scales."""
+    peaks = [abs(_members(lax.stop_gradient(w), spec, layout)).max(0) for w, layout in weights]
+    upper = jnp.stack(peaks).max(0).reshape(range_shape(spec, weights[0][1]))
+    return Range(-upper, upper, jnp.ones_like(upper))
 
 
 @partial(jax.jit, static_argnums=(2, 3))

@@ -145,7 +145,7 @@ class Loop(Construct):
     carried: int
 
     def enter(self, operand: int, view: View) -> View:
-        if self._is_carried(operand) and not self._is_unchanged(operand):
+        if self.is_carried(operand) and not self._is_unchanged(operand):
             raise Unfollowable
         return view
 
@@ -156,7 +156,7 @@ class Loop(Construct):
 
     def keeps_constant(self, operand: int) -> bool:
         """True of a counter: a carried value to which each step only adds a literal."""
-        if not self._is_carried(operand):
+        if not self.is_carried(operand):
             return True
         before, after = self._ends(operand)
         return any(
@@ -165,7 +165,7 @@ class Loop(Construct):
             if eqn.primitive.name in ("add", "sub")
         )
 
-    def _is_carried(self, operand: int) -> bool:
+    def is_carried(self, operand: int) -> bool:
         return 0 <= operand - self.consts < self.carried
 
     def _is_unchanged(self, operand: int) -> bool:

@@ -28,13 +28,14 @@ class Settings:
 
 @dataclasses.dataclass(eq=False)
 class Recording:
-    """Each weight by its path in the whole model, with the name and owner of its learned range."""
+    """Each weight by its path in the whole model, with its ranges' owner and its partner's path."""
 
-    weights: dict[str, tuple[Weight, Any]] = dataclasses.field(default_factory=dict)
+    weights: dict[str, tuple[Weight, Any, Any]] = dataclasses.field(default_factory=dict)
 
     def add(self, plan: Plan, locate: Callable[[str], str], owner: Any) -> None:
         for weight in plan.weights.values():
-            self.weights.setdefault(locate(weight.path), (weight, owner))
+            partner = weight.partner is not None and locate(plan.paths[weight.partner])
+            self.weights.setdefault(locate(weight.path), (weight, owner, partner))
 
 
 # JAX keys its trace caches by this, so that a jitted part of the model is traced again.
@@ -49,10 +50,10 @@ def convert_layers(tree: Any, call: Callable[[], Any], ranges_of: Callable[[Any]
     if not found.weights:
         raise ValueError("The call reached no quantized layer. Wrap the model or a layer first.")
     paths, leaves, structure = flatten(tree)
-    weights, ranges = {}, {}
+    weights, ranges, positions = {}, {}, {path: i for i, path in enumerate(paths)}
     for i, path in enumerate(paths):
         if path in found.weights:
-            weight, owner = found.weights[path]
+            weight, owner, partner = found.weights[path]
             # A scan or vmap around the wrapper shows it one layer of a stack.
             shape, seen = leaves[i].shape, weight.layout.shape
             if shape[len(shape) - len(seen) :] != seen:
@@ -61,7 +62,9 @@ def convert_layers(tree: Any, call: Callable[[], Any], ranges_of: Callable[[Any]
                     "axis 0, or wrap the module that holds the scan."
                 )
             layout = weight.layout.stacked(shape[: len(shape) - len(seen)])
-            weights[i] = dataclasses.replace(weight, path=path, layout=layout)
+            weights[i] = dataclasses.replace(
+                weight, path=path, layout=layout, partner=positions.get(partner)
+            )
             if weight.spec and weight.spec.learn and weight.path in ranges_of(owner):
                 ranges[path] = ranges_of(owner)[weight.path]
     return structure.unflatten(store_weights(leaves, weights, ranges))

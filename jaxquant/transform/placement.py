@@ -62,6 +62,12 @@ class Placement:
     def rows(self) -> np.ndarray:
         return (self.by_role[Role.CONTRACT] + self.fixed)[:, Role.CONTRACT]
 
+    def is_whole(self, layout: Layout) -> bool:
+        """Whether the piece is all of one stored matrix, in its order."""
+        _, depth, columns = layout.matrices_shape
+        outputs = (self.by_role[Role.OUTPUT] + self.fixed)[:, Role.OUTPUT]
+        return np.array_equal(self.rows, range(depth)) and np.array_equal(outputs, range(columns))
+
     def first_matrix(self, indices: Mapping[Hashable, Array]) -> Array:
         """The stack position that the fixed and picked axes select."""
         picked = (jnp.take(table[:, Role.STACK], indices[key]) for key, table in self.picks)

@@ -1,9 +1,8 @@
 """Traces a function, and decides the format and layout of each weight."""
 
 import sys
-from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -11,8 +10,9 @@ import jax
 from jaxquant.arrays import QArray, Spec, dequantize
 from jaxquant.ranges.weights import range_shape
 from jaxquant.recipe import Recipe
-from jaxquant.transform.placement import layout_for
-from jaxquant.transform.sites import Lookup, Site, Weight
+from jaxquant.scale_table import ScaleAlgo, scale_algo
+from jaxquant.transform.sites import Convolution, Lookup, Site, Weight
+from jaxquant.transform.static import Planner
 from jaxquant.transform.views import Piece
 from jaxquant.transform.walk import Walk
 from jaxquant.tree import flatten, is_array, is_float, is_stored
@@ -41,19 +41,6 @@ jax.tree_util.register_static(Skeleton)
 
 
 @dataclass(frozen=True)
-class Static:
-    """A site whose input has a kept range: one for each layer, if it picks from a stack of them."""
-
-    name: str
-    spec: Spec
-    layers: tuple[tuple[Hashable, int], ...]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(size for _, size in self.layers)
-
-
-@dataclass(frozen=True)
 class Plan:
     """How one call is quantized. Leaves are numbered among the arrays of all its arguments.
 
@@ -69,7 +56,7 @@ class Plan:
     paths: list[str]
     walk: Walk
     weights: dict[int, Weight]
-    static: dict[Site, Static]
+    static: Planner
     results: Skeleton
 
     def learned_weights(self) -> dict[int, Any]:
@@ -81,7 +68,7 @@ class Plan:
     def range_shapes(self) -> dict[str, tuple[int, ...]]:
         """The ranges that a call needs."""
         learned = {w.path: range_shape(w.spec, w.layout) for w in self.learned_weights().values()}
-        return learned | {static.name: static.shape for static in self.static.values()}
+        return learned | {static.name: static.shape for static in self.static.kept.values()}
 
 
 def make_plan(
@@ -109,33 +96,46 @@ def make_plan(
     # A weight is stored once, so its first product decides its layout. A lookup can read any.
     for site in sorted(walk.sites, key=lambda site: isinstance(site, Lookup)):
         for piece in site.view.pieces():
-            leaf, path = arrays[piece.leaf], paths[piece.leaf]
             if piece.leaf not in weights:
-                spec, activations = recipe.formats(path)
-                layout = layout_for(piece, site.roles, leaf.shape)
-                if isinstance(leaf, QArray):
-                    spec, layout = leaf.spec, leaf.layout
-                weights[piece.leaf] = Weight(path, spec, activations, layout, is_stored(leaf))
+                weights[piece.leaf] = _weight(
+                    recipe, site, piece, paths[piece.leaf], arrays[piece.leaf]
+                )
 
     # Another call, of another method say, may use the weights that this one leaves untouched.
     untouched = [i for i, shape in shapes.items() if len(shape) > 1 and i not in walk.dead_ends]
     recipe.check_rules([paths[i] for i in {*weights, *untouched}], all_paths)
-    static = _static_sites(walk, weights) if recipe.static else {}
+    static = Planner(recipe, weights)
+    if recipe.static:
+        static.plan(walk.root, [i >= len(paths) for i in range(len(arrays))], [False] * len(arrays))
+    for pair in static.partners:
+        first, second = (weights[i] for i in pair)
+        if _can_share_scales(first, second):
+            weights[pair[0]], weights[pair[1]] = (
+                replace(first, partner=pair[1]),
+                replace(second, partner=pair[0]),
+            )
     return Plan(recipe, arrays, paths, walk, weights, static, results)
 
 
-def _static_sites(walk: Walk, weights: dict[int, Weight]) -> dict[Site, Static]:
-    """Names each site by its weight, its kind and its turn, which no input's shape changes."""
-    static, uses = {}, Counter[str]()
-    for site in walk.sites:
-        own = [weights[piece.leaf] for piece in site.view.pieces()]
-        spec = next((weight.activations for weight in own if weight.activations), None)
-        if spec and not isinstance(site, Lookup):
-            name = f"{own[0].path}:{site.kind}"
-            uses[name] += 1
-            name += f"#{uses[name]}" if uses[name] > 1 else ""
-            static[site] = Static(name, spec, tuple(dict(site.view.indexed()).items()))
-    return static
+def _weight(recipe: Recipe, site: Site, piece: Piece, path: str, leaf: Any) -> Weight:
+    spec, activations = recipe.formats(path)
+    if isinstance(leaf, QArray):
+        return Weight(path, leaf.spec, activations, leaf.layout, True, leaf.adapter is not None)
+    if recipe.scale_table and spec:
+        entry = ("conv2d", "Filter") if isinstance(site, Convolution) else ("fc", "W")
+        algo = scale_algo(*entry, recipe.scale_table)
+        if algo is ScaleAlgo.KL:
+            raise ValueError(f"The scale table gives {entry} KL, which is only for activations.")
+        if algo in (ScaleAlgo.MAX, ScaleAlgo.NONE):
+            spec = (
+                replace(spec, per_tensor=True, group_size=None) if algo is ScaleAlgo.MAX else None
+            )
+    return Weight(path, spec, activations, site.layout(piece, leaf.shape), False)
+
+
+def _can_share_scales(*pair: Weight) -> bool:
+    is_per_column = all(w.spec and w.spec == Spec(w.spec.format) and not w.is_stored for w in pair)
+    return is_per_column and len({w.layout.matrices_shape[::2] for w in pair}) == 1
 
 
 def refuse_modules(value: Any) -> None:

@@ -7,27 +7,27 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxquant.arrays import Spec
 from jaxquant.arrays.qarray import check_finite
 from jaxquant.ranges import Observer, Range, Ranges
-from jaxquant.ranges.weights import range_shape, store_in_range
+from jaxquant.ranges.weights import store_in_range
 from jaxquant.recipe import Recipe, as_recipe
 from jaxquant.transform.plan import Plan, Skeleton, make_plan, refuse_modules
 from jaxquant.transform.run import run
 from jaxquant.transform.sites import Weight
-from jaxquant.transform.tracking import Controls, Sightings, range_of
+from jaxquant.transform.static import Static
+from jaxquant.transform.tracking import Controls, Sightings, weight_range
 from jaxquant.tree import is_float, is_stored, store_leaves
 
 CONTROL_KEYWORDS = ("ranges", "quantize", "rounding_key")
 
 
 class Outcome(NamedTuple):
-    """A call's result, the ranges after it, and for each static site what it saw and its format."""
+    """A call's result, the ranges after it, and for each static site what it saw and its plan."""
 
     result: Any
     ranges: dict[str, Range]
     seen: Sightings
-    specs: dict[str, Spec]
+    statics: dict[str, Static]
 
 
 class Quantized:
@@ -78,10 +78,11 @@ class Quantized:
 
 def run_plan(plan: Plan, controls: Controls) -> Outcome:
     results, ranges, seen = run(plan, controls)
-    specs = {static.name: static.spec for static in plan.static.values()}
     if controls.calibrating:  # Dropping the result lets XLA skip all that follows the last site.
-        return Outcome(None, ranges, seen, specs)
-    return Outcome(plan.results.fill(results), ranges if controls.observer else {}, {}, specs)
+        return Outcome(None, ranges, seen, plan.static.kept)
+    return Outcome(
+        plan.results.fill(results), ranges if controls.observer else {}, {}, plan.static.kept
+    )
 
 
 def quantized(fn: Callable[..., Any], recipe: Recipe | str) -> Quantized:
@@ -147,14 +148,13 @@ def convert(
 
 def store_weights(leaves: list[Any], weights: Mapping[int, Weight], ranges: Ranges) -> list[Any]:
     """Stores the leaves at the positions that `weights` gives a format."""
-    leaves = list(leaves)
+    given = list(leaves)
     formats = {i: (w.path, w.spec, w.layout) for i, w in sorted(weights.items()) if w.spec}
     for i, (path, spec, layout) in formats.items():
-        if spec.learn and not is_stored(leaves[i]):
-            kept = range_of(path, range_shape(spec, layout), ranges)
+        if not is_stored(leaves[i]) and (kept := weight_range(i, weights, leaves, ranges)):
             check_finite(leaves[i], f"The weight {path!r}")
-            leaves[i] = store_in_range(jnp.asarray(leaves[i]), kept, spec, layout)
-    return store_leaves(leaves, formats)
+            given[i] = store_in_range(jnp.asarray(leaves[i]), kept, spec, layout)
+    return store_leaves(given, formats)
 
 
 def plan_call(apply: Quantized, args: tuple, kwargs: dict[str, Any]) -> Plan:

@@ -1,7 +1,8 @@
 """Says what is quantized, what is not, and why."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -9,9 +10,13 @@ import jax
 from jaxquant import kernels
 from jaxquant.arrays import Spec
 from jaxquant.arrays.qarray import stored_shapes
+from jaxquant.ranges import Ranges
 from jaxquant.transform.plan import Plan
 from jaxquant.transform.quantized import Quantized, plan_call
 from jaxquant.transform.sites import Convolution, Lookup, Site
+from jaxquant.transform.static import Static
+from jaxquant.transform.static.chains import UNBOUNDED
+from jaxquant.transform.tracking import range_of
 from jaxquant.transform.views import Piece
 from jaxquant.tree import is_float, is_stored
 
@@ -29,11 +34,22 @@ class Row:
     note: str
 
 
+@dataclass(frozen=True)
+class RangeRow:
+    """One kept range. Its bounds, the widest over a stack of layers, are None if not given."""
+
+    name: str
+    spec: Spec
+    algorithm: str
+    bounds: tuple[float, float] | None
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """Prints as a table. `float_products` tells of the matmuls that have no weight to quantize."""
 
     rows: tuple[Row, ...]
+    ranges: tuple[RangeRow, ...]
     float_products: tuple[str, ...]
 
     @property
@@ -58,8 +74,12 @@ class Report:
             )
             for row in shown
         ]
-        widths = [max(map(len, column)) for column in zip(*table)]
-        lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+        lines = _tabulate(table)
+        if self.ranges:
+            lines += [
+                "",
+                *_tabulate([("range", "format", "algorithm", "bounds"), *map(_cells, self.ranges)]),
+            ]
         count = sum(row.weights is not None for row in self.rows)
         lines += [
             "",
@@ -70,8 +90,21 @@ class Report:
         return "\n".join([*lines, *self.float_products])
 
 
+def _cells(row: RangeRow) -> tuple[str, ...]:
+    bounds = "{:.4g} to {:.4g}".format(*row.bounds) if row.bounds else "not given"
+    return row.name, str(row.spec), row.algorithm, bounds
+
+
+def _tabulate(table: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table)]
+    return ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+
+
 def report(apply: Quantized, params: Any, /, *args: Any, **kwargs: Any) -> Report:
-    """What `apply` does with each weight in this call, float or stored. Nothing is run."""
+    """What `apply` does with each weight in this call, float or stored. Nothing is run.
+
+    Pass `ranges=` to see each static site's bounds too.
+    """
     plan = plan_call(apply, (params, *args), kwargs)
     uses = defaultdict(list)
     for site in plan.walk.sites:
@@ -80,10 +113,19 @@ def report(apply: Quantized, params: Any, /, *args: Any, **kwargs: Any) -> Repor
     leaves = [i for i in range(len(plan.paths)) if is_float(plan.arrays[i])]
     return Report(
         tuple(_row(plan, i, uses[i]) for i in leaves),
+        tuple(_range_row(static, kwargs.get("ranges")) for static in plan.static.kept.values()),
         tuple(
             f"{count} x {primitive} in float: {reason}."
             for (primitive, reason), count in plan.walk.float_products.items()
         ),
+    )
+
+
+def _range_row(static: Static, ranges: Ranges | None) -> RangeRow:
+    kept = range_of(static.name, static.shape, ranges) if ranges else None
+    bounds = (float(kept.lower.min()), float(kept.upper.max())) if kept else None
+    return RangeRow(
+        static.name, static.spec, static.algo.name if static.algo else "calibrated", bounds
     )
 
 
@@ -114,8 +156,17 @@ def _row(plan: Plan, i: int, uses: list[tuple[Site, Piece]]) -> Row:
 
 def _use(plan: Plan, site: Site, piece: Piece, leaf: Any) -> str:
     weight = plan.weights[piece.leaf]
+    chains = (chain for flow in plan.static.flows.values() for chain in flow.chains.values())
+    stored = replace(weight, is_stored=True)
+    if chain := next((c for c in chains if c.site is site and site.form(stored)), None):
+        links = {
+            "scale and shift": chain.affine,
+            "residual": chain.residual,
+            "clamp": chain.bounds != UNBOUNDED,
+        }
+        return " + ".join([site.kind, *filter(links.get, links)]) + ", fused"
     if isinstance(site, Convolution):
-        return "conv in plain JAX, dequantized"
+        return "conv" if site.kernel_form(stored) else "conv in plain JAX, dequantized"
     if not piece.exact or (isinstance(site, Lookup) and site.view is not piece):
         return f"{site.kind}, dequantized: which part is used is not known when tracing"
     if site.place(piece, weight) is None:
@@ -123,6 +174,5 @@ def _use(plan: Plan, site: Site, piece: Piece, leaf: Any) -> str:
     if isinstance(site, Lookup):
         return site.kind
     matrices = jax.eval_shape(lambda q: q.matrices(), leaf)
-    return (
-        f"matmul ({kernels.matmul_kernel_name(matrices, weight.activations, site in plan.static)})"
-    )
+    kernel = kernels.matmul_kernel_name(matrices, weight.activations, site in plan.static.inputs)
+    return f"matmul ({kernel})"

@@ -19,13 +19,16 @@ from jax.extend.core import Literal
 from jaxquant._compat import open_jaxpr, type_of
 from jaxquant.arrays import QArray, dequantize
 from jaxquant.arrays.qarray import store
+from jaxquant.arrays.rounding import Grid
 from jaxquant.arrays.sharding import auto_sharded
 from jaxquant.ops.numerics import straight_through
 from jaxquant.ranges import Range, weights
 from jaxquant.transform.plan import Plan
 from jaxquant.transform.sites import Context, Site, Weight
 from jaxquant.transform.sites.base import bind
-from jaxquant.transform.tracking import Controls, Sightings, Tracker, manual_axes
+from jaxquant.transform.static import Flow, Static
+from jaxquant.transform.static.fused import Fuser
+from jaxquant.transform.tracking import Controls, Sightings, Tracker, manual_axes, weight_range
 from jaxquant.transform.views import Piece
 from jaxquant.transform.walk import Scope
 from jaxquant.tree import is_stored
@@ -40,7 +43,9 @@ def run(plan: Plan, controls: Controls) -> tuple[list[Any], dict[str, Range], Si
         values = [dequantize(x.frozen()) if is_stored(x) else x for x in plan.arrays]
         for i, weight in plan.weights.items():
             if quantize and weight.spec and not weight.is_stored:
-                codes[i], values[i] = _round_weight(values[i], weight, tracker.ranges)
+                codes[i], values[i] = _round_weight(
+                    values[i], weight, weight_range(i, plan.weights, plan.arrays, tracker.ranges)
+                )
         evaluator = _Evaluator(plan, tracker, codes, quantize)
         return evaluator.evaluate(plan.walk.root, tracker.nothing_seen(), *values)
 
@@ -60,14 +65,14 @@ def run(plan: Plan, controls: Controls) -> tuple[list[Any], dict[str, Range], Si
     return results, *tracker.finish(seen)
 
 
-def _round_weight(w: Array, weight: Weight, ranges: dict[str, Range]) -> tuple[QArray, Array]:
+def _round_weight(w: Array, weight: Weight, kept: Range | None) -> tuple[QArray, Array]:
     """A weight in training: its codes, and their values with a straight-through gradient."""
     assert weight.spec
-    if weight.spec.learn is None:
+    if kept is None:
         codes = store(w, weight.spec, weight.layout, f"The weight {weight.path!r}")
     else:
-        arguments = w, ranges[weight.path], weight.spec, weight.layout
-        codes, w = weights.store_in_range(*arguments), weights.with_gradients(*arguments)
+        codes = weights.store_in_range(w, kept, weight.spec, weight.layout)
+        w = weights.with_gradients(w, kept, weight.spec, weight.layout) if weight.spec.learn else w
     values = auto_sharded(dequantize, lambda: jax.typeof(w).sharding.spec, codes)
     return codes, straight_through(values, w)
 
@@ -90,6 +95,9 @@ class _Evaluator:
         def read(var: Any) -> Any:
             return var.val if isinstance(var, Literal) else values[var]
 
+        flow = self.plan.static.flows.get(scope.path)
+        fuser = flow and self._fuser(flow, read)
+        seen = self._round_points(flow, jaxpr.invars, values, seen)
         for position, eqn in enumerate(jaxpr.eqns):
             operands = [read(var) for var in eqn.invars]
             names = source_info_util.current_name_stack() + eqn.source_info.name_stack
@@ -109,30 +117,60 @@ class _Evaluator:
                 else:
                     results = bind(eqn, operands)
                     results = results if eqn.primitive.multiple_results else [results]
-            values.update(zip(eqn.outvars, results))
+                values.update(zip(eqn.outvars, results))
+                seen = self._round_points(flow, eqn.outvars, values, seen)
+                if fuser and (chain := fuser.flow.chains.get(position)) and chain.form:
+                    values[chain.result] = fuser.run(chain)
         return seen, [read(var) for var in jaxpr.outvars]
+
+    def _fuser(self, flow: Flow, read: Any) -> Fuser | None:
+        """None while observing, when a layer's output range is not known before it runs."""
+        if not self.quantize or self.tracker.controls.observer:
+            return None
+
+        def grid(static: Static) -> Grid:
+            return self.tracker.current(static, self.indices, {}, self.in_step).grid(static.spec)
+
+        return Fuser(self.plan.static, flow, self.codes, self.indices, read, grid)
+
+    def _round_points(
+        self, flow: Flow | None, made: Any, values: dict, seen: Sightings
+    ) -> Sightings:
+        for var in made if flow else ():
+            if flow and (static := flow.points.get(var)):
+                kept, seen = self.tracker.visit(
+                    static, values[var], self.indices, seen, self.in_step
+                )
+                values[var] = (
+                    kept.fake_quantize(values[var], static.spec) if self.quantize else values[var]
+                )
+        return seen
 
     def _site(
         self, site: Site, path: tuple[int, ...], seen: Sightings, operands: list[Any]
     ) -> tuple[Sightings, Any]:
         kept, side = None, 1 - site.operand
-        if static := self.plan.static.get(site):
+        if static := self.plan.static.inputs.get(site):
             kept, seen = self.tracker.visit(
                 static, operands[side], self.indices, seen, self.in_step
             )
         if not self.quantize:
             return seen, [bind(site.eqn, operands)]
+        weights = {piece.leaf: self.plan.weights[piece.leaf] for piece in site.view.pieces()}
+        if self.plan.recipe.static:  # The scale table may have changed the format.
+            spec = static.spec if static else None
+            weights = {
+                i: replace(w, activations=w.activations and spec) for i, w in weights.items()
+            }
         keys = list(dict(site.view.indexed()))
 
         def compute(codes: Any, indices: list[Any], kept: Any, seed: Any, operands: Any) -> Any:
             if static:
                 operands[side] = kept.with_gradients(operands[side], static.spec)
             by_key, gradients = dict(zip(keys, indices)), self.plan.recipe.gradients
-            return site.run(
-                Context(self.plan.weights, codes, by_key, kept, gradients, seed), operands
-            )
+            return site.run(Context(weights, codes, by_key, kept, gradients, seed), operands)
 
-        codes = {piece.leaf: self.codes.get(piece.leaf) for piece in site.view.pieces()}
+        codes = {leaf: self.codes.get(leaf) for leaf in weights}
         inputs = codes, [self.indices[key] for key in keys], kept, self._seed(site, path), operands
         return seen, [
             auto_sharded(compute, lambda: type_of(site.eqn.outvars[0]).sharding.spec, *inputs)

@@ -1,5 +1,6 @@
 """Ranges during a call: which one each site uses, and what the sites see."""
 
+import functools
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -52,14 +53,14 @@ class Tracker:
                 ranges[weight.path] = weights.initial_range(
                     plan.arrays[i], weight.spec, weight.layout
                 )
-        for static in plan.static.values():
+        for static in plan.static.kept.values():
             ranges.setdefault(static.name, Range.empty(static.shape))
         return cls(plan, controls, ranges)
 
     def nothing_seen(self) -> Sightings:
         if not (self.controls.observer or self.controls.calibrating):
             return {}
-        statics = self.plan.static.values()
+        statics = self.plan.static.kept.values()
         return spread({s.name: Seen.nothing(s.shape, self.controls.calibrating) for s in statics})
 
     def visit(
@@ -71,15 +72,29 @@ class Tracker:
         in_step: bool,
     ) -> tuple[Range, Sightings]:
         """The range for `x`, and the sightings with it. Devices talk only if they run `in_step`."""
+        if static.sources or static.name not in seen:
+            return self.current(static, indices, seen, in_step), seen
         at = tuple(indices[key] for key, _ in static.layers)
-        kept = jax.tree.map(lambda part: part[at], self.ranges[static.name])
-        if static.name not in seen:
-            return kept, seen
-        now = Seen.of(x, self.controls.calibrating)
-        if observer := self.controls.observer:
-            axes = observer.axes(manual_axes()) if in_step else ()
-            kept = observer.update(kept, now.across(axes), static.spec)
-        return kept, {**seen, static.name: seen[static.name].merge(now, at)}
+        now = seen[static.name].merge(Seen.of(x, self.controls.calibrating), at)
+        seen = {**seen, static.name: now}
+        return self.current(static, indices, seen, in_step), seen
+
+    def current(
+        self, static: Any, indices: Mapping[Hashable, Array], seen: Sightings, in_step: bool
+    ) -> Range:
+        """A range as it stands, given what the call has seen so far."""
+        ranges = []
+        for name in static.passed_on().sources:
+            own = self.plan.static.kept[name]
+            at = tuple(indices[key] for key, _ in own.layers)
+            kept, now = jax.tree.map(
+                lambda part, at=at: part[at], (self.ranges[name], seen.get(name))
+            )
+            if observer := self.controls.observer:
+                axes = observer.axes(manual_axes()) if in_step else ()
+                kept = observer.update(kept, now.across(axes), own.spec)
+            ranges.append(kept)
+        return functools.reduce(Range.union, ranges)
 
     def finish(self, seen: Sightings) -> tuple[dict[str, Range], Sightings]:
         """The ranges after the call, and all that it saw."""
@@ -87,7 +102,7 @@ class Tracker:
         seen = gather(seen, observer.axes(manual_axes()) if observer else manual_axes())
         ranges = dict(self.ranges)
         if observer:
-            for static in self.plan.static.values():
+            for static in self.plan.static.kept.values():
                 name = static.name
                 ranges[name] = observer.update(ranges[name], seen[name], static.spec)
         return lax.stop_gradient(ranges), seen
@@ -111,6 +126,17 @@ def spread(seen: Sightings) -> Sightings:
 
 def gather(seen: Sightings, axes: Iterable[Hashable]) -> Sightings:
     return {name: each.across(tuple(axes)) for name, each in seen.items()}
+
+
+def weight_range(i: int, plans: Mapping[int, Any], leaves: Any, ranges: Ranges) -> Range | None:
+    """The range that a float weight is rounded in, unless it simply takes its own."""
+    weight = plans[i]
+    if weight.spec.learn:
+        return range_of(weight.path, weights.range_shape(weight.spec, weight.layout), ranges)
+    if weight.partner is None:
+        return None
+    pair = ((jnp.asarray(leaves[j]), plans[j].layout) for j in (i, weight.partner))
+    return weights.joint_range(weight.spec, *pair)
 
 
 def range_of(name: str, shape: tuple[int, ...], ranges: Ranges) -> Range:

@@ -13,10 +13,13 @@ from jaxquant._errors import unknown
 from jaxquant.arrays import Spec
 from jaxquant.ranges import Range, Seen
 from jaxquant.ranges.range import SETTLED
+from jaxquant.scale_table import ScaleAlgo
 from jaxquant.transform import Quantized
 from jaxquant.transform.quantized import check_quantized
 from jaxquant.transform.tracking import Controls
 from jaxquant.tuning.clipping import METHODS, Distribution
+
+DEFAULT_METHODS = {None: "mse", ScaleAlgo.KL: "kl"}
 
 
 def calibrate(
@@ -25,7 +28,7 @@ def calibrate(
     batches: Iterable[Any],
     /,
     *,
-    method: str = "mse",
+    method: str | None = None,
     percentile: float = 99.99,
     **kwargs: Any,
 ) -> dict[str, Range]:
@@ -36,11 +39,12 @@ def calibrate(
     Args:
         batches: Any iterable. A tuple in it is the argument list, anything else the one argument.
         method: `"max_abs"`, `"min_max"`, `"percentile"` of the magnitudes, least squared error
-            (`"mse"`) or least KL divergence (`"kl"`).
+            (`"mse"`) or least KL divergence (`"kl"`). By default the scale table's, if the
+            recipe has one, and otherwise `"mse"`.
         kwargs: Passed to each call.
     """
     check_quantized(apply)
-    if method not in METHODS:
+    if method not in (None, *METHODS):
         raise unknown("calibration method", method, METHODS)
     if not 0 < percentile <= 100:
         raise ValueError(f"percentile must be above 0 and at most 100, got {percentile!r}.")
@@ -60,9 +64,10 @@ def calibrate(
         )
 
     ranges = dict(outcome.ranges)
-    for name, spec in outcome.specs.items():
-        choose = partial(METHODS[method], spec=spec, percentile=percentile)
-        ranges[name] = _choose_range(name, totals[name], spec, choose)
+    for name, static in outcome.statics.items():
+        chosen = METHODS[method or DEFAULT_METHODS.get(static.algo, "min_max")]
+        choose = partial(chosen, spec=static.spec, percentile=percentile)
+        ranges[name] = _choose_range(name, totals[name], static.spec, choose)
     return ranges
 
 

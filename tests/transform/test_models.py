@@ -68,7 +68,7 @@ def test_convolutions_have_a_scale_for_each_true_output_channel(name):
     model, dims = CONVOLUTIONS[name]
     x = normal(0, 2, *[6] * dims, 4)
     params = model.init(KEY, x)
-    check(model.apply, params, x, on_kernels=False)
+    check(model.apply, params, x, on_kernels=name in ("dense", "depthwise"))
 
     gains = 10.0 ** -jnp.arange(model.features)
     params["params"]["kernel"] *= gains[:, None] if name == "transposed" else gains

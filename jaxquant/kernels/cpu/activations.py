@@ -72,6 +72,25 @@ class Records:
         with f.when(whole < depth):
             write_group(whole, depth - whole, depth)
 
+    def write_codes(self, x: Value, centre: Value, depth: Value, out: Value, stride: int) -> None:
+        """Takes uint8 codes, less `centre`, with a scale of one. It writes 32 bytes past them."""
+        f = x.f
+        (x + depth).store(centre.to(i8).splat(32))
+        with f.loop(0, depth, self.span) as start:
+            record, total = (
+                out + start // self.span * stride,
+                Variable(f.value(0, vector(i16, LANES))),
+            )
+            with f.loop(0, f.minimum((depth - start + 31) // 32 * 32, self.span), LANES) as offset:
+                codes = (x + (start + offset)).load(vector(i8, LANES)).to(
+                    i16, signed=False
+                ) - centre.to(i16)
+                total.value += codes
+                narrow = codes.to(i8) if self.dot.code_bytes == 1 else codes
+                (record + (CODES_AT + offset * self.dot.code_bytes)).store(self.dot.arrange(narrow))
+            (record + SCALE_AT).store(f.value(1, f32))
+            (record + SUM_AT).store(total.value.to(i32).reduce("add") * self.sum_factor)
+
     def write_zero_row(self, depth: Value, out: Value, stride: int, grid: Value) -> None:
         with out.f.loop(0, depth, self.span) as first:
             at = out + first // self.span * stride

@@ -36,18 +36,18 @@ class Block:
         ]
 
     def accumulate(
-        self, rows: Sequence[Value], weights: Sequence[Value], depth: int | Value, prefetch: bool
+        self, rows: Sequence[Value], weights: Sequence[Value], depth: int | Value
     ) -> None:
         """Adds `depth` products, a whole number of packs, to each sum.
 
         `rows` points to each row's codes, and `weights` to each vector's part of a line.
         """
         if isinstance(depth, int) and depth <= UNROLLED_DEPTH:
-            self._unrolled(rows, weights, 0, depth, prefetch)
+            self._unrolled(rows, weights, 0, depth, prefetch=True)
             return
         whole = depth // UNROLLED_DEPTH * UNROLLED_DEPTH
         with self.f.loop(0, whole, UNROLLED_DEPTH) as start:
-            self._unrolled(rows, weights, start, UNROLLED_DEPTH, prefetch)
+            self._unrolled(rows, weights, start, UNROLLED_DEPTH, prefetch=True)
         with self.f.loop(whole, depth, pack_depth(self.bits)) as start:
             self._unrolled(rows, weights, start, pack_depth(self.bits), prefetch=False)
 

@@ -4,13 +4,15 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn
 
 from jaxquant.arrays import Layout, QArray, Role, Spec
 from jaxquant.arrays.rounding import Grid
+from jaxquant.kernels.layer import Window
 from jaxquant.ranges import Range
-from jaxquant.transform.placement import Placement
+from jaxquant.transform.placement import Placement, layout_for
 from jaxquant.transform.views import Piece, View
 
 
@@ -24,6 +26,9 @@ class Weight:
     layout: Layout
     # Whether the caller passed it as a QArray. If not, it is being trained.
     is_stored: bool
+    has_adapter: bool = False
+    # The leaf with which it shares each column's scale.
+    partner: int | None = None
 
 
 @dataclass
@@ -41,6 +46,31 @@ class Context:
 
     def grid(self, spec: Spec | None) -> Grid | None:
         return self.range.grid(spec) if self.range and spec else None
+
+
+@dataclass(frozen=True)
+class Form:
+    """How an equation maps onto the layer kernel.
+
+    Attributes:
+        x_order: The axes of its input, as the kernel orders them. Examples come first.
+        is_dense: Whether each row is an example of one pixel.
+    """
+
+    window: Window
+    x_order: tuple[int, ...]
+    y_order: tuple[int, ...]
+    placement: Placement | None = None
+    is_dense: bool = False
+
+    def to_image(self, x: Array, order: tuple[int, ...]) -> Array:
+        x = x.transpose(order)
+        if self.is_dense:
+            return x.reshape(-1, 1, 1, x.shape[-1])
+        return x.reshape(len(x), *[1] * (4 - x.ndim), *x.shape[1:])
+
+    def from_image(self, image: Array, shape: tuple[int, ...]) -> Array:
+        return image.reshape([shape[i] for i in self.y_order]).transpose(np.argsort(self.y_order))
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +97,23 @@ class Site:
     def run(self, context: Context, operands: Sequence[Any]) -> Array:
         """The equation's result. Weights among `operands` have their dequantized values."""
         raise NotImplementedError
+
+    @property
+    def x(self) -> Any:
+        """The variable of a product's other operand."""
+        return self.eqn.invars[1 - self.operand]
+
+    def layout(self, piece: Piece, shape: tuple[int, ...]) -> Layout:
+        """How to store a weight of this shape for this use."""
+        return layout_for(piece, self.roles, shape)
+
+    def channel_axis(self) -> int | None:
+        """The one axis of the result that runs over the weight's outputs, if there is one."""
+        return None
+
+    def form(self, weight: Weight) -> Form | None:
+        """How it runs on the layer kernel, if it can."""
+        return None
 
     def place(self, piece: Piece, weight: Weight) -> Placement | None:
         """Where the piece's codes are, or None if the site must use its dequantized values."""

@@ -17,9 +17,10 @@ from jaxquant._compat import type_of
 from jaxquant.arrays import Role, Spec
 from jaxquant.arrays.rounding import Grid, fake_quantize_rows, saturate
 from jaxquant.kernels import backward
+from jaxquant.kernels.layer import Window
 from jaxquant.ops.numerics import straight_through
 from jaxquant.transform.placement import Placement, select, spread
-from jaxquant.transform.sites.base import Context, Site, bind
+from jaxquant.transform.sites.base import Context, Form, Site, Weight, bind
 from jaxquant.transform.views import Choice, Joined, Piece, View
 
 
@@ -29,6 +30,21 @@ class Matmul(Site):
     @classmethod
     def candidates(cls, eqn: JaxprEqn) -> Mapping[int, tuple[Role, ...]]:
         return {side: tuple(_roles(eqn, side).values()) for side in (1, 0)}
+
+    def channel_axis(self) -> int | None:
+        stack, _, output = _dims_by_role(self.eqn, self.operand)
+        last = type_of(self.eqn.outvars[0]).ndim - 1
+        return None if len(output) != 1 else last if self.operand else len(stack)
+
+    def form(self, weight: Weight) -> Form | None:
+        rank, (stack, contract, _) = type_of(self.x).ndim, _dims_by_role(self.eqn, 0)
+        is_dense = self.operand == 1 and not stack and contract == [rank - 1]
+        if not is_dense or self.channel_axis() is None or not isinstance(self.view, Piece):
+            return None
+        placement = self.place(self.view, weight)
+        if placement is None or weight.has_adapter or not placement.is_whole(weight.layout):
+            return None
+        return Form(Window(), tuple(range(rank)), tuple(range(rank)), placement, is_dense=True)
 
     def run(self, context: Context, operands: Sequence[Any]) -> Array:
         weights = [context.weights[piece.leaf] for piece in self.view.pieces()]

@@ -1,0 +1,173 @@
+"""What matmul and convolution share: a panel of rounded rows times some tiles of weights.
+
+A panel lies in blocks, `[block, span, row, digit]`, with one record of `activations` for each.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxquant.arrays import Spec
+from jaxquant.arrays.matrices import Matrices
+from jaxquant.arrays.matrices_cpu import load_scales
+from jaxquant.arrays.packing import QUAD, TILE
+from jaxquant.kernels.cpu import isa
+from jaxquant.kernels.cpu.activations import CODES_AT, LANES, SCALE_AT, SUM_AT, Records
+from jaxquant.kernels.cpu.block import LINE_BYTES, Block, pack_depth, packed_bytes
+from jaxquant.native.codegen import Value, Variable, ceil_div, f32, i8, i32, vector
+from jaxquant.native.ffi import Operand
+
+# Longer spans of 16-bit codes could overflow an int32 sum, and would save little.
+LONGEST_SPAN = 256
+# How many float activations share the scale of their digits.
+DIGIT_GROUP = 64
+# A panel stays in the L2 cache while the weights stream past it.
+PANEL_BYTES = 192 * 1024
+
+# For each row, a vector of floats for each of a step's vectors of columns.
+Totals = list[list[Value]]
+
+
+@dataclass(frozen=True)
+class Product:
+    """Its methods take a kernel's context `p`, which has the depth and what `read_weights` sets."""
+
+    records: Records
+    bits: int
+    weight_group: int | None
+    scale_dtype: str
+    symmetric: bool
+
+    @classmethod
+    def choose(
+        cls, weights: Matrices, activations: Spec | None, precise: bool, static: bool
+    ) -> "Product | None":
+        """The one for this processor, or None if there is none for these formats."""
+        spec, depth = weights.spec, weights.depth
+        if spec.levels.dot_dtype != jnp.int8:
+            return None
+        dot = isa.current().dot(spec.bits)
+        weight_group = spec.group_size if spec.group_length(depth) < depth else None
+        if activations is None:
+            group: int | None = math.gcd(DIGIT_GROUP, weight_group or 0)
+            largest_code = 2 ** (8 * dot.code_bytes - 1) - 1
+            digits = ceil_div(3 if precise else 2, dot.code_bytes)
+        elif activations.levels.dot_dtype == jnp.int8 and (static or activations.lowest_code):
+            group = LONGEST_SPAN if static else activations.group_size
+            largest_code, digits = activations.levels.zero - 1, 1
+        else:
+            return None
+        span = math.gcd(LONGEST_SPAN, group or 0, weight_group or 0)
+        if span % math.lcm(LANES, pack_depth(spec.bits)):
+            return None
+        sum_factor = -spec.levels.zero if spec.symmetric else 1
+        clips_to = activations if static else None
+        records = Records(dot, span, group, largest_code, digits, sum_factor, clips_to)
+        return cls(records, spec.bits, weight_group, weights.scale.dtype.name, spec.symmetric)
+
+    @property
+    def block_rows(self) -> int:
+        return max(self.records.dot.rows // self.records.digits, 1)
+
+    @property
+    def span_bytes(self) -> int:
+        return self.block_rows * self.records.digits * self.records.size
+
+    @property
+    def step_columns(self) -> int:
+        """How many columns one register block covers."""
+        return self.records.dot.lanes * self.records.dot.vectors
+
+    @property
+    def operand_count(self) -> int:
+        return 2 if self.symmetric else 3
+
+    def block_bytes(self, depth: Any) -> Any:
+        return ceil_div(depth, self.records.span) * self.span_bytes
+
+    def record(self, p: Any, panel: Value, row: Value) -> Value:
+        """The first record of a row."""
+        within = row % self.block_rows * (self.records.digits * self.records.size)
+        return panel + (row // self.block_rows * self.block_bytes(p.depth) + within)
+
+    def read_weights(self, p: Any, operands: Sequence[Operand]) -> None:
+        """Takes the arrays that `whole_tiles` gives."""
+        codes, scales = operands[:2]
+        p.codes, p.scales, p.zero_points = codes.data, scales.data, operands[-1].data
+        (_, p.tiles, p.lines), p.groups = codes.shape(3), scales.shape(3)[2]
+
+    def sweep(
+        self,
+        p: Any,
+        panel: Value,
+        rows: tuple[Value, Value],
+        at: tuple[Value, Value],
+        store: Callable[[Value, Totals], None],
+    ) -> None:
+        """Calls `store(row, totals)` for the rows in a range, which starts a block, at one step."""
+        row, end = Variable(rows[0]), rows[1]
+        # Whole blocks first, then ever smaller ones for the rows left over.
+        for count in (self.block_rows >> i for i in range(self.block_rows.bit_length())):
+            with p.f.loop_while(partial(lambda n: row.value + n <= end, count)):
+                store(row.value, self.multiply(p, self.record(p, panel, row.value), count, at))
+                row.value += count
+
+    def multiply(self, p: Any, record: Value, count: int, at: tuple[Value, Value]) -> Totals:
+        """One register block: `count` rows, by the step `at` a matrix and a first column."""
+        f, records, dot, (matrix, first) = p.f, self.records, self.records.dot, at
+        # Past the last tile, a block repeats it.
+        places = [
+            (matrix * p.tiles + f.minimum(first // TILE + i // TILE, p.tiles - 1), i % TILE)
+            for i in range(0, self.step_columns, dot.lanes)
+        ]
+        codes = [p.codes + tile * p.lines * LINE_BYTES + column * QUAD for tile, column in places]
+        grids = [tile * p.groups * TILE + column for tile, column in places]
+        zeros = f.value(0, vector(f32, dot.lanes))
+        totals = [[Variable(zeros) for _ in places] for _ in range(count)]
+        weight_scales = partial(load_scales, p.scales, dtype=self.scale_dtype, lanes=dot.lanes)
+
+        def add_span(span: Value, depth: int | Value) -> None:
+            start = record + span * self.span_bytes
+            rows = [start + i * records.size for i in range(count * records.digits)]
+            code_sums = [(row + SUM_AT).load(i32) for row in rows]
+            block = Block(f, dot, self.bits, code_sums if self.symmetric else [0] * len(rows))
+            weights = [column + packed_bytes(span * records.span, self.bits) for column in codes]
+            block.accumulate([row + CODES_AT for row in rows], weights, depth)
+            group = span // (self.weight_group // records.span) if self.weight_group else 0
+            for j, grid in enumerate(grid + group * TILE for grid in grids):
+                for i, row in enumerate(rows):
+                    sums, scale = block.sums[i][j].value, (row + SCALE_AT).load(f32)
+                    if not self.symmetric:
+                        zero_point = (p.zero_points + grid).load(vector(i8, dot.lanes))
+                        sums -= zero_point.to(i32, signed=False) * code_sums[i]
+                    if self.weight_group:
+                        scale *= weight_scales(grid)
+                    total = totals[i // records.digits][j]
+                    total.value = f.multiply_add(sums.to(f32), scale, total.value)
+
+        whole_spans, rest = p.depth // records.span, p.depth % records.span
+        with f.loop(0, whole_spans) as span:
+            add_span(span, records.span)
+        with f.when(rest > 0):
+            add_span(whole_spans, ceil_div(rest, pack_depth(self.bits)) * pack_depth(self.bits))
+        scales = [1 if self.weight_group else weight_scales(grid) for grid in grids]
+        return [[total.value * scale for total, scale in zip(row, scales)] for row in totals]
+
+
+def whole_tiles(weights: Matrices) -> Sequence[Array]:
+    """The arrays of `weights`, with a scale for each column and a lone narrow tile padded."""
+    count, tiles, _, line_bytes = weights.codes.shape
+    width = line_bytes // QUAD
+    parts = [weights.codes] + [
+        jnp.broadcast_to(part, (count, tiles, part.shape[2], width))
+        for part in jax.tree.leaves((weights.scale, weights.zero_point))
+    ]
+    if width == TILE:
+        return parts
+    return [jnp.pad(p, [(0, 0)] * 3 + [(0, p.shape[3] // width * (TILE - width))]) for p in parts]

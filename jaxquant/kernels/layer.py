@@ -1,0 +1,187 @@
+"""The layer primitive: a convolution or pooling, with all that follows it, in one kernel.
+
+Images are `[example, row, column, channel]`, as float32 or as 8-bit codes. A dense layer is a
+1x1 convolution of one-pixel examples.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.interpreters import batching
+
+from jaxquant.arrays import Spec
+from jaxquant.arrays.matrices import Matrices
+from jaxquant.arrays.rounding import Grid
+from jaxquant.native import primitive
+from jaxquant.ops.batch_norm import scale_shift_clamp
+from jaxquant.ops.numerics import vary_together
+
+
+class Coded(NamedTuple):
+    """Activations as uint8 codes, with a scale and zero point `[example, 2]`.
+
+    No code is NaN, so an example that holds one has NaN for its scale.
+    """
+
+    codes: Array
+    grids: Array
+
+    def decode(self) -> Array:
+        scale, zero_point = self.grids.T.reshape(2, -1, *[1] * (self.codes.ndim - 1))
+        return (self.codes.astype(jnp.float32) - zero_point) * scale
+
+
+@dataclass(frozen=True)
+class Window:
+    """Which pixels make each output pixel, and how: `"conv"`, `"max"` or `"sum"`."""
+
+    operation: str = "conv"
+    size: tuple[int, ...] = (1, 1)
+    strides: tuple[int, ...] = (1, 1)
+    dilation: tuple[int, ...] = (1, 1)
+    padding: tuple[tuple[int, int], ...] = ((0, 0), (0, 0))
+    groups: int = 1
+
+    @classmethod
+    def over(
+        cls, operation: str, size: Any, strides: Any, dilation: Any, padding: Any, groups: int = 1
+    ) -> "Window":
+        """For up to two axes, of which a missing first one has size one."""
+        missing = 2 - len(size)
+        size, strides, dilation = (
+            (1,) * missing + tuple(part) for part in (size, strides, dilation)
+        )
+        return cls(operation, size, strides, dilation, ((0, 0),) * missing + tuple(padding), groups)
+
+
+class Epilogue(NamedTuple):
+    """`clip(y * scale + shift + residual, lower, upper)`. The scale and shift are per channel."""
+
+    scale: Any = 1.0
+    shift: Any = 0.0
+    lower: Any = -jnp.inf
+    upper: Any = jnp.inf
+    residual: Array | Coded | None = None
+
+
+class Operands(NamedTuple):
+    """The first three fields have an example axis; see `layer` for the rest."""
+
+    x: Any
+    residual: Any
+    output_grids: Any
+    # The epilogue's scale and shift, `[2, channel]`, and its bounds.
+    affine: Any
+    bounds: Any
+    index: Any
+    weights: Any
+
+
+def layer(
+    x: Array | Coded,
+    window: Window,
+    weights: Matrices | None = None,
+    index: Any = 0,
+    epilogue: Epilogue = Epilogue(),  # noqa: B008
+    output: tuple[Spec, Grid] | None = None,
+    as_float: bool = True,
+) -> tuple[Any, Any]:
+    """The result as floats, if `as_float`, and as `Coded`, if `output` says how. No gradient.
+
+    A convolution's weights are the matrix at `index`, with rows ordered as a window's elements are.
+    """
+    count, *_, channels = _image(x).shape
+    spec, grids = None, None
+    if output:
+        spec, parts = output[0], [jnp.broadcast_to(part, count) for part in output[1]]
+        grids = jnp.stack(parts, axis=1, dtype=jnp.float32)
+    channels = weights.columns if weights else channels
+    affine = jnp.stack(
+        [jnp.broadcast_to(part, channels) for part in epilogue[:2]], dtype=jnp.float32
+    )
+    image, residual = (
+        value.astype(jnp.float32) if isinstance(value, jax.Array) else value
+        for value in (x, epilogue.residual)
+    )
+    bounds, index = jnp.array(epilogue[2:4], jnp.float32), jnp.asarray(index, jnp.int32)
+    operands = Operands(image, residual, grids, affine, bounds, index, weights)
+    leaves, tree = jax.tree.flatten(lax.stop_gradient(operands))
+    results = layer_p.bind(
+        *vary_together(*leaves), tree=tree, window=window, spec=spec, as_float=as_float
+    )
+    return results[0] if as_float else None, Coded(*results[-2:]) if output else None
+
+
+def encode(x: Array, spec: Spec, grid: Grid) -> Coded:
+    """Rounds `[example, ...]` to a scalar grid, or one for each example."""
+    size = x.size // len(x)
+    channels = max(n for n in range(1, 1025) if size % n == 0)
+    flat = x.reshape(len(x), 1, size // channels, channels)
+    _, coded = layer(flat, Window("sum"), output=(spec, grid), as_float=False)
+    return coded._replace(codes=coded.codes.reshape(x.shape))
+
+
+def _plain(*leaves: Array, tree: Any, window: Window, spec: Spec | None, as_float: bool) -> list:
+    o: Operands = tree.unflatten(leaves)
+    x = _floats(o.x)
+    if o.weights:
+        w = o.weights.take(o.index[None]).dequantize().reshape(*window.size, -1, o.weights.columns)
+        names = ("NHWC", "HWIO", "NHWC")
+        y = lax.conv_general_dilated(
+            x, w, window.strides, window.padding, None, window.dilation, names, window.groups
+        )
+    else:
+        start, combine = (-jnp.inf, lax.max) if window.operation == "max" else (0.0, lax.add)
+        size, strides, dilation = (
+            (1, *part, 1) for part in (window.size, window.strides, window.dilation)
+        )
+        padding = ((0, 0), *window.padding, (0, 0))
+        y = lax.reduce_window(x, start, combine, size, strides, padding, None, dilation)
+    shift = o.affine[1] if o.residual is None else o.affine[1] + _floats(o.residual)
+    y = scale_shift_clamp(y, o.affine[0], shift, *o.bounds)
+    results = [y] if as_float else []
+    if spec:
+        scale, zero_point = o.output_grids.T
+        codes = Grid(scale[:, None, None, None], zero_point[:, None, None, None]).encode(y, spec)
+        scale = jnp.where(jnp.isnan(y).any((1, 2, 3)), jnp.nan, scale)
+        results += [codes.astype(jnp.uint8), jnp.stack([scale, zero_point], axis=1)]
+    return results
+
+
+def _choose_tuned(*leaves: Any, tree: Any, **params: Any) -> Any:
+    from jaxquant.kernels.cpu.layer import choose_layer  # LLVM loads on first use.
+
+    shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
+    results = jax.eval_shape(lambda *xs: _plain(*xs, tree=tree, **params), *shapes)
+    kernel = results[0].size and choose_layer(tree.unflatten(shapes), **params)
+    return kernel and (lambda *xs: kernel(tree.unflatten(xs), params["window"], results))
+
+
+layer_p = primitive.define("quantized_layer", _plain, _choose_tuned)
+
+
+def _batch(leaves: list[Array], axes: list[int | None], tree: Any, **params: Any) -> Any:
+    """Folds the mapped axis into the examples, if nothing else is mapped."""
+    count = len(jax.tree.leaves(tree.unflatten(leaves)[:3]))
+    if any(axis is not None for axis in axes[count:]):
+        return _batch_plain(leaves, axes, tree=tree, **params)
+    size = next(leaf.shape[axis] for leaf, axis in zip(leaves, axes) if axis is not None)
+    mapped = [batching.bdim_at_front(leaf, axis, size) for leaf, axis in zip(leaves[:count], axes)]
+    folded = [lax.collapse(leaf, 0, 2) for leaf in mapped]
+    results = layer_p.bind(*folded, *leaves[count:], tree=tree, **params)
+    return [y.reshape(*mapped[0].shape[:2], *y.shape[1:]) for y in results], [0] * len(results)
+
+
+_batch_plain = primitive.batch_by(_plain)
+batching.primitive_batchers[layer_p] = _batch
+
+
+def _image(x: Array | Coded) -> Array:
+    return x.codes if isinstance(x, Coded) else x
+
+
+def _floats(x: Array | Coded) -> Array:
+    return x.decode() if isinstance(x, Coded) else x

@@ -1,0 +1,129 @@
+"""Gives each static site a range, and finds the chains that run as one kernel."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxquant._compat import type_of
+from jaxquant.arrays import Spec
+from jaxquant.recipe import Recipe
+from jaxquant.scale_table import ScaleAlgo
+from jaxquant.transform.control import Loop
+from jaxquant.transform.sites import Lookup, Site, Weight
+from jaxquant.transform.static.chains import POOLS, extend, pool_form
+from jaxquant.transform.static.flow import Chain, Flow, Static
+from jaxquant.transform.static.table import TablePlanner
+from jaxquant.transform.views import Piece
+from jaxquant.transform.walk import Scope
+
+
+class Planner:
+    """Plans every scope under a root.
+
+    Attributes:
+        inputs: The range of each site's activations.
+        kept: The ranges that are kept, by name.
+        partners: The pairs of a recurrent cell's weights that share their scales.
+    """
+
+    def __init__(self, recipe: Recipe, weights: Mapping[int, Weight]) -> None:
+        self.recipe, self.weights = recipe, weights
+        self.flows: dict[tuple[int, ...], Flow] = {}
+        self.inputs: dict[Site, Static] = {}
+        self.kept: dict[str, Static] = {}
+        self.partners: list[tuple[int, int]] = []
+        self._uses = Counter[str]()
+
+    def plan(self, scope: Scope, data: list[bool], carried: list[bool]) -> None:
+        """`data` and `carried` say which inputs depend on data, and which are a loop's state."""
+        flow = self.flows[scope.path] = Flow(scope, data)
+        self._find_chains(flow)
+        state = {var for var, is_carried in zip(flow.jaxpr.invars, carried) if is_carried}
+        if self.recipe.scale_table:
+            TablePlanner(self, flow, state).plan()
+        else:
+            for site in scope.sites.values():
+                self.range_input(flow, site, self.activations(site))
+        for chain in flow.chains.values():
+            self._fuse(flow, chain)
+
+        for construct, scopes in scope.constructs.values():
+            operands = construct.eqn.invars
+            carry = [
+                isinstance(construct, Loop) and construct.is_carried(i)
+                for i in range(len(operands))
+            ]
+            is_data = [is_carry or flow.is_data(var) for var, is_carry in zip(operands, carry)]
+            is_state = [
+                c or (flow.is_data(var) and var in state) for var, c in zip(operands, carry)
+            ]
+            for inner, (_, used) in zip(scopes, construct.bodies()):
+                self.plan(inner, [is_data[i] for i in used], [is_state[i] for i in used])
+
+    def activations(self, site: Site) -> Spec | None:
+        specs = (self.weights[piece.leaf].activations for piece in site.view.pieces())
+        return None if isinstance(site, Lookup) else next(filter(None, specs), None)
+
+    def path(self, site: Site) -> str:
+        return self.weights[next(site.view.pieces()).leaf].path
+
+    def keep(self, name: str, spec: Spec, layers: Any, algo: ScaleAlgo | None = None) -> Static:
+        """A new range, named by a weight, an operation and a turn, which no shape changes."""
+        self._uses[name] += 1
+        name += f"#{self._uses[name]}" if self._uses[name] > 1 else ""
+        self.kept[name] = Static(name, spec, tuple(layers), algo)
+        return self.kept[name]
+
+    def range_input(
+        self, flow: Flow, site: Site, spec: Spec | None, algo: ScaleAlgo | None = None
+    ) -> None:
+        """Sites that read one value share its range, so that it is rounded once."""
+        if spec is None:
+            return
+        layers = tuple(dict(site.view.indexed()).items())
+        for other in flow.scope.sites.values():
+            shared = self.inputs.get(other)
+            if shared and other.x is site.x and (shared.spec, shared.layers) == (spec, layers):
+                self.inputs[site] = shared.passed_on()
+                return
+        self.inputs[site] = self.keep(f"{self.path(site)}:{site.kind}", spec, layers, algo)
+
+    def _find_chains(self, flow: Flow) -> None:
+        claimed: set[int] = set()
+        # Backwards, so that of two branches the later takes their sum, when the other is ready.
+        for position, eqn in reversed(list(enumerate(flow.jaxpr.eqns))):
+            site = flow.scope.sites.get(position)
+            if site and self.activations(site):
+                chain = Chain([position], site.x, eqn.outvars[0], site)
+                extend(chain, site.channel_axis(), flow, claimed)
+            elif eqn.primitive.name in POOLS and flow.is_data(eqn.invars[0]):
+                chain = Chain([position], eqn.invars[0], eqn.outvars[0])
+            else:
+                continue
+            flow.chains[chain.positions[-1]] = chain
+
+    def _fuse(self, flow: Flow, chain: Chain) -> None:
+        x, result = type_of(chain.x), type_of(chain.result)
+        is_float = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize <= 4
+        if not (is_float and x.size and result.size) or result.sharding.mesh.explicit_axes:
+            return
+        if chain.site is None:
+            chain.form, static = (
+                pool_form(flow.jaxpr.eqns[chain.positions[0]]),
+                flow.on_grid.get(chain.x),
+            )
+        else:
+            piece, static = chain.site.view, self.inputs.get(chain.site)
+            if not isinstance(piece, Piece) or not is_codable(static):
+                return
+            weight = self.weights[piece.leaf]
+            if weight.is_stored:
+                chain.form = chain.site.form(weight)
+        if chain.form and static and is_codable(static):
+            flow.wanted.setdefault(chain.x, static)
+
+
+def is_codable(static: Static | None) -> bool:
+    return static is not None and static.spec.levels.dot_dtype == jnp.int8

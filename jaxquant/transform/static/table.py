@@ -1,0 +1,197 @@
+"""Applies the scale table, which rounds the values between layers too.
+
+A value lies between layers if it has an origin: one layer's output, from which it follows element
+by element. An add or multiply of two different origins joins layers. One inside an activation
+function has a single origin, and a norm, a mask or a cell's state has none.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, jaxprs_in_params
+
+from jaxquant._compat import type_of
+from jaxquant.scale_table import ScaleAlgo, scale_algo
+from jaxquant.transform.sites import Convolution, Site
+from jaxquant.transform.static.chains import POOLS, UNBOUNDED, clamp_bounds
+from jaxquant.transform.static.flow import Chain, Flow, Static
+
+# The operations that pass their input's scale on, with their name and input in the table.
+REARRANGE = {
+    "transpose": ("transpose2", "X"),
+    **dict.fromkeys(("slice", "split", "dynamic_slice"), ("slice", "Input")),
+    **dict.fromkeys(("reshape", "squeeze", "broadcast_in_dim"), ("reshape2", "X")),
+}
+JOINS = {"add": "elementwise_add", "mul": "elementwise_mul", "dot_general": "matmul"}
+GATES = {"logistic", "tanh"}
+MIXING = ("reduce", "cum", "dot", "conv_", "sort", "gather", "scatter", "scan", "while")
+
+
+class TablePlanner:
+    """Fills in one flow's points, and its sites' ranges."""
+
+    def __init__(self, planner: Any, flow: Flow, state: set[Any]) -> None:
+        self.planner, self.flow, self.state = planner, flow, state
+        self.sites = [site for site in flow.scope.sites.values() if planner.activations(site)]
+        self.origins: dict[Any, Any] = {}
+        self.gates: set[Any] = set()
+        self.latest = planner.path(self.sites[0]) if self.sites else "input"
+        # In a scan over stacked weights, each layer has its own ranges.
+        indexed = (item for site in self.sites for item in site.view.indexed())
+        self.layers = {key: n for key, n in indexed if key == flow.scope.path[: len(key)]}.items()  # type: ignore[arg-type]
+
+    def plan(self) -> None:
+        hidden = [
+            s for s in self.sites if self._source(s.x) in self.state and not any(s.view.indexed())
+        ]
+        if hidden:
+            self._cell(hidden)
+            return
+        starts = {chain.positions[0]: chain for chain in self.flow.chains.values() if chain.site}
+        inside = {position for chain in starts.values() for position in chain.positions}
+        for position, eqn in enumerate(self.flow.jaxpr.eqns):
+            if position in starts:
+                self._layer_input(starts[position])
+            if position in inside:
+                if position in self.flow.chains:
+                    self._layer_output(self.flow.chains[position])
+            elif position not in self.flow.scope.sites and all(map(_is_float, eqn.outvars)):
+                self._equation(eqn)
+
+    def _cell(self, hidden: list[Site]) -> None:
+        """A GRU or LSTM rounds only its input and hidden state."""
+        columns = sum(type_of(site.eqn.outvars[0]).size for site in hidden)
+        op = "fusion_lstm" if columns == 4 * type_of(hidden[0].x).size else "fusion_gru"
+        leaves: dict[str, list[int]] = {"X": [], "Hidden": []}
+        for site in self.sites:
+            operand = "Hidden" if site in hidden else "X"
+            leaves[operand] += [piece.leaf for piece in site.view.pieces()]
+            if algo := self._algo(op, operand):
+                self.planner.range_input(self.flow, site, self._spec(site.x, site), algo)
+        if len(leaves["X"]) == len(leaves["Hidden"]):
+            self.planner.partners += zip(leaves["X"], leaves["Hidden"])
+
+    def _layer_input(self, chain: Chain) -> None:
+        assert chain.site
+        site, op = chain.site, _operation(chain.site)
+        self.latest = self.planner.path(site)
+        if algo := self._algo(op, "Input"):
+            known = self.flow.on_grid.get(chain.x)
+            if known and known.spec.format == self.planner.activations(site).format:
+                self.planner.inputs[site] = known
+            else:
+                self.planner.range_input(self.flow, site, self._spec(chain.x, site), algo)
+
+    def _layer_output(self, chain: Chain) -> None:
+        assert chain.site
+        op, self.latest = _operation(chain.site), self.planner.path(chain.site)
+        if chain.residual:
+            self._round(
+                chain.residual, *((op, "ResidualData") if op == "conv2d" else (JOINS["add"], "Y"))
+            )
+        self._round(chain.result, op, "Output" if op == "conv2d" else "Out")
+        self.origins[chain.result] = chain.result
+
+    def _equation(self, eqn: JaxprEqn) -> None:
+        name, result = eqn.primitive.name, eqn.outvars[0] if eqn.outvars else None
+        data = [var for var in eqn.invars if self.flow.is_data(var) and _is_float(var)]
+        origins = [self.origins.get(var) for var in data]
+        if not data:
+            return
+        if name in REARRANGE:
+            for var in eqn.outvars:
+                self._follow(var, data[0])
+                if data[0] in self.flow.on_grid and self._algo(*REARRANGE[name]):
+                    self.flow.on_grid[var] = self.flow.on_grid[data[0]]
+        elif name in POOLS:
+            self._pool(eqn)
+        elif name == "concatenate" and len(data) == len(eqn.invars) and any(origins):
+            self._concatenate(data, result)
+        elif name in JOINS and len(data) == 2 and self._joins_layers(name, data):
+            self._round(data[0], JOINS[name], "X")
+            self._round(data[1], JOINS[name], "Y")
+            self._round(result, JOINS[name], "Out")
+            self.origins[result] = result
+        elif len(set(origins)) == 1 and not any(n.startswith(MIXING) for n in _primitives(eqn)):
+            self._follow(result, data[0])
+            if len(data) == 1 and _primitives(eqn) - {"jit", "custom_jvp_call"} <= GATES:
+                self.gates.add(result)
+
+    def _joins_layers(self, name: str, operands: list[Any]) -> bool:
+        first, second = (self.origins.get(var) for var in operands)
+        are_distinct = first is not None and second is not None and first is not second
+        return name == "dot_general" or (are_distinct and not self.gates.issuperset(operands))
+
+    def _pool(self, eqn: JaxprEqn) -> None:
+        (x,), result = eqn.invars, eqn.outvars[0]
+        if POOLS[eqn.primitive.name] == "sum":
+            # The average, and not the sum, is in the input's range.
+            readers = [self.flow.jaxpr.eqns[i] for i in self.flow.readers[result] if i is not None]
+            if len(readers) != 1 or readers[0].primitive.name != "div":
+                return
+            result = readers[0].outvars[0]
+        if (static := self._round(x, "pool2d", "X")) and self._algo("pool2d", "Out"):
+            self.flow.points[result] = self.flow.on_grid[result] = static
+        self.origins[eqn.outvars[0]] = result
+
+    def _concatenate(self, parts: list[Any], result: Any) -> None:
+        statics = [static for part in parts if (static := self._round(part, "concat", "X"))]
+        if len(statics) == len(parts) and self._algo("concat", "Out"):
+            spec = replace(statics[0].spec, symmetric=any(each.spec.symmetric for each in statics))
+            sources = tuple(dict.fromkeys(name for each in statics for name in each.sources))
+            widest = replace(statics[0], spec=spec, sources=sources)
+            self.flow.points[result] = self.flow.on_grid[result] = widest
+        self.origins[result] = result
+
+    def _round(self, var: Any, op: str, operand: str) -> Static | None:
+        """Makes sure that a value is on a grid, if the table wants it to be."""
+        algo, spec = self._algo(op, operand), self._spec(var)
+        if algo is None or spec is None:
+            return None
+        if var not in self.flow.on_grid:
+            static = self.planner.keep(f"{self.latest}:{op}.{operand}", spec, self.layers, algo)
+            self.flow.points[var], self.flow.on_grid[var] = static, static.passed_on()
+        return self.flow.on_grid[var]
+
+    def _follow(self, var: Any, source: Any) -> None:
+        if source in self.origins:
+            self.origins[var] = self.origins[source]
+
+    def _algo(self, op: str, operand: str) -> ScaleAlgo | None:
+        algo = scale_algo(op, operand, self.planner.recipe.scale_table)
+        return None if algo is ScaleAlgo.NONE else algo
+
+    def _spec(self, var: Any, site: Site | None = None) -> Any:
+        """The recipe's format, but unsigned after a relu."""
+        spec = self.planner.activations(site) if site else self.planner.recipe.activations
+        eqn = self.flow.makers.get(self._source(var, *POOLS))
+        bounds = eqn and clamp_bounds(
+            eqn, [UNBOUNDED if self.flow.is_data(v) else None for v in eqn.invars]
+        )
+        is_unsigned = spec and bounds and bounds[0] >= 0 and spec.levels.zero
+        return replace(spec, symmetric=False) if is_unsigned else spec
+
+    def _source(self, var: Any, *also: str) -> Any:
+        """The value that `var` only rearranges."""
+        passes = (*REARRANGE, "convert_element_type", *also)
+        while (
+            self.flow.is_data(var)
+            and (eqn := self.flow.makers.get(var))
+            and eqn.primitive.name in passes
+        ):
+            var = eqn.invars[0]
+        return var if self.flow.is_data(var) else None
+
+
+def _operation(site: Site) -> str:
+    return "conv2d" if isinstance(site, Convolution) else "fc"
+
+
+def _is_float(var: Any) -> bool:
+    return jnp.issubdtype(getattr(type_of(var), "dtype", int), jnp.floating)
+
+
+def _primitives(eqn: JaxprEqn) -> set[str]:
+    inner = (each for jaxpr in jaxprs_in_params(eqn.params) for each in jaxpr.eqns)
+    return {eqn.primitive.name}.union(*map(_primitives, inner))

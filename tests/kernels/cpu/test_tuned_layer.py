@@ -1,0 +1,74 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxquant import Spec
+from jaxquant.arrays.matrices import Matrices
+from jaxquant.arrays.rounding import grid_for_range
+from jaxquant.kernels.layer import Epilogue, Window, encode, layer
+from tests.helpers import normal, relative_error
+
+A8, W4, W8 = Spec("int8", symmetric=False), Spec("int4", group_size=32), Spec("int8")
+SAME = ((1, 1), (1, 1))
+
+# Name: the window, input channels and output channels.
+LAYERS = {
+    "1x1": (Window(), 24, 40),
+    "3x3": (Window("conv", (3, 3), padding=SAME), 40, 64),
+    "first": (Window("conv", (7, 5), (2, 3), padding=((3, 2), (2, -1))), 3, 10),
+    "dilated": (Window("conv", (3, 2), dilation=(2, 3), padding=SAME), 8, 33),
+    "grouped": (Window("conv", (3, 3), padding=SAME, groups=5), 20, 60),
+    "depthwise": (Window("conv", (3, 3), (2, 1), padding=SAME, groups=40), 40, 40),
+    "multiplier": (Window("conv", (3, 3), dilation=(2, 1), groups=5), 5, 15),
+    "max": (Window("max", (3, 3), (2, 2), padding=SAME), 20, None),
+    "sum": (Window("sum", (2, 2), (2, 2), padding=SAME), 20, None),
+}
+
+
+def coded(x):
+    return encode(x, A8, grid_for_range(jnp.array([-1.0, -3.0, 0.0]), jnp.full(3, 2.0), A8))
+
+
+def tuned_and_plain(f, *args):
+    jitted = jax.jit(lambda *args: jax.tree.leaves(f(*args)))
+    assert "jaxquant_" in jitted.lower(*args).as_text()
+    # An exported program holds only the plain definition.
+    return jitted(*args), jax.export.export(jitted)(*args).call(*args)
+
+
+@pytest.mark.parametrize(("is_coded", "spec"), [(True, W8), (True, W4), (False, W8)], ids=str)
+def test_matches_plain_jax(instruction_set, is_coded, spec):
+    def f(*seeds):
+        for window, channels, columns in LAYERS.values():
+            x = normal(0, 3, 9, 11, channels) * seeds[0]
+            depth = np.prod(window.size) * channels // window.groups
+            weights = columns and Matrices.quantize(normal(1, 2, depth, columns) * seeds[0], spec)
+            yield layer(coded(x) if is_coded else x, window, weights, 1)
+
+    for name, tuned, plain in zip(LAYERS, *tuned_and_plain(lambda s: list(f(s)), jnp.ones(()))):
+        assert relative_error(tuned, plain) < (1e-5 if is_coded else 5e-5), name
+
+
+@pytest.mark.parametrize("name", ["1x1", "depthwise"])
+@pytest.mark.parametrize("residual_is_coded", [False, True])
+def test_epilogue_and_a_nan_example(name, residual_is_coded):
+    window, channels, columns = LAYERS[name]
+    depth = np.prod(window.size) * channels // window.groups
+    weights = Matrices.quantize(normal(1, 1, depth, columns) / 4, W8)
+    x = normal(0, 3, 1, 11, channels).at[1, 0, 4, 2].set(jnp.nan)
+
+    def f(x, residual):
+        epilogue = Epilogue(
+            *normal(3, 2, columns), -1, 1.5, coded(residual) if residual_is_coded else residual
+        )
+        grid = grid_for_range(jnp.float32(-1), jnp.float32(1), A8)
+        return layer(coded(x), window, weights, 0, epilogue, (A8, grid))
+
+    (y, codes, grids), (plain_y, plain_codes, plain_grids) = tuned_and_plain(
+        f, x, normal(2, 3, 1, 11, columns)
+    )
+    assert np.isnan(y[1]).all() and relative_error(y[::2], plain_y[::2]) < 1e-5
+    assert (codes[::2] != plain_codes[::2]).mean() < 0.002
+    np.testing.assert_array_equal(grids, plain_grids)
+    assert np.isnan(grids[:, 0]).tolist() == [False, True, False]
