@@ -62,9 +62,8 @@ def main(argv: list[str] | None = None) -> None:
             measure.kl_divergence(logits[0], own),
             (logits[0].argmax(-1) == own.argmax(-1)).mean(),
         )
-        print(
-            f"{name:12} {measure.size_in_bytes(weights) / 1e6:9.1f} {kl:8.4f} {agreement:10.1%} {1e3 * time:11.1f}"
-        )
+        size = measure.size_in_bytes(weights) / 1e6
+        print(f"{name:12} {size:9.1f} {kl:8.4f} {agreement:10.1%} {1e3 * time:11.1f}")
 
 
 if __name__ == "__main__":

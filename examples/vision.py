@@ -18,6 +18,7 @@ from safetensors.numpy import load_file
 
 DEFAULT_MODEL = "timm/resnet50.a1_in1k"
 SIDE = 224
+IMAGE_SUFFIXES = (".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 
 
 class Tensors:
@@ -197,9 +198,7 @@ def load(name: str) -> tuple[nnx.Module, Any]:
 
 def list_photos(folder: Path) -> list[Path]:
     """The images in a folder and below it, without hidden files."""
-    files = sorted(
-        f for f in folder.rglob("[!.]*") if f.suffix.lower() in Image.registered_extensions()
-    )
+    files = sorted(f for f in folder.rglob("[!.]*") if f.suffix.lower() in IMAGE_SUFFIXES)
     if not files:
         raise FileNotFoundError(f"There are no images in {folder}.")
     return files
