@@ -89,6 +89,8 @@ def _wrap(cls: Any, settings: Settings) -> Any:
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise TypeError(f"Expected a Linen module or its class, got {cls!r}.")
 
+    cls = vars(cls).get("_float_class", cls)
+
     def call_function(self: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return function(self, *args, **kwargs)
 
@@ -123,7 +125,7 @@ def _wrap(cls: Any, settings: Settings) -> Any:
     }
     options["_call_function"] = {"settings": settings, "must_quantize": False}
     wrapped = lift_transform(_lift, base, methods=options)
-    wrapped.apply, wrapped.param = apply, param
+    wrapped.apply, wrapped.param, wrapped._float_class = apply, param, cls
     wrapped.__name__, wrapped.__qualname__ = cls.__name__, cls.__qualname__
     return wrapped
 

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -141,7 +141,8 @@ def _wrap_method(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
             owner = None if kept is None else kept.get_metadata().get(PATH_TAG)
             recording.value.add(plan_call(apply, inputs, {}), lambda path: tags.get(path), owner)
         result, changes = outcome.result
-        nnx.update(nodes, changes)
+        for path, variable in changes:
+            _publish(nodes, path, variable)
         if observer and kept is not None:
             kept.set_value(outcome.ranges)
         return result
@@ -177,10 +178,27 @@ def _class_function(cls: Any, name: str) -> Quantized:
             for path, variable in _variables(nnx.state(nodes))
             if list(map(id, jax.tree.leaves(variable))) != list(map(id, before.get(path, ())))
         ]
-        return result, nnx.from_flat_state(changes)
+        return result, changes
 
     call.__name__ = f"{cls.__name__}_{name}"
     return Quantized(call, cls._settings.recipe, must_quantize=name == "__call__")
+
+
+def _publish(nodes: Any, path: tuple[Any, ...], variable: Any) -> None:
+    """Updates the variable at a path, or adds it if the call made it."""
+
+    def child(node: Any, key: Any) -> Any:
+        return (
+            node[key]
+            if isinstance(node, Mapping) or isinstance(key, int)
+            else getattr(node, key, None)
+        )
+
+    owner = functools.reduce(child, path[:-1], nodes)
+    if isinstance(old := child(owner, path[-1]), nnx.Variable):
+        old.set_raw_value(variable.get_raw_value())
+    else:
+        setattr(owner, path[-1], nnx.data(variable))
 
 
 def _variables(state: Any) -> list[tuple[Any, Any]]:

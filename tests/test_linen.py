@@ -156,3 +156,9 @@ def test_training_lowers_the_loss_and_converts_to_the_same_model():
     assert last < first / 10
     trained = {**variables, "params": params}
     assert_close(model.apply(jq.linen.convert(model, trained, X), X), model.apply(trained, X))
+
+
+def test_wrapping_again_replaces_the_recipe():
+    once = jq.linen.quantized(nn.Dense(4), "w4")
+    twice = jq.linen.quantized(jq.linen.quantized(nn.Dense(4), "w8a8"), "w4")
+    assert_close(twice.apply(twice.init(KEY, X), X), once.apply(once.init(KEY, X), X), 0)

@@ -137,3 +137,12 @@ def test_calibrate_sets_the_ranges():
     jq.nnx.calibrate(model, [X, X * 2], method="min_max")
     assert model.quant_ranges["linear/kernel:matmul"].upper == 2 * X.max()
     assert jnp.isfinite(model(X)).all()
+
+
+def test_a_method_can_make_the_cache_that_calls_then_update():
+    model = nnx.MultiHeadAttention(2, 16, decode=True, rngs=nnx.Rngs(0))
+    wrapped = jq.nnx.quantized(model, "w8a8")
+    for each in (model, wrapped):
+        each.init_cache((1, 6, 16))
+    for row in X[:3, None, None]:
+        assert_close(wrapped(row), model(row), 0.05)

@@ -1,6 +1,6 @@
 """Primitives that hold jaxprs: how weights pass into each, and how it is rebuilt around sites.
 
-A rebuilt body closes over the stored codes, so no construct needs new operands for them.
+A rebuilt body closes over the stored codes, so only `shard_map` needs new operands for them.
 """
 
 import math
@@ -30,6 +30,7 @@ class Construct:
 
     # Whether the devices of a `shard_map` may run its bodies a different number of times.
     may_diverge = False
+    is_inlined = True
 
     def __init__(self, eqn: JaxprEqn, key: Hashable) -> None:
         self.eqn, self.params, self.key = eqn, eqn.params, key
@@ -81,6 +82,8 @@ class CustomGradient(Construct):
 
 
 class Checkpoint(Construct):
+    is_inlined = False
+
     def leave(self, outer: Sequence[View | None], inner: list[View | None]) -> list[View | None]:
         # An index from inside the body is out of reach after it.
         return [None if view is None or any(view.indexed()) else view for view in inner]
@@ -91,6 +94,8 @@ class Checkpoint(Construct):
 
 
 class ShardMap(Construct):
+    is_inlined = False
+
     def enter(self, operand: int, view: View) -> View:
         for dim, names in enumerate(self.params["in_specs"][operand]):
             if names:
@@ -102,25 +107,32 @@ class ShardMap(Construct):
     def leave(self, outer: Sequence[View | None], inner: list[View | None]) -> list[View | None]:
         return [None] * len(inner)
 
-    def run(self, bodies: list[Body], seen: Sightings, operands: list, indices: dict) -> Result:
-        names = self.params["newly_manual_axes"]
+    def run_sharing(self, shared: Any, body: Body, seen: Sightings, operands: list) -> Result:
+        """Passes `shared` to every device: a body cannot close over explicitly sharded arrays."""
+        names, whole = self.params["newly_manual_axes"], PartitionSpec()
 
-        def body(*inputs: Any) -> tuple[Sightings, tuple]:
-            inner, results = bodies[0](
-                spread({name: each.cleared() for name, each in seen.items()}), *inputs
-            )
+        def replicate(x: Array) -> Array:
+            sharding = jax.typeof(x).sharding
+            return jax.reshard(x, sharding.update(spec=whole)) if any(sharding.spec) else x
+
+        def on_device(shared: Any, *inputs: Any) -> tuple[Sightings, tuple]:
+            nothing = spread({name: each.cleared() for name, each in seen.items()})
+            inner, results = body(nothing, *inputs, shared=shared)
             return gather(inner, sorted(names)), tuple(results)
 
-        options = {name: self.params[name] for name in ("mesh", "in_specs", "check_vma")}
-        out_specs = PartitionSpec(), self.params["out_specs"]
-        inner, results = jax.shard_map(body, axis_names=names, out_specs=out_specs, **options)(
-            *operands
-        )
+        inner, results = jax.shard_map(
+            on_device,
+            mesh=self.params["mesh"],
+            in_specs=(whole, *self.params["in_specs"]),
+            out_specs=(whole, self.params["out_specs"]),
+            axis_names=names,
+            check_vma=self.params["check_vma"],
+        )(jax.tree.map(replicate, shared), *operands)
         return {name: seen[name].merge(inner[name]) for name in seen}, list(results)
 
 
 class Cond(Construct):
-    may_diverge = True
+    may_diverge, is_inlined = True, False
 
     def bodies(self) -> list[tuple[Any, Sequence[int]]]:
         return [(branch, range(1, len(self.eqn.invars))) for branch in self.params["branches"]]
@@ -140,6 +152,7 @@ class Cond(Construct):
 class Loop(Construct):
     """Its carried values follow `consts` constants among the operands, and lead the results."""
 
+    is_inlined = False
     body: Any
     consts: int
     carried: int

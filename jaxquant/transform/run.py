@@ -23,6 +23,7 @@ from jaxquant.arrays.rounding import Grid
 from jaxquant.arrays.sharding import auto_sharded
 from jaxquant.ops.numerics import straight_through
 from jaxquant.ranges import Range, weights
+from jaxquant.transform.control import Construct, ShardMap
 from jaxquant.transform.plan import Plan
 from jaxquant.transform.sites import Context, Site, Weight
 from jaxquant.transform.sites.base import bind
@@ -110,10 +111,7 @@ class _Evaluator:
                 if position in scope.sites:
                     seen, results = self._site(scope.sites[position], scope.path, seen, operands)
                 elif position in scope.constructs:
-                    construct, scopes = scope.constructs[position]
-                    inner = replace(self, in_step=self.in_step and not construct.may_diverge)
-                    bodies: list[Any] = [partial(inner.evaluate, each) for each in scopes]
-                    seen, results = construct.run(bodies, seen, operands, self.indices)
+                    seen, results = self._construct(*scope.constructs[position], seen, operands)
                 else:
                     results = bind(eqn, operands)
                     results = results if eqn.primitive.multiple_results else [results]
@@ -122,6 +120,29 @@ class _Evaluator:
                 if fuser and (chain := fuser.flow.chains.get(position)) and chain.form:
                     values[chain.result] = fuser.run(chain)
         return seen, [read(var) for var in jaxpr.outvars]
+
+    def _construct(
+        self, construct: Construct, scopes: list[Scope], seen: Sightings, operands: list[Any]
+    ) -> tuple[Sightings, list[Any]]:
+        # An index that a traced body makes must not outlive it.
+        indices = self.indices if construct.is_inlined else dict(self.indices)
+        tracker, keys = self.tracker, list(indices)
+
+        def body(scope: Scope, seen: Sightings, *inputs: Any, shared: Any = None) -> Any:
+            inner = replace(self, in_step=self.in_step and not construct.may_diverge)
+            inner = replace(inner, indices=indices if construct.is_inlined else dict(indices))
+            if shared:
+                codes, values, ranges, key = shared
+                controls = tracker.controls._replace(rounding_key=key)
+                own = replace(tracker, ranges=ranges, controls=controls)
+                inner = replace(inner, codes=codes, indices=dict(zip(keys, values)), tracker=own)
+            return inner.evaluate(scope, seen, *inputs)
+
+        bodies: list[Any] = [partial(body, scope) for scope in scopes]
+        if isinstance(construct, ShardMap):
+            shared = self.codes, [*indices.values()], tracker.ranges, tracker.controls.rounding_key
+            return construct.run_sharing(shared, bodies[0], seen, operands)
+        return construct.run(bodies, seen, operands, indices)
 
     def _fuser(self, flow: Flow, read: Any) -> Fuser | None:
         """None while observing, when a layer's output range is not known before it runs."""

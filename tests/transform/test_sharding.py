@@ -37,6 +37,20 @@ def test_shard_map_inside_gives_the_single_device_answer(name, preset):
     assert_close(*gradients)
 
 
+@pytest.mark.parametrize("name", SPLITS)
+def test_shard_map_over_explicit_axes_with_static_ranges(name):
+    body, in_specs, out_specs = SPLITS[name]
+    single = jq.quantized(product, "w8a8-static")
+    expected = single(W, X, ranges=jq.calibrate(single, W, [X]))
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        apply = jq.quantized(
+            jax.shard_map(body, in_specs=in_specs, out_specs=out_specs), single.recipe
+        )
+        w, x = jax.device_put((W, X), in_specs)
+        ranges = jq.calibrate(apply, w, [x])
+        assert_close(apply(jq.convert(apply, w, x), x, ranges=ranges), expected)
+
+
 def test_shard_map_outside_runs_the_tuned_kernel():
     apply = jq.quantized(product, "w4a8")
     stored = jq.convert(apply, W, X)
