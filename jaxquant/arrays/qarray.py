@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxquant.arrays.layout import Axes, Layout
@@ -41,6 +42,8 @@ class QArray:
     item_layout: Layout = field(metadata={"static": True})
     dtype: jnp.dtype = field(metadata={"static": True})
     adapter: Adapter | None = None
+    # The weight's explicit mesh axes, from its last axis back, if its codes could not be split so.
+    unsplit: tuple[Any, ...] = field(default=(), metadata={"static": True})
 
     @classmethod
     def of(cls, matrices: Matrices, layout: Layout, dtype: jnp.dtype) -> "QArray":
@@ -132,6 +135,9 @@ def _store(w: Array, spec: Spec, layout: Layout, seed: Array | None) -> tuple[QA
         return QArray.of(Matrices.quantize(layout.to_matrices(w), spec, seed), layout, w.dtype)
 
     q = auto_sharded(pack, lambda: _specs_like(w, spec, layout), w, seed)
+    wanted = jax.typeof(w).sharding.spec
+    if any(wanted) and weight_spec(jax.typeof(q.codes).sharding, layout) != wanted:
+        q = replace(q, unsplit=tuple(wanted)[::-1])
     return q, jnp.isfinite(q.scale).all()
 
 
@@ -162,4 +168,9 @@ def _dequantize(q: QArray) -> Array:
             values += adapter.down @ adapter.up
         return q.layout.from_matrices(saturate(values, q.dtype))
 
-    return auto_sharded(unpack, lambda: weight_spec(jax.typeof(q.codes).sharding, q.layout), q)
+    def spec() -> PartitionSpec:
+        if q.unsplit:
+            return PartitionSpec(*(*q.unsplit, *[None] * q.ndim)[: q.ndim][::-1])
+        return weight_spec(jax.typeof(q.codes).sharding, q.layout)
+
+    return auto_sharded(unpack, spec, q)
