@@ -1,0 +1,15 @@
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+SNIPPETS = {
+    page.name: re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    for page in sorted(ROOT.glob("docs/*.md"))
+}
+
+
+@pytest.mark.parametrize("page", [page for page, snippets in SNIPPETS.items() if snippets])
+def test_each_pages_snippets_run_in_order(page):
+    exec("\n".join(SNIPPETS[page]), {})
