@@ -2,6 +2,7 @@
 
 import argparse
 import statistics
+import time
 from pathlib import Path
 from typing import Any
 
@@ -32,17 +33,24 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="a UTF-8 file to measure KL on")
     parser.add_argument("--model", default=llama.DEFAULT_MODEL)
     parser.add_argument("--recipes", nargs="+", default=["w4a8", "w8a8", "w4", "w8"])
+    parser.add_argument("--tune-on", type=Path, help="a UTF-8 file; also measures w4a8 tuned on it")
     parser.add_argument("--windows", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
 
     folder = llama.fetch(args.model)
     model, params = llama.load(folder)
-    windows = measure.read_windows(args.text, measure.load_tokenizer(folder), args.windows)
+    tokenizer = measure.load_tokenizer(folder)
+    windows = measure.read_windows(args.text, tokenizer, args.windows)
     models = {"float32": (jax.jit(model.apply), params)}
     for recipe in args.recipes:
         apply = jq.quantized(model.apply, recipe)
         models[recipe] = apply, jq.convert(apply, params, windows[:1])
+    if args.tune_on:
+        apply, start = jq.quantized(model.apply, "w4a8"), time.perf_counter()
+        batches = measure.read_windows(args.tune_on, tokenizer, 32)[:, None]
+        models["w4a8 tuned"] = apply, jq.tune(apply, params, batches)
+        print(f"Tuning took {time.perf_counter() - start:.0f} s.")
 
     decoders = {name: llama.Decoder(apply, model.config) for name, (apply, _) in models.items()}
     speeds = {name: [] for name in models}
@@ -53,7 +61,7 @@ def main() -> None:
 
     float_apply = models["float32"][0]
     peer = float_apply, rounded_by_gguf(params, gguf.GGMLQuantizationType.Q4_0)
-    divergences = {name: [] for name in [*args.recipes, "GGUF Q4_0"]}
+    divergences = {name: [] for name in [*list(models)[1:], "GGUF Q4_0"]}
     for window in tqdm(windows[:, None], "Measuring KL", leave=False):
         float_logits, _ = float_apply(params, window)
         for name, values in divergences.items():

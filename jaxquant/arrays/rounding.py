@@ -74,20 +74,24 @@ def fit_grid(x: Array, axes: tuple[int, ...], spec: Spec, short_scale: bool = Fa
     if not spec.search:
         return grid_for_range(lower, upper, spec, short_scale)
 
-    def candidate(factor: Array | float) -> Grid:
-        if not spec.symmetric:
-            span = (upper * 0.5 - lower * 0.5) * (1 / spec.levels.zero)
-            return _with_zero_point(_storable(span * factor, short_scale), lower, spec)
-        # There is one more negative level than positive: a signed scale gives it to the extreme.
-        scale = _storable(jnp.maximum(upper, -lower) * (1 / spec.levels.zero) * factor, short_scale)
-        return Grid(jnp.where(upper > -lower, -scale, scale), spec.levels.zero)
-
     best = jnp.ones_like(upper)
     least = jnp.full_like(upper, jnp.inf)
     for factor in (spec.levels.zero / (spec.levels.zero + steps) for steps in OVERSHOOTS):
-        error = _error(x, axes, spec, candidate(factor)) * factor**2
+        error = (
+            _error(x, axes, spec, scaled_grid(lower, upper, factor, spec, short_scale)) * factor**2
+        )
         best, least = jnp.where(error < least, factor, best), jnp.minimum(error, least)
-    return candidate(best)
+    return scaled_grid(lower, upper, best, spec, short_scale)
+
+
+def scaled_grid(lower: Array, upper: Array, factor: Any, spec: Spec, short_scale: bool) -> Grid:
+    """A search's candidate. At a `factor` of one, the extreme is half the codes away from zero."""
+    if not spec.symmetric:
+        span = (upper * 0.5 - lower * 0.5) * (1 / spec.levels.zero)
+        return _with_zero_point(_storable(span * factor, short_scale), lower, spec)
+    # There is one more negative level than positive: a signed scale gives it to the extreme.
+    scale = _storable(jnp.maximum(upper, -lower) * (1 / spec.levels.zero) * factor, short_scale)
+    return Grid(jnp.where(upper > -lower, -scale, scale), spec.levels.zero)
 
 
 def grid_for_range(lower: Array, upper: Array, spec: Spec, short_scale: bool = False) -> Grid:

@@ -5,10 +5,12 @@ Images are `[example, row, column, channel]`, as float32 or as 8-bit codes. A de
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.interpreters import batching
 
@@ -122,6 +124,24 @@ def encode(x: Array, spec: Spec, grid: Grid) -> Coded:
     flat = x.reshape(len(x), 1, size // channels, channels)
     _, coded = layer(flat, Window("sum"), output=(spec, grid), as_float=False)
     return coded._replace(codes=coded.codes.reshape(x.shape))
+
+
+@partial(jax.jit, static_argnums=1)
+def unfold(image: Array, window: Window) -> Array:
+    """Each window as a row, with its elements in the order of a weight's rows."""
+    padded = lax.pad(
+        image,
+        jnp.zeros((), image.dtype),
+        [(0, 0, 0), *((*p, 0) for p in window.padding), (0, 0, 0)],
+    )
+    taps = []
+    for offsets in np.ndindex(window.size):
+        cuts = zip(offsets, window.size, window.dilation, window.strides, padded.shape[1:])
+        spans = [
+            slice(i * step, n - (size - 1 - i) * step, stride) for i, size, step, stride, n in cuts
+        ]
+        taps.append(padded[:, *spans])
+    return lax.collapse(jnp.concatenate(taps, axis=3), 0, 3)
 
 
 def _plain(*leaves: Array, tree: Any, window: Window, spec: Spec | None, as_float: bool) -> list:

@@ -105,9 +105,7 @@ class _Evaluator:
             source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
             with source, eqn.ctx.manager:
                 if position in scope.picks:
-                    for dim, start in enumerate(operands[1:]):
-                        last = operands[0].shape[dim] - 1
-                        self.indices[(*scope.path, position), dim] = jnp.clip(start, 0, last)
+                    self.indices.update(scope.picked(position, operands[1:]))
                 if position in scope.sites:
                     seen, results = self._site(scope.sites[position], scope.path, seen, operands)
                 elif position in scope.constructs:

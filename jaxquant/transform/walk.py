@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +32,12 @@ class Scope:
     constructs: dict[int, tuple[Construct, list["Scope"]]] = field(default_factory=dict)
     # Dynamic slices of weights, whose indices a site may need.
     picks: set[int] = field(default_factory=set)
+
+    def picked(self, position: int, starts: Sequence[Any]) -> dict[Hashable, Any]:
+        """The indices of one of `picks`, by key, clamped as the slice clamps them."""
+        shape = type_of(open_jaxpr(self.jaxpr)[0].eqns[position].invars[0]).shape
+        clamped = (jnp.clip(start, 0, size - 1) for start, size in zip(starts, shape))
+        return {((*self.path, position), dim): index for dim, index in enumerate(clamped)}
 
     def __bool__(self) -> bool:
         return bool(self.sites or self.constructs or self.picks)

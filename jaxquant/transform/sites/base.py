@@ -115,6 +115,20 @@ class Site:
         """How it runs on the layer kernel, if it can."""
         return None
 
+    def has_input_rows(self, weight: Weight) -> bool:
+        """Whether it multiplies rows of its input by the whole of one stored matrix."""
+        return False
+
+    def input_rows(self, weight: Weight, x: Array) -> Array:
+        """Those rows, `[row, depth]`."""
+        raise NotImplementedError
+
+    def matrix(self, weight: Weight, indices: Mapping[Hashable, Array]) -> int:
+        """That matrix's position in the stack, given concrete indices."""
+        placement = self.place(next(self.view.pieces()), weight)
+        assert placement
+        return int(placement.first_matrix(indices))
+
     def place(self, piece: Piece, weight: Weight) -> Placement | None:
         """Where the piece's codes are, or None if the site must use its dequantized values."""
         return Placement.find(piece, self.roles, weight.layout) if weight.spec else None

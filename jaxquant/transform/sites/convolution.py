@@ -12,7 +12,7 @@ from jaxquant._compat import type_of
 from jaxquant.arrays import Layout, Role
 from jaxquant.arrays.rounding import Grid, fit_grid, saturate
 from jaxquant.kernels.backward import round_gradient
-from jaxquant.kernels.layer import Window, encode, layer
+from jaxquant.kernels.layer import Window, encode, layer, unfold
 from jaxquant.ops.numerics import straight_through, vary_together
 from jaxquant.transform.placement import Placement
 from jaxquant.transform.sites.base import Context, Form, Site, Weight, bind
@@ -64,6 +64,15 @@ class Convolution(Site):
             "conv", size, p["window_strides"], p["rhs_dilation"], p["padding"], groups
         )
         return Form(moves, (0, *x_spec[2:], x_spec[1]), (0, *y_spec[2:], y_spec[1]), placement)
+
+    def has_input_rows(self, weight: Weight) -> bool:
+        form = self.form(weight)
+        return form is not None and form.window.groups == 1
+
+    def input_rows(self, weight: Weight, x: Array) -> Array:
+        form = self.form(weight)
+        assert form
+        return unfold(form.to_image(x, form.x_order), form.window)
 
     def run(self, context: Context, operands: Sequence[Any]) -> Array:
         (x, w), leaf = operands, next(self.view.pieces()).leaf

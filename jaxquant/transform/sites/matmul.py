@@ -46,6 +46,17 @@ class Matmul(Site):
             return None
         return Form(Window(), tuple(range(rank)), tuple(range(rank)), placement, is_dense=True)
 
+    def has_input_rows(self, weight: Weight) -> bool:
+        stack, _, _ = _dims_by_role(self.eqn, self.operand)
+        placement = self.place(self.view, weight) if isinstance(self.view, Piece) else None
+        return not stack and placement is not None and placement.is_whole(weight.layout)
+
+    def input_rows(self, weight: Weight, x: Array) -> Array:
+        _, contract, rows = _dims_by_role(self.eqn, 1 - self.operand)
+        in_weight_order = np.argsort(_dims_by_role(self.eqn, self.operand)[1])
+        x = x.transpose(rows + [contract[i] for i in in_weight_order])
+        return x.reshape(-1, weight.layout.size(Role.CONTRACT))
+
     def run(self, context: Context, operands: Sequence[Any]) -> Array:
         weights = [context.weights[piece.leaf] for piece in self.view.pieces()]
         result = type_of(self.eqn.outvars[0])

@@ -1,0 +1,133 @@
+"""Evaluates a plan eagerly, pausing at each site, so that many batches can advance side by side."""
+
+from collections.abc import Callable, Generator, Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Literal
+
+from jaxquant._compat import open_jaxpr, type_of
+from jaxquant.transform.control import Checkpoint, Construct, Scan
+from jaxquant.transform.sites import Site
+from jaxquant.transform.sites.base import bind
+from jaxquant.transform.static.flow import Flow, variables
+from jaxquant.transform.walk import Scope
+
+
+@dataclass(frozen=True)
+class Pause:
+    """A site about to run. Whoever resumes the evaluation sends its result.
+
+    Attributes:
+        is_fixed: Whether the weight operand is the same whatever the data.
+        residual: The value that the result is about to be added to, if any.
+    """
+
+    site: Site
+    operand: Callable[[int], Array]
+    is_fixed: bool
+    residual: Array | None
+    indices: dict[Hashable, Any]
+
+
+Steps = Generator[Pause, Array, list[Any]]
+
+
+def entered_sites(scope: Scope, repeats: tuple[Hashable, ...] = ()) -> list[tuple[Site, tuple]]:
+    """The sites at which `steps` pauses, each with the keys of the scans around it."""
+    found = [(site, repeats) for site in scope.sites.values()]
+    for construct, scopes in scope.constructs.values():
+        if _is_entered(construct):
+            inner = (*repeats, construct.key) if isinstance(construct, Scan) else repeats
+            found += entered_sites(scopes[0], inner)
+    return found
+
+
+def steps(scope: Scope, inputs: Sequence[Any], indices: dict, keeps_results: bool = True) -> Steps:
+    """Calls are inlined and scans unrolled. Other constructs run whole, with no pause."""
+    flow = Flow(scope, [not callable(x) for x in inputs])
+    jaxpr, consts = open_jaxpr(scope.jaxpr)
+    # What depends on weights alone is held as a function, so that no batch keeps its own copy.
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs]))
+
+    def held(var: Any) -> Any:
+        return var.val if isinstance(var, Literal) else values[var]
+
+    for position, eqn in enumerate(jaxpr.eqns):
+        operands = [held(var) for var in eqn.invars]
+        if position in scope.picks:
+            indices.update(scope.picked(position, list(map(_force, operands[1:]))))
+        construct, scopes = scope.constructs.get(position, (None, []))
+        results: Sequence[Any]
+        if site := scope.sites.get(position):
+            residual = values.get(_added_to(flow, eqn.outvars[0]))
+            is_fixed = callable(operands[site.operand])
+            results = [
+                (yield Pause(site, partial(_force_one, operands), is_fixed, residual, indices))
+            ]
+        elif isinstance(construct, Scan):
+            results = yield from _unroll(construct, scopes[0], operands, indices)
+        elif construct and _is_entered(construct):
+            results = yield from steps(scopes[0], operands, indices)
+        elif any(map(callable, operands)) and not any(map(flow.is_data, eqn.invars)):
+            results = [partial(_result, eqn, operands, i) for i in range(len(eqn.outvars))]
+        else:
+            results = _evaluate(eqn, operands)
+        values.update(zip(eqn.outvars, results))
+        for var in {*variables(eqn.invars), *eqn.outvars}:
+            if not any(keeps_results if at is None else at > position for at in flow.readers[var]):
+                del values[var]
+    return [held(var) for var in jaxpr.outvars] if keeps_results else []
+
+
+def _unroll(scan: Scan, body: Scope, operands: list[Any], indices: dict) -> Steps:
+    end, order = scan.consts + scan.carried, -1 if scan.params["reverse"] else 1
+    carry, ys = list(map(_force, operands[scan.consts : end])), []
+    for step in range(scan.params["length"])[::order]:
+        indices[scan.key] = step
+        xs = [partial(_layer, x, step) if callable(x) else x[step] for x in operands[end:]]
+        results = yield from steps(body, [*operands[: scan.consts], *carry, *xs], indices)
+        carry = list(map(_force, results[: scan.carried]))
+        ys.append(list(map(_force, results[scan.carried :])))
+    return carry + [jnp.stack(parts[::order]) for parts in zip(*ys)]
+
+
+def _is_entered(construct: Construct) -> bool:
+    return construct.is_inlined or isinstance(construct, Checkpoint | Scan)
+
+
+def _added_to(flow: Flow, result: Any) -> Any:
+    readers = flow.readers[result]
+    if (
+        len(readers) != 1
+        or readers[0] is None
+        or flow.jaxpr.eqns[readers[0]].primitive.name != "add"
+    ):
+        return None
+    (other,) = (var for var in flow.jaxpr.eqns[readers[0]].invars if var is not result)
+    return other if flow.is_data(other) and type_of(other).shape == type_of(result).shape else None
+
+
+def _evaluate(eqn: Any, operands: list[Any]) -> list[Any]:
+    with eqn.ctx.manager:
+        results = bind(eqn, list(map(_force, operands)))
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def _result(eqn: Any, operands: list[Any], number: int) -> Any:
+    return _evaluate(eqn, operands)[number]
+
+
+def _layer(stack: Callable[[], Array], step: int) -> Array:
+    return stack()[step]
+
+
+def _force(value: Any) -> Any:
+    return value() if callable(value) else value
+
+
+def _force_one(values: list[Any], number: int) -> Any:
+    return _force(values[number])

@@ -1,0 +1,72 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxquant as jq
+from tests.helpers import normal, relative_error
+
+# Inputs with few strong directions, as real activations have.
+X = normal(0, 600, 48) * 0.9 ** jnp.arange(48) @ normal(1, 48, 48)
+W = normal(2, 2, 48, 48) / 7
+CONV = nn.Sequential([nn.Conv(12, (3,), strides=2), nn.relu, nn.Conv(6, (2,), kernel_dilation=2)])
+
+MODELS = {
+    "layers": (lambda w, x: jnp.tanh(x @ w[0] / 9) @ w[1], list(W), X),
+    "on the left": (lambda w, x: (w @ x.T).T, W[0], X),
+    "scanned": (lambda w, x: lax.scan(lambda x, w: (x + jax.nn.relu(x) @ w, None), x, w)[0], W, X),
+    "recurrent": (lambda w, x: lax.scan(lambda x, _: (x @ w, None), x, length=2)[0], W[0], X),
+    "convolutions": (
+        CONV.apply,
+        CONV.init(jax.random.key(0), X.reshape(100, 6, 48)),
+        X.reshape(100, 6, 48),
+    ),
+}
+
+
+def errors(fn, params, batches, held_out, recipe="w4"):
+    apply = jq.quantized(fn, recipe)
+    plain, tuned = jq.convert(apply, params, held_out), jq.tune(apply, params, iter(batches))
+    assert jax.tree.structure(plain) == jax.tree.structure(tuned)
+    return [relative_error(apply(p, held_out), fn(params, held_out)) for p in (plain, tuned)]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_lowers_the_error_on_other_data(name):
+    fn, params, x = MODELS[name]
+    *batches, held_out = jnp.split(x, [len(x) // 2, len(x) * 4 // 5])
+    plain, tuned = errors(fn, params, batches, held_out)
+    assert tuned < 0.85 * plain
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [jq.Spec("int8"), jq.Spec("int3", group_size=20, symmetric=False), jq.Spec("fp8_e4m3")],
+    ids=str,
+)
+def test_other_formats(spec):
+    plain, tuned = errors(lambda w, x: x @ w, W[0], [X[:500]], X[500:], jq.Recipe(spec))
+    assert tuned < 0.7 * plain
+
+
+def test_a_tied_embedding_is_tuned_for_its_head():
+    table, ids = X[:200] / 10, np.arange(200)
+    plain, tuned = errors(lambda w, ids: w[ids] @ w.T, table, [ids[:150]], ids[150:])
+    assert tuned < 0.9 * plain
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [X[:1], X[:5], X[:300].at[:, 10:].set(0), X[:9] * 0, X[:9].at[0, 0].set(jnp.nan)],
+    ids=["one", "few", "dead", "zero", "nan"],
+)
+def test_poor_data_does_no_harm(batch):
+    plain, tuned = errors(*MODELS["layers"][:2], [batch], X[500:])
+    assert tuned <= 1.1 * plain
+
+
+def test_no_batches_is_an_error():
+    with pytest.raises(ValueError, match="no batches"):
+        jq.tune(jq.quantized(lambda w, x: x @ w, "w4"), W[0], [])
