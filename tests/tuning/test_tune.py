@@ -59,11 +59,19 @@ def test_a_tied_embedding_is_tuned_for_its_head():
 
 @pytest.mark.parametrize(
     "batch",
-    [X[:1], X[:5], X[:300].at[:, 10:].set(0), X[:9] * 0, X[:9].at[0, 0].set(jnp.nan)],
-    ids=["one", "few", "dead", "zero", "nan"],
+    [X[:1], X[:5], X[:9] * 0, X[:9].at[0, 0].set(jnp.nan)],
+    ids=["one", "few", "zero", "nan"],
 )
 def test_poor_data_does_no_harm(batch):
     plain, tuned = errors(*MODELS["layers"][:2], [batch], X[500:])
+    assert tuned <= 1.1 * plain
+
+
+def test_dead_inputs_do_no_harm_even_if_they_wake():
+    x = X.at[:, 10:].set(0)
+    plain, tuned = errors(*MODELS["layers"][:2], [x[:300]], x[500:])
+    assert tuned < plain
+    plain, tuned = errors(lambda w, x: x @ w, W[0], [x[:300]], X[500:])
     assert tuned <= 1.1 * plain
 
 
