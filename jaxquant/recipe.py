@@ -139,6 +139,8 @@ PRESETS = {
     "w8a8-static": Recipe(_INT8, Spec("int8", symmetric=False), static=True),
     "w8a8-full": Recipe(_INT8, _INT8, static=True, scale_table=ScaleTable()),
     "fp8": Recipe(Spec("fp8_e4m3"), Spec("fp8_e4m3")),
+    "nf4": Recipe(Spec("nf4", group_size=64)),
+    **{name: Recipe(Spec(name)) for name in ("mxfp8", "mxfp4", "nvfp4")},
 }
 
 

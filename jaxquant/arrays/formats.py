@@ -1,54 +1,66 @@
 """Number formats. Each maps values, in units of the scale, to unsigned codes and back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import NormalDist
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxquant.ops.numerics import rounded
 
 
-@dataclass(frozen=True)
-class Integer:
-    """Evenly spaced levels: `code - zero_point`."""
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    """What all formats have.
+
+    Attributes:
+        largest: The highest level.
+        zero: The code of zero, unless a zero point says otherwise.
+        dot_dtype: The dtype in which hardware multiplies its levels, if there is one.
+        group_size: The one that its specification fixes, if any.
+        scale_dtype: Likewise. E8M0 scales are powers of two, and E4M3 ones are multiples of one
+            float32 scale for the whole matrix.
+    """
 
     bits: int
-
-    @property
-    def zero(self) -> int:
-        """The code of zero, unless a zero point says otherwise."""
-        return 2 ** (self.bits - 1)
-
-    @property
-    def largest(self) -> float:
-        return self.zero - 1
+    largest: float
+    zero: int = 0
+    dot_dtype: Any = None
+    group_size: int | None = None
+    scale_dtype: Any = None
 
     def encode(self, steps: Array, zero_point: Any, lowest: int, noise: Array | None) -> Array:
         """The nearest codes, as floats. `noise` in [0, 1) makes the rounding stochastic."""
+        raise NotImplementedError
+
+    def decode(self, codes: Array, zero_point: Any) -> Array:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Integer(Format):
+    """Evenly spaced levels: `code - zero_point`."""
+
+    @classmethod
+    def of(cls, bits: int) -> "Integer":
+        zero = 2 ** (bits - 1)
+        return cls(
+            bits=bits, largest=zero - 1, zero=zero, dot_dtype=jnp.int8 if bits <= 8 else None
+        )
+
+    def encode(self, steps: Array, zero_point: Any, lowest: int, noise: Array | None) -> Array:
         whole = jnp.round(steps) if noise is None else jnp.floor(rounded(steps) + noise)
         return jnp.clip(whole + zero_point, lowest, 2**self.bits - 1)
 
     def decode(self, codes: Array, zero_point: Any) -> Array:
         return codes.astype(jnp.float32) - zero_point
 
-    @property
-    def dot_dtype(self) -> Any:
-        """The dtype in which hardware multiplies its levels, if there is one."""
-        return jnp.int8 if self.bits <= 8 else None
 
-
-@dataclass(frozen=True)
-class Float8:
-    """An 8-bit float, whose code is its bit pattern. It saturates and has no zero point."""
-
-    dot_dtype: Any
-    bits = 8
-    zero = 0
-
-    @property
-    def largest(self) -> float:
-        return float(jnp.finfo(self.dot_dtype).max)
+@dataclass(frozen=True, kw_only=True)
+class Float8(Format):
+    """An 8-bit float, whose code is its bit pattern. It saturates."""
 
     def encode(self, steps: Array, zero_point: Any, lowest: int, noise: Array | None) -> Array:
         if noise is not None:
@@ -62,10 +74,45 @@ class Float8:
         return lax.bitcast_convert_type(codes.astype(jnp.uint8), self.dot_dtype).astype(jnp.float32)
 
 
-Format = Integer | Float8
+@dataclass(frozen=True, kw_only=True)
+class Table(Format):
+    """Sixteen listed levels. A tie goes to the even code."""
+
+    values: tuple[float, ...]
+    bits: int = 4
+
+    def encode(self, steps: Array, zero_point: Any, lowest: int, noise: Array | None) -> Array:
+        levels, order = np.unique(self.values, return_index=True)
+        codes = jnp.full(steps.shape, order[0], jnp.float32)
+        for below, level, code in zip(levels.tolist(), levels[1:].tolist(), order[1:].tolist()):
+            border = level - (level - below) * (0.5 if noise is None else noise)
+            codes = jnp.where(steps > border if code % 2 else steps >= border, code, codes)
+        return codes
+
+    def decode(self, codes: Array, zero_point: Any) -> Array:
+        return jnp.array(self.values, jnp.float32).at[codes.astype(jnp.int32)].get(mode="clip")
+
+
+def _normal_quantiles() -> tuple[float, ...]:
+    """NF4 (Dettmers et al., 2023): seven negative and eight positive quantiles, and zero."""
+    outermost = 1 - (1 / 30 + 1 / 32) / 2
+    negative, positive = (
+        [NormalDist().inv_cdf(p) for p in np.linspace(0.5, outermost, count + 1)]
+        for count in (7, 8)
+    )
+    return tuple(level / positive[-1] for level in [-q for q in negative[:0:-1]] + positive)
+
+
+E4M3 = Float8(bits=8, largest=448, dot_dtype=jnp.float8_e4m3fn)
+_E2M1 = Table(largest=6, values=tuple(s * m for s in (1, -1) for m in (0, 0.5, 1, 1.5, 2, 3, 4, 6)))
+_MICROSCALING: dict[str, Any] = {"group_size": 32, "scale_dtype": jnp.float8_e8m0fnu}
 
 FORMATS: dict[str, Format] = {
-    **{f"int{bits}": Integer(bits) for bits in (2, 3, 4, 5, 6, 7, 8, 16)},
-    "fp8_e4m3": Float8(jnp.float8_e4m3fn),
-    "fp8_e5m2": Float8(jnp.float8_e5m2),
+    **{f"int{bits}": Integer.of(bits) for bits in (2, 3, 4, 5, 6, 7, 8, 16)},
+    "fp8_e4m3": E4M3,
+    "fp8_e5m2": Float8(bits=8, largest=57344, dot_dtype=jnp.float8_e5m2),
+    "nf4": Table(largest=1, zero=7, values=_normal_quantiles(), scale_dtype=jnp.float32),
+    "mxfp8": replace(E4M3, **_MICROSCALING),
+    "mxfp4": replace(_E2M1, **_MICROSCALING),
+    "nvfp4": replace(_E2M1, group_size=16, scale_dtype=jnp.float8_e4m3fn),
 }

@@ -12,7 +12,14 @@ from jax import Array, lax
 
 from jaxquant.arrays import packing
 from jaxquant.arrays.packing import QUAD, TILE
-from jaxquant.arrays.rounding import Grid, fit_grid, from_groups, to_groups, uniform_noise
+from jaxquant.arrays.rounding import (
+    Grid,
+    fit_grid,
+    from_groups,
+    matrix_scale,
+    to_groups,
+    uniform_noise,
+)
 from jaxquant.arrays.spec import Spec
 from jaxquant.native import primitive
 from jaxquant.ops.numerics import vary_together
@@ -26,13 +33,15 @@ class Matrices:
     Attributes:
         codes: uint8 `[matrix, tile, line, column * 4]`, as `packing` lays them out.
         scale: `[matrix, tile, group, column]`, with the last three of size 1 if per tensor.
-            It is bfloat16 if the spec has groups, else float32, and may be negative.
+            It has the spec's `scale_dtype`, and may be negative.
         zero_point: Unsigned integers shaped like `scale`, or None for `spec.levels.zero`.
+        unit: float32 `[matrix, 1, 1, 1]` that multiplies E4M3 scales, else None.
     """
 
     codes: Array
     scale: Array
     zero_point: Array | None
+    unit: Array | None
     spec: Spec = field(metadata={"static": True})
     depth: int = field(metadata={"static": True})
     columns: int = field(metadata={"static": True})
@@ -42,7 +51,9 @@ class Matrices:
         """Rounds floats `[matrix, depth, column]`: stochastically, given a uint32 `seed`."""
         operands = lax.stop_gradient(w).astype(jnp.float32), jnp.uint32(0) if seed is None else seed
         parts = _quantize_p.bind(*vary_together(*operands), spec=spec, stochastic=seed is not None)
-        return cls(parts[0], parts[1], None if spec.symmetric else parts[2], spec, *w.shape[1:])
+        codes, scale, extra = parts[0], parts[1], parts[2] if len(parts) > 2 else None
+        zero_point, unit = (None, extra) if spec.symmetric else (extra, None)
+        return cls(codes, scale, zero_point, unit, spec, *w.shape[1:])
 
     @classmethod
     def on_grid(cls, w: Array, spec: Spec, grid: Grid, noise: Array | None = None) -> "Matrices":
@@ -50,11 +61,12 @@ class Matrices:
         _, depth, columns = w.shape
         codes = grid.encode(group(w, spec), spec, None if noise is None else group(noise, spec))
         packed = packing.pack(from_groups(codes, 2, depth).astype(jnp.int32), spec.bits)
-        scale = grid.scale.squeeze(3).astype(jnp.bfloat16 if spec.group_size else jnp.float32)
-        zero_point = None
+        scale, zero_point = grid.scale.squeeze(3), None
+        unit = matrix_scale(scale) if spec.scale_dtype == jnp.float8_e4m3fn else None
+        scale = (scale if unit is None else scale / unit).astype(spec.scale_dtype)
         if not spec.symmetric:
             zero_point = jnp.asarray(grid.zero_point, "u1" if spec.bits <= 8 else "u2").squeeze(3)
-        return cls(packed, scale, zero_point, spec, depth, columns)
+        return cls(packed, scale, zero_point, unit, spec, depth, columns)
 
     def unpack(self) -> tuple[Array, Grid]:
         """Codes `[matrix, tile, group, member, column]`, and the grid that broadcasts to them."""
@@ -62,7 +74,8 @@ class Matrices:
         zero_point: Array | int = self.spec.levels.zero
         if self.zero_point is not None:
             zero_point = self.zero_point[:, :, :, None].astype(jnp.float32)
-        grid = Grid(self.scale[:, :, :, None].astype(jnp.float32), zero_point)
+        scale = self.scale.astype(jnp.float32) * (1 if self.unit is None else self.unit)
+        grid = Grid(scale[:, :, :, None], zero_point)
         return to_groups(codes, 2, self.spec.group_length(self.depth)), grid
 
     def dequantize(self, after: Array | None = None) -> Array:
@@ -86,8 +99,8 @@ class Matrices:
             picked = by_column.at[matrix, column // TILE, :, column % TILE].get(mode="clip")
             return picked[:, None]
 
-        scale, zero_point = jax.tree.map(lambda p: pick(p, 1), (self.scale, self.zero_point))
-        return Matrices(pick(self.codes, QUAD), scale, zero_point, self.spec, self.depth, 1)
+        grid = jax.tree.map(lambda part: pick(part, 1), (self.scale, self.zero_point, self.unit))
+        return Matrices(pick(self.codes, QUAD), grid[0], grid[1], grid[2], self.spec, self.depth, 1)
 
     def cover(self, rows: range, columns: range) -> tuple[range, range]:
         """The smallest block that holds the given one and that `block` can cut out."""
@@ -125,7 +138,7 @@ def shared_axes(spec: Spec) -> tuple[int, ...]:
 
 
 def _quantize(w: Array, seed: Array, spec: Spec, stochastic: bool) -> list[Array]:
-    grid = fit_grid(group(w, spec), shared_axes(spec), spec, spec.group_size is not None)
+    grid = fit_grid(group(w, spec), shared_axes(spec), spec, is_stored=True)
     matrices = Matrices.on_grid(w, spec, grid, uniform_noise(w.shape, seed) if stochastic else None)
     return jax.tree.leaves(matrices)
 

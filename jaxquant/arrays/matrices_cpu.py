@@ -39,6 +39,13 @@ def _is_supported(spec: Spec, columns: int) -> bool:
 def load_scales(scales: Value, at: Value, dtype: str, lanes: int) -> Value:
     if dtype == "float32":
         return (scales + at * 4).load(vector(f32, lanes))
+    if dtype.startswith("float8"):
+        bits = (scales + at).load(vector(i8, lanes)).to(i32, signed=False)
+        if dtype == "float8_e8m0fnu":
+            return (bits << 23).view(f32)
+        return bits.f.select(
+            bits < 8, bits.to(f32) * 2.0**-9, ((bits << 20) + (120 << 23)).view(f32)
+        )
     return ((scales + at * 2).load(vector(i16, lanes)).to(i32, signed=False) << 16).view(f32)
 
 

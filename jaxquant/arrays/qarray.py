@@ -38,6 +38,7 @@ class QArray:
     codes: Array
     scale: Array
     zero_point: Array | None
+    unit: Array | None
     spec: Spec = field(metadata={"static": True})
     item_layout: Layout = field(metadata={"static": True})
     dtype: jnp.dtype = field(metadata={"static": True})
@@ -49,7 +50,7 @@ class QArray:
     def of(cls, matrices: Matrices, layout: Layout, dtype: jnp.dtype) -> "QArray":
         leading, item_layout = layout.unstacked()
         m = jax.tree.map(lambda part: part.reshape(*leading, -1, *part.shape[1:]), matrices)
-        return cls(m.codes, m.scale, m.zero_point, m.spec, item_layout, dtype)
+        return cls(m.codes, m.scale, m.zero_point, m.unit, m.spec, item_layout, dtype)
 
     @property
     def layout(self) -> Layout:
@@ -79,7 +80,7 @@ class QArray:
 
     def frozen(self) -> "QArray":
         """The same array, through which gradients reach only its adapter."""
-        return replace(self, scale=jax.lax.stop_gradient(self.scale))
+        return replace(jax.lax.stop_gradient(self), adapter=self.adapter)
 
     def flat_adapter(self) -> Adapter | None:
         """The adapter with one leading axis, like `matrices`."""
@@ -87,10 +88,10 @@ class QArray:
 
     def matrices(self) -> Matrices:
         """The same codes, as kernels take them."""
-        parts = (self.codes, self.scale, self.zero_point)
+        parts = (self.codes, self.scale, self.zero_point, self.unit)
         flat = jax.tree.map(lambda part: part.reshape(-1, *part.shape[-3:]), parts)
         _, depth, columns = self.item_layout.matrices_shape
-        return Matrices(flat[0], flat[1], flat[2], self.spec, depth, columns)
+        return Matrices(flat[0], flat[1], flat[2], flat[3], self.spec, depth, columns)
 
 
 def quantize(w: ArrayLike, spec: Spec, contract_axes: Axes = 0, *, stack_axes: Axes = ()) -> QArray:
@@ -138,7 +139,7 @@ def _store(w: Array, spec: Spec, layout: Layout, seed: Array | None) -> tuple[QA
     wanted = jax.typeof(w).sharding.spec
     if any(wanted) and weight_spec(jax.typeof(q.codes).sharding, layout) != wanted:
         q = replace(q, unsplit=tuple(wanted)[::-1])
-    return q, jnp.isfinite(q.scale).all()
+    return q, jnp.isfinite(q.scale.astype(jnp.float32)).all()
 
 
 def stored_shapes(w: Any, spec: Spec, layout: Layout) -> QArray:

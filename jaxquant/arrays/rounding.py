@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxquant.arrays.formats import E4M3
 from jaxquant.arrays.packing import pad_to_multiple
 from jaxquant.arrays.spec import Spec
+from jaxquant.ops.numerics import largest_magnitude
 
 # An all-zero group gets this scale, whose reciprocal is still finite.
 SMALLEST_SCALE = 2.0**-125
@@ -64,43 +66,43 @@ def from_groups(groups: Array, axis: int, size: int) -> Array:
     return lax.slice_in_dim(lax.collapse(groups, axis, axis + 2), 0, size, axis=axis)
 
 
-def fit_grid(x: Array, axes: tuple[int, ...], spec: Spec, short_scale: bool = False) -> Grid:
-    """One grid for all values along `axes`. A `short_scale` is exact in bfloat16."""
+def fit_grid(x: Array, axes: tuple[int, ...], spec: Spec, is_stored: bool = False) -> Grid:
+    """One grid for all values along `axes`. If it `is_stored`, its scale fits its dtype."""
+    peak = largest_magnitude(x, axes)
     if spec.symmetric and not spec.search:
-        upper = jnp.max(jnp.abs(x), axes, keepdims=True, initial=0)
-        return grid_for_range(-upper, upper, spec, short_scale)
-    lower = jnp.min(x, axes, keepdims=True, initial=0)
-    upper = jnp.max(x, axes, keepdims=True, initial=0)
+        return grid_for_range(-peak, peak, spec, is_stored)
+    extremes = (reduce(x, axes, keepdims=True, initial=0) for reduce in (jnp.min, jnp.max))
+    lower, upper = (jnp.where(peak == peak, extreme, peak) for extreme in extremes)
     if not spec.search:
-        return grid_for_range(lower, upper, spec, short_scale)
+        return grid_for_range(lower, upper, spec, is_stored)
 
     best = jnp.ones_like(upper)
     least = jnp.full_like(upper, jnp.inf)
     for factor in (spec.levels.zero / (spec.levels.zero + steps) for steps in OVERSHOOTS):
         error = (
-            _error(x, axes, spec, scaled_grid(lower, upper, factor, spec, short_scale)) * factor**2
+            _error(x, axes, spec, scaled_grid(lower, upper, factor, spec, is_stored)) * factor**2
         )
         best, least = jnp.where(error < least, factor, best), jnp.minimum(error, least)
-    return scaled_grid(lower, upper, best, spec, short_scale)
+    return scaled_grid(lower, upper, best, spec, is_stored)
 
 
-def scaled_grid(lower: Array, upper: Array, factor: Any, spec: Spec, short_scale: bool) -> Grid:
+def scaled_grid(lower: Array, upper: Array, factor: Any, spec: Spec, is_stored: bool) -> Grid:
     """A search's candidate. At a `factor` of one, the extreme is half the codes away from zero."""
     if not spec.symmetric:
         span = (upper * 0.5 - lower * 0.5) * (1 / spec.levels.zero)
-        return _with_zero_point(_storable(span * factor, short_scale), lower, spec)
+        return _with_zero_point(_storable(span * factor, spec, is_stored), lower, spec)
     # There is one more negative level than positive: a signed scale gives it to the extreme.
-    scale = _storable(jnp.maximum(upper, -lower) * (1 / spec.levels.zero) * factor, short_scale)
+    scale = _storable(jnp.maximum(upper, -lower) * (1 / spec.levels.zero) * factor, spec, is_stored)
     return Grid(jnp.where(upper > -lower, -scale, scale), spec.levels.zero)
 
 
-def grid_for_range(lower: Array, upper: Array, spec: Spec, short_scale: bool = False) -> Grid:
+def grid_for_range(lower: Array, upper: Array, spec: Spec, is_stored: bool = False) -> Grid:
     """The finest grid that spans a range which includes zero."""
     if spec.symmetric:
-        scale = jnp.maximum(upper, -lower) * (1 / spec.levels.largest)
-        return Grid(_storable(scale, short_scale), spec.levels.zero)
+        scale = _symmetric_scale(jnp.maximum(upper, -lower), spec)
+        return Grid(_storable(scale, spec, is_stored), spec.levels.zero)
     # Halving first keeps the widest float32 range finite.
-    scale = _storable((upper * 0.5 - lower * 0.5) * (2 / (2**spec.bits - 1)), short_scale)
+    scale = _storable((upper * 0.5 - lower * 0.5) * (2 / (2**spec.bits - 1)), spec, is_stored)
     return _with_zero_point(scale, lower, spec)
 
 
@@ -131,13 +133,34 @@ def saturate(x: Array, dtype: jnp.dtype) -> Array:
     return (jnp.clip(x, -largest, largest) if dtype.itemsize < 4 else x).astype(dtype)
 
 
+def matrix_scale(scales: Array) -> Array:
+    """What E4M3 scales `[matrix, ...]` are multiples of: the largest is E4M3's largest."""
+    unit = largest_magnitude(scales, tuple(range(1, scales.ndim))) * (1 / E4M3.largest)
+    return jnp.where(unit < SMALLEST_SCALE * 2**9, SMALLEST_SCALE * 2**9, unit)
+
+
+def _symmetric_scale(peak: Array, spec: Spec) -> Array:
+    largest = spec.levels.largest
+    if spec.scale_dtype == jnp.float8_e8m0fnu:
+        # As the microscaling specification has it, though this may clip the peak by a quarter.
+        power = lax.bitcast_convert_type(
+            lax.bitcast_convert_type(peak, jnp.uint32) >> 23 << 23, jnp.float32
+        )
+        return jnp.where(peak == peak, power, peak) * 2.0 ** -math.floor(math.log2(largest))
+    scale = peak * (1 / largest)
+    if spec.scale_dtype != jnp.float8_e4m3fn:
+        return scale
+    unit = matrix_scale(scale)
+    return jnp.maximum(E4M3.decode(E4M3.encode(scale / unit, 0, 0, None), 0), 2.0**-9) * unit
+
+
 def _with_zero_point(scale: Array, lower: Array, spec: Spec) -> Grid:
     return Grid(scale, jnp.minimum(jnp.round(-lower * (1 / scale)), 2**spec.bits - 1))
 
 
-def _storable(scale: Array, short: bool) -> Array:
-    scale = jnp.maximum(scale, SMALLEST_SCALE)
-    if not short:
+def _storable(scale: Array, spec: Spec, is_stored: bool) -> Array:
+    scale = jnp.where(scale < SMALLEST_SCALE, SMALLEST_SCALE, scale)
+    if not is_stored or spec.scale_dtype != jnp.bfloat16:
         return scale
     # Rounds up, so that nothing clips, and by bits, because XLA may drop a cast to bfloat16.
     bits = (lax.bitcast_convert_type(scale, jnp.uint32) + 0xFFFF) >> 16 << 16

@@ -1,6 +1,9 @@
 """How numbers are quantized: a format, and which of them share a scale."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import jax.numpy as jnp
 
 from jaxquant._errors import unknown
 from jaxquant.arrays.formats import FORMATS, Format, Integer
@@ -13,7 +16,8 @@ class Spec:
     By default there is one scale for each output channel of a weight, or row of an activation.
 
     Attributes:
-        format: `"int2"` to `"int8"`, `"int16"`, `"fp8_e4m3"` or `"fp8_e5m2"`.
+        format: `"int2"` to `"int8"`, `"int16"`, `"fp8_e4m3"`, `"fp8_e5m2"` or `"nf4"`; or
+            `"mxfp8"`, `"mxfp4"` or `"nvfp4"`, which bring their own group size.
         group_size: Gives each run of this many values along the contracted axes its own scale.
             The last run may be shorter.
         symmetric: If false, a zero point fits the levels to a lopsided range.
@@ -43,6 +47,10 @@ class Spec:
             raise ValueError(f"{self.format} takes none of search, learn and symmetric=False.")
         if self.search and self.learn:
             raise ValueError(f"search=True contradicts learn={self.learn!r}.")
+        if fixed := self.levels.group_size:
+            if self.group_size not in (None, fixed):
+                raise ValueError(f"{self.format} has groups of {fixed}, got {self.group_size!r}.")
+            object.__setattr__(self, "group_size", fixed)
         if self.group_size is None:
             return
         if not isinstance(self.group_size, int) or self.group_size < 1:
@@ -57,6 +65,11 @@ class Spec:
     @property
     def bits(self) -> int:
         return self.levels.bits
+
+    @property
+    def scale_dtype(self) -> Any:
+        """How a weight's scales are stored."""
+        return self.levels.scale_dtype or (jnp.bfloat16 if self.group_size else jnp.float32)
 
     @property
     def lowest_code(self) -> int:

@@ -6,7 +6,7 @@ from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_index
 
 from jaxquant.ops.arguments import at_least_float32, float_dtype, largest_code, per_channel
-from jaxquant.ops.numerics import divide, round_half_away, straight_through
+from jaxquant.ops.numerics import divide, largest_magnitude, round_half_away, straight_through
 
 
 def quantize_max_abs(
@@ -21,7 +21,7 @@ def quantize_max_abs(
     x = at_least_float32(x)
     kept = None if channel_axis is None else normalize_axis_index(channel_axis, x.ndim)
     others = tuple(axis for axis in range(x.ndim) if axis != kept)
-    scale = lax.stop_gradient(jnp.max(jnp.abs(x), others, keepdims=True, initial=0))
+    scale = largest_magnitude(lax.stop_gradient(x), others)
     # The factor would overflow for a zero or nearly subnormal scale.
     divisor = jnp.where(scale < limit * float(jnp.finfo(x.dtype).tiny), 1, scale)
     steps = x * (limit * lax.optimization_barrier(1 / divisor))

@@ -15,6 +15,12 @@ def rounded(x: Array) -> Array:
     return jnp.where(x == x, x, 0)
 
 
+def largest_magnitude(x: Array, axes: tuple[int, ...]) -> Array:
+    """`max(abs(x))`, with the axes kept. XLA's own maximum over a large array may skip NaN."""
+    bits = lax.bitcast_convert_type(jnp.abs(x), f"int{8 * x.dtype.itemsize}")
+    return lax.bitcast_convert_type(bits.max(axes, keepdims=True, initial=0), x.dtype)
+
+
 def round_half_away(x: Array) -> Array:
     return lax.round(x, lax.RoundingMethod.AWAY_FROM_ZERO)
 

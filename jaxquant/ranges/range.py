@@ -46,10 +46,10 @@ class Range(NamedTuple):
             return -largest, largest
         return jnp.where(lower > 0, 0, lower), jnp.where(upper < 0, 0, upper)
 
-    def grid(self, spec: Spec, short_scale: bool = False) -> Grid:
+    def grid(self, spec: Spec, is_stored: bool = False) -> Grid:
         """A range that has never seen a value gives NaN, since any number would be a guess."""
         lower, upper = lax.stop_gradient(self.bounds(spec))
-        grid = grid_for_range(lower, upper, spec, short_scale)
+        grid = grid_for_range(lower, upper, spec, is_stored)
         is_known = (self.weight > 0) | (lower < upper)
         return grid._replace(scale=jnp.where(is_known, grid.scale, jnp.nan))
 

@@ -45,9 +45,7 @@ def store_in_range(w: Array, kept: Range, spec: Spec, layout: Layout) -> QArray:
         return to_tiles(values.reshape(-1, *values.shape[-2:]))[:, :, :, None]
 
     weight = jnp.ones(())  # The columns that pad a tile have no range, and must not be NaN.
-    grid: Grid = Range(tiled(kept.lower), tiled(kept.upper), weight).grid(
-        spec, bool(spec.group_size)
-    )
+    grid: Grid = Range(tiled(kept.lower), tiled(kept.upper), weight).grid(spec, is_stored=True)
     matrices = Matrices.on_grid(layout.to_matrices(lax.stop_gradient(w)), spec, grid)
     return QArray.of(matrices, layout, w.dtype)
 

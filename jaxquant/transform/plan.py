@@ -134,7 +134,10 @@ def _weight(recipe: Recipe, site: Site, piece: Piece, path: str, leaf: Any) -> W
 
 
 def _can_share_scales(*pair: Weight) -> bool:
-    is_per_column = all(w.spec and w.spec == Spec(w.spec.format) and not w.is_stored for w in pair)
+    is_per_column = all(
+        w.spec and w.spec == Spec(w.spec.format) and not w.spec.group_size and not w.is_stored
+        for w in pair
+    )
     return is_per_column and len({w.layout.matrices_shape[::2] for w in pair}) == 1
 
 

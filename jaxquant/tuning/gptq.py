@@ -101,9 +101,9 @@ def _compensate(w: Array, order: Array, factor: Array, spec: Spec) -> Matrices:
 
 def _search_grid(w: Array, cost: Array, spec: Spec) -> Grid:
     """For each group, the scale of least error, with each row's error weighted by its cost."""
-    groups, axes, is_short = group(w[None], spec), shared_axes(spec), spec.group_size is not None
+    groups, axes = group(w[None], spec), shared_axes(spec)
     if not isinstance(spec.levels, Integer):
-        return fit_grid(groups, axes, spec, is_short)
+        return fit_grid(groups, axes, spec, is_stored=True)
     weights = group(cost[None, :, None], spec)
     lower, upper = (
         groups.min(axes, keepdims=True, initial=0),
@@ -111,8 +111,8 @@ def _search_grid(w: Array, cost: Array, spec: Spec) -> Grid:
     )
 
     def error(factor: Array) -> Array:
-        grid = scaled_grid(lower, upper, factor, spec, is_short)
+        grid = scaled_grid(lower, upper, factor, spec, is_stored=True)
         return (weights * (grid.round(groups, spec) - groups) ** 2).sum(axes, keepdims=True)
 
     best = jnp.asarray(FACTORS)[lax.map(error, FACTORS).argmin(0)]
-    return scaled_grid(lower, upper, best, spec, is_short)
+    return scaled_grid(lower, upper, best, spec, is_stored=True)

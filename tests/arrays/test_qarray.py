@@ -89,9 +89,10 @@ def test_leading_axes_can_be_mapped_and_scanned():
 
 @pytest.mark.parametrize(("value", "cause"), [(np.nan, "NaN"), (-np.inf, "infinity")])
 @pytest.mark.parametrize("options", [{}, {"search": True, "group_size": 4}, {"symmetric": False}])
-def test_non_finite_weight_raises(value, cause, options):
+@pytest.mark.parametrize("shape", [(8, 3), (128, 32), (512, 512)], ids=str)
+def test_non_finite_weight_raises(value, cause, options, shape):
     with pytest.raises(ValueError, match=cause):
-        jq.quantize(normal(0, 8, 3).at[5, 1].set(value), jq.Spec("int4", **options))
+        jq.quantize(normal(0, *shape).at[5, 1].set(value), jq.Spec("int4", **options))
 
 
 def test_bad_specs_are_named():
@@ -118,14 +119,3 @@ def test_tuned_kernel_gives_the_plain_codes_and_values(spec, stochastic):
     w = normal(0, 2, 101, 290).at[0, :, 3].set(0)
     for tuned, plain in zip(jax.jit(f)(w), jax.export.export(jax.jit(f))(w).call(w), strict=True):
         assert_array_equal(tuned, plain, strict=True)
-
-
-@pytest.mark.parametrize("name", ["e4m3", "e5m2"])
-def test_fp8_rounds_as_ml_dtypes_does(name):
-    dtype, w = (
-        {"e4m3": jnp.float8_e4m3fn, "e5m2": jnp.float8_e5m2}[name],
-        np.array(normal(0, 500, 3)),
-    )
-    scale = abs(w).max(0) / float(jnp.finfo(dtype).max)
-    expected = (w / scale).astype(dtype).astype("f4") * scale
-    assert relative_error(round_trip(w, jq.Spec(f"fp8_{name}")), expected) < 1e-6

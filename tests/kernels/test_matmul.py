@@ -86,3 +86,13 @@ def test_many_threads_and_devices_get_the_same_answer():
     with ThreadPoolExecutor(8) as pool:
         results = pool.map(lambda i: np.asarray(f(*inputs[i % len(inputs)])), range(400))
         assert all((result == expected).all() for result in results)
+
+
+@pytest.mark.parametrize("activations", [A8, Spec("int8"), Spec("int8", symmetric=False)], ids=str)
+def test_plain_kernel_keeps_a_nan_in_its_row(activations):
+    x, w = (
+        normal(0, 1, 64, 256).at[0, 3, 70].set(jnp.nan),
+        Matrices.quantize(normal(1, 1, 256, 4), W4),
+    )
+    y = jax.jit(lambda x: plain.matmul(x, w, activations, False))(x)[0]
+    assert np.isnan(y).sum(1).tolist() == [4 * (row == 3) for row in range(64)]

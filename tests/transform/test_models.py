@@ -78,6 +78,14 @@ def test_convolutions_have_a_scale_for_each_true_output_channel(name):
     assert relative_error(y[0] / gains, model.apply(params, x)[0] / gains) < 0.02
 
 
+@pytest.mark.parametrize("preset", ["w8", "w8a8"])
+def test_a_nan_stays_in_its_example(preset):
+    model, x = nn.Conv(4, (3, 3)), normal(0, 3, 32, 32, 8).at[1, 9, 9, 0].set(jnp.nan)
+    apply = jq.quantized(model.apply, preset)
+    y = apply(jq.convert(apply, model.init(KEY, x), x), x)
+    assert jnp.isnan(y[1, 9, 9]).all() and jnp.isfinite(y[::2]).all()
+
+
 def test_linen_keywords_and_mutable_state():
     class Model(nn.Module):
         @nn.compact

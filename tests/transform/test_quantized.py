@@ -92,7 +92,9 @@ def test_report_says_why_each_weight_is_float():
     assert "1 x dot_general in float: an operand is a closed-over array" in str(report)
 
 
-@pytest.mark.parametrize("preset", ["w4", "w8a8", "w8a8-static", "w8a8-full", "fp8"])
+@pytest.mark.parametrize(
+    "preset", ["w4", "w8a8", "w8a8-static", "w8a8-full", "fp8", "nf4", "mxfp8", "mxfp4", "nvfp4"]
+)
 def test_a_half_precision_network_runs_and_lowers_for_gpu_and_tpu(preset):
     def fn(p, x):
         return jax.nn.relu(lax.conv(x, p["filter"], (1,), "SAME")) @ p["matrix"]
@@ -101,7 +103,7 @@ def test_a_half_precision_network_runs_and_lowers_for_gpu_and_tpu(preset):
     apply, x = jq.quantized(fn, preset), normal(1, 2, 3, 64, dtype="f2")
     ranges = jq.calibrate(apply, params, [x]) if apply.recipe.static else None
     stored = jq.convert(apply, params, x)
-    assert_close(apply(stored, x, ranges=ranges), fn(params, x), 0.15)
+    assert_close(apply(stored, x, ranges=ranges), fn(params, x), 0.25 if "fp4" in preset else 0.15)
     exported = jax.export.export(jax.jit(apply), platforms=["cuda", "tpu"])(
         stored, x, ranges=ranges
     )

@@ -27,9 +27,11 @@ def packed_bytes(depth: Any, bits: int) -> Any:
 class Block:
     """int32 sums for some rows of activations by `dot.vectors` vectors of columns."""
 
-    def __init__(self, f: Function, dot: Dot, bits: int, initial: Sequence[Any]) -> None:
-        """Each row starts from its scalar in `initial`."""
-        self.f, self.dot, self.bits = f, dot, bits
+    def __init__(
+        self, f: Function, dot: Dot, bits: int, initial: Sequence[Any], table: Sequence[int]
+    ) -> None:
+        """Each row starts from its scalar in `initial`. A `table` says what the codes stand for."""
+        self.f, self.dot, self.bits, self.table = f, dot, bits, table
         self.ints = vector(i32, dot.lanes)
         self.sums = [
             [Variable(f.value(start, self.ints)) for _ in range(dot.vectors)] for start in initial
@@ -82,4 +84,6 @@ class Block:
         line_type = vector(i8, self.dot.lanes * QUAD)
         lines = [(pack + i * LINE_BYTES).load(line_type) for i in range(pack_shape(self.bits)[1])]
         quads = recut(lines, 8, self.bits)
+        if self.table:
+            quads = [self.dot.look_up(self.table, quad) for quad in quads]
         return [operand for quad in quads for operand in self.dot.weights(quad.view(i32))]

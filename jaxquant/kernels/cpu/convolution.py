@@ -22,6 +22,10 @@ class Convolution(LayerKernel):
     product: Product
 
     def __call__(self, operands: Any, window: Any, results: Any) -> Any:
+        if (unit := operands.weights.unit) is not None:
+            operands = operands._replace(
+                affine=operands.affine.at[0].multiply(unit[operands.index, 0, 0])
+            )
         return self.launch(
             operands, window, results, operands.index, *whole_tiles(operands.weights)
         )

@@ -42,7 +42,8 @@ class Matmul(Kernel):
             jax.ShapeDtypeStruct((batch, rows, weights.columns), jnp.float32),
             jax.ShapeDtypeStruct((batch, blocks * self.product.block_bytes(depth)), jnp.uint8),
         )
-        return self.call(results, x, index, grid, *whole_tiles(weights))[0]
+        y, _ = self.call(results, x, index, grid, *whole_tiles(weights))
+        return y if weights.unit is None else y * weights.unit[index, 0]
 
     def write_body(self, call: Call) -> None:
         f, product = call.f, self.product

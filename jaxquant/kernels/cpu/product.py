@@ -11,9 +11,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxquant.arrays import Spec
+from jaxquant.arrays.formats import Table
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.matrices_cpu import load_scales
 from jaxquant.arrays.packing import QUAD, TILE
@@ -30,6 +32,8 @@ DIGIT_GROUP = 64
 # A panel stays in the L2 cache while the weights stream past it.
 PANEL_BYTES = 192 * 1024
 
+TABLE_ZERO = 128
+
 # For each row, a vector of floats for each of a step's vectors of columns.
 Totals = list[list[Value]]
 
@@ -43,6 +47,8 @@ class Product:
     weight_group: int | None
     scale_dtype: str
     symmetric: bool
+    # The digits of the weights' levels: for each, a table from codes to bytes, and its unit.
+    tables: tuple[tuple[tuple[int, ...], float], ...]
 
     @classmethod
     def choose(
@@ -50,9 +56,17 @@ class Product:
     ) -> "Product | None":
         """The one for this processor, or None if there is none for these formats."""
         spec, depth = weights.spec, weights.depth
-        if spec.levels.dot_dtype != jnp.int8:
+        levels = spec.levels
+        if isinstance(levels, Table):
+            dot, zero, tables = (
+                isa.current().dot(8),
+                TABLE_ZERO,
+                _as_digits(levels, 3 if precise else 2),
+            )
+        elif levels.dot_dtype == jnp.int8:
+            dot, zero, tables = isa.current().dot(spec.bits), levels.zero, (((), 1.0),)
+        else:
             return None
-        dot = isa.current().dot(spec.bits)
         weight_group = spec.group_size if spec.group_length(depth) < depth else None
         if activations is None:
             group: int | None = math.gcd(DIGIT_GROUP, weight_group or 0)
@@ -66,10 +80,12 @@ class Product:
         span = math.gcd(LONGEST_SPAN, group or 0, weight_group or 0)
         if span % math.lcm(LANES, pack_depth(spec.bits)):
             return None
-        sum_factor = -spec.levels.zero if spec.symmetric else 1
+        sum_factor = -zero if spec.symmetric else 1
         clips_to = activations if static else None
         records = Records(dot, span, group, largest_code, digits, sum_factor, clips_to)
-        return cls(records, spec.bits, weight_group, weights.scale.dtype.name, spec.symmetric)
+        return cls(
+            records, spec.bits, weight_group, weights.scale.dtype.name, spec.symmetric, tables
+        )
 
     @property
     def block_rows(self) -> int:
@@ -132,17 +148,19 @@ class Product:
         totals = [[Variable(zeros) for _ in places] for _ in range(count)]
         weight_scales = partial(load_scales, p.scales, dtype=self.scale_dtype, lanes=dot.lanes)
 
-        def add_span(span: Value, depth: int | Value) -> None:
+        def add_span(span: Value, depth: int | Value, table: Sequence[int], unit: float) -> None:
             start = record + span * self.span_bytes
             rows = [start + i * records.size for i in range(count * records.digits)]
             code_sums = [(row + SUM_AT).load(i32) for row in rows]
-            block = Block(f, dot, self.bits, code_sums if self.symmetric else [0] * len(rows))
+            block = Block(
+                f, dot, self.bits, code_sums if self.symmetric else [0] * len(rows), table
+            )
             weights = [column + packed_bytes(span * records.span, self.bits) for column in codes]
             block.accumulate([row + CODES_AT for row in rows], weights, depth)
             group = span // (self.weight_group // records.span) if self.weight_group else 0
             for j, grid in enumerate(grid + group * TILE for grid in grids):
                 for i, row in enumerate(rows):
-                    sums, scale = block.sums[i][j].value, (row + SCALE_AT).load(f32)
+                    sums, scale = block.sums[i][j].value, (row + SCALE_AT).load(f32) * unit
                     if not self.symmetric:
                         zero_point = (p.zero_points + grid).load(vector(i8, dot.lanes))
                         sums -= zero_point.to(i32, signed=False) * code_sums[i]
@@ -153,15 +171,32 @@ class Product:
 
         whole_spans, rest = p.depth // records.span, p.depth % records.span
         with f.loop(0, whole_spans) as span:
-            add_span(span, records.span)
+            for digit in self.tables:
+                add_span(span, records.span, *digit)
         with f.when(rest > 0):
-            add_span(whole_spans, ceil_div(rest, pack_depth(self.bits)) * pack_depth(self.bits))
+            packed = ceil_div(rest, pack_depth(self.bits)) * pack_depth(self.bits)
+            for digit in self.tables:
+                add_span(whole_spans, packed, *digit)
         scales = [1 if self.weight_group else weight_scales(grid) for grid in grids]
         return [[total.value * scale for total, scale in zip(row, scales)] for row in totals]
 
 
+def _as_digits(levels: Table, most: int) -> tuple[tuple[tuple[int, ...], float], ...]:
+    """Splits a table's levels into signed bytes. E2M1's are exact in one."""
+    rest, unit = np.array(levels.values), levels.largest / 120
+    digits: list[tuple[tuple[int, ...], float]] = []
+    while len(digits) < most and abs(rest).max() > 1e-9:
+        whole = np.round(rest / unit)
+        digits.append((tuple((whole + TABLE_ZERO).astype(int).tolist()), unit))
+        rest, unit = rest - whole * unit, unit / 254
+    return tuple(digits)
+
+
 def whole_tiles(weights: Matrices) -> Sequence[Array]:
-    """The arrays of `weights`, with a scale for each column and a lone narrow tile padded."""
+    """The arrays of `weights`, with a scale for each column and a lone narrow tile padded.
+
+    The caller applies `weights.unit`.
+    """
     count, tiles, _, line_bytes = weights.codes.shape
     width = line_bytes // QUAD
     parts = [weights.codes] + [

@@ -14,7 +14,7 @@ from jaxquant._compat import type_of
 from jaxquant.arrays import QArray
 from jaxquant.arrays.rounding import Grid, saturate
 from jaxquant.kernels.layer import Coded, Epilogue, encode, layer
-from jaxquant.ops.numerics import straight_through
+from jaxquant.ops.numerics import largest_magnitude, straight_through
 from jaxquant.transform.static.flow import Chain, Flow, Static
 from jaxquant.transform.static.planner import Planner, is_codable
 
@@ -97,7 +97,7 @@ class Fuser:
         image = to_image(codes)
         # A dense layer takes each pixel for an example. The maximum keeps a NaN scale.
         if len(image) < len(grids):
-            return Coded(image, grids.reshape(len(image), -1, 2).max(1))
+            return Coded(image, largest_magnitude(grids.reshape(len(image), -1, 2), (1,))[:, 0])
         return Coded(image, jnp.repeat(grids, len(image) // len(grids), axis=0))
 
     def _fold(self, chain: Chain) -> tuple[Any, Any]:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jaxquant._compat import type_of
+from jaxquant.arrays.formats import Integer
 from jaxquant.scale_table import ScaleAlgo, scale_algo
 from jaxquant.transform.sites import Convolution, Site
 from jaxquant.transform.static.chains import POOLS, UNBOUNDED, clamp_bounds
@@ -169,7 +170,7 @@ class TablePlanner:
         bounds = eqn and clamp_bounds(
             eqn, [UNBOUNDED if self.flow.is_data(v) else None for v in eqn.invars]
         )
-        is_unsigned = spec and bounds and bounds[0] >= 0 and spec.levels.zero
+        is_unsigned = spec and bounds and bounds[0] >= 0 and isinstance(spec.levels, Integer)
         return replace(spec, symmetric=False) if is_unsigned else spec
 
     def _source(self, var: Any, *also: str) -> Any:

@@ -12,6 +12,8 @@ from jaxquant.native.codegen import Function, i8, i32
 class EmulatedVnniDot(Avx512VnniDot):
     """The AVX-512 kernel with `vpdpbusd` spelled out, so that any processor can check the rest."""
 
+    look_up = isa.Dot.look_up
+
     def add(self, sums, weights, activations):
         # Out of line, or it takes half a minute to compile.
         if "vpdpbusd" not in sums.f.module.globals:

@@ -34,6 +34,9 @@ def tuned(x, weights, activations, precise=False, index=(0,)):
         (Spec("int8", per_tensor=True), Spec("int8")),
         (Spec("int3", group_size=64, symmetric=False), Spec("int4", group_size=96)),
         (Spec("int6", group_size=48), A8),
+        (Spec("mxfp4"), A8),
+        (Spec("nvfp4"), None),
+        (Spec("nf4", group_size=64), None),
     ],
     ids=str,
 )
@@ -72,9 +75,10 @@ def test_extreme_codes_do_not_saturate_and_bad_rows_stay_apart(instruction_set, 
 def test_each_instruction_set_compiles(monkeypatch, name, instruction):
     (chosen,) = (each for each in isa.ALL if each.name == name)
     monkeypatch.setattr(isa, "current", lambda: chosen)
-    kernel = choose_matmul(quantize(normal(0, 1, 64, 16), W4), A8, False)
     machine = compiler.machine(chosen.features)
-    assert instruction in machine.emit_assembly(compiler.optimize(kernel.write, machine))
+    for spec, expected in ((W4, instruction), (Spec("mxfp4"), "vpshufb")):
+        kernel = choose_matmul(quantize(normal(0, 1, 64, 16), spec), A8, False)
+        assert expected in machine.emit_assembly(compiler.optimize(kernel.write, machine))
 
 
 @pytest.mark.parametrize("spec", [W8, Spec("int4", group_size=32, symmetric=False)], ids=str)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from jaxquant.kernels.cpu.isa.base import Dot, InstructionSet, WordDot
+from jaxquant.kernels.cpu.isa.base import Dot, InstructionSet, ShuffleDot, WordDot
 from jaxquant.native.codegen import Value, i16
 
 
@@ -33,7 +33,7 @@ class Avx2ShortDot(Dot):
 
 
 @dataclass(frozen=True)
-class Avx2WordDot(WordDot):
+class Avx2WordDot(WordDot, ShuffleDot):
     lanes, rows, vectors = 8, 4, 2
 
     def add(self, sums: Value, weights: Value, activations: Value) -> Value:

@@ -26,6 +26,14 @@ class Dot:
         """Prepares weight bytes: one operand for each 32 bits of an activation quad."""
         return [quads]
 
+    def look_up(self, table: Sequence[int], codes: Value) -> Value:
+        """For each byte of `codes`, that one of sixteen bytes."""
+        choices = [codes.f.value(byte, codes.type) for byte in table]
+        for bit in range(4):
+            is_set = (codes & 1 << bit).differs(0)
+            choices = [codes.f.select(is_set, b, a) for a, b in zip(choices[::2], choices[1::2])]
+        return choices[0]
+
     def arrange(self, codes: Value) -> Value:
         """Puts a vector of activation codes in the order that `weights` implies."""
         return codes
@@ -39,6 +47,16 @@ class Dot:
 
     def widen(self, sums: Value) -> Value:
         return sums
+
+
+@dataclass(frozen=True)
+class ShuffleDot(Dot):
+    """For x86, which looks bytes up in one instruction."""
+
+    def look_up(self, table: Sequence[int], codes: Value) -> Value:
+        name = {8: "avx2.pshuf.b", 16: "avx512.pshuf.b.512"}[self.lanes]
+        repeated = Value(codes.f, codes.type(list(table) * (self.lanes // 4)))
+        return codes.f.call(f"llvm.x86.{name}", codes.type, repeated, codes)
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ It is written as assembly because the intrinsic's operand types differ between L
 
 from dataclasses import dataclass
 
-from jaxquant.kernels.cpu.isa.base import Dot, InstructionSet
+from jaxquant.kernels.cpu.isa.base import InstructionSet, ShuffleDot
 from jaxquant.native.codegen import Value
 
 
 @dataclass(frozen=True)
-class Avx512VnniDot(Dot):
+class Avx512VnniDot(ShuffleDot):
     lanes, rows, vectors = 16, 8, 2
 
     def add(self, sums: Value, weights: Value, activations: Value) -> Value:
@@ -19,7 +19,7 @@ class Avx512VnniDot(Dot):
 
 
 @dataclass(frozen=True)
-class AvxVnniDot(Dot):
+class AvxVnniDot(ShuffleDot):
     lanes, rows, vectors = 8, 4, 2
 
     def add(self, sums: Value, weights: Value, activations: Value) -> Value:
