@@ -33,7 +33,7 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="a UTF-8 file to measure KL on")
     parser.add_argument("--model", default=llama.DEFAULT_MODEL)
     parser.add_argument("--recipes", nargs="+", default=["w4a8", "w8a8", "w4", "w8"])
-    parser.add_argument("--tune-on", type=Path, help="a UTF-8 file; also measures w4a8 tuned on it")
+    parser.add_argument("--tune-on", type=Path, help="a UTF-8 file; also tunes and searches on it")
     parser.add_argument("--windows", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
@@ -51,6 +51,10 @@ def main() -> None:
         batches = measure.read_windows(args.tune_on, tokenizer, 32)[:, None]
         models["w4a8 tuned"] = apply, jq.tune(apply, params, batches)
         print(f"Tuning took {time.perf_counter() - start:.0f} s.")
+        apply = jq.quantized(
+            model.apply, jq.search(model.apply, params, batches, bits_per_weight=5)
+        )
+        models["searched"] = apply, jq.convert(apply, params, windows[:1])
 
     decoders = {name: llama.Decoder(apply, model.config) for name, (apply, _) in models.items()}
     speeds = {name: [] for name in models}

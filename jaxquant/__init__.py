@@ -11,7 +11,7 @@ from jaxquant.recipe import Recipe, Rule
 from jaxquant.scale_table import ScaleAlgo, ScaleTable, scale_algo
 from jaxquant.transform import Quantized, Report, convert, observe, quantized, report
 from jaxquant.tree import dequantize_tree, quantize_tree
-from jaxquant.tuning import calibrate, tune
+from jaxquant.tuning import calibrate, search, tune
 
 if TYPE_CHECKING:
     from jaxquant import linen, nnx
@@ -43,6 +43,7 @@ __all__ = [
     "quantized",
     "report",
     "scale_algo",
+    "search",
     "tune",
     "with_range_optimizer",
 ]

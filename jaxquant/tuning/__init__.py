@@ -1,6 +1,7 @@
 """Quantizing with the help of data."""
 
 from jaxquant.tuning.calibrate import calibrate
+from jaxquant.tuning.search import search
 from jaxquant.tuning.tune import tune
 
-__all__ = ["calibrate", "tune"]
+__all__ = ["calibrate", "search", "tune"]

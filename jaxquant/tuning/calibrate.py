@@ -17,6 +17,7 @@ from jaxquant.scale_table import ScaleAlgo
 from jaxquant.transform import Quantized
 from jaxquant.transform.quantized import check_quantized
 from jaxquant.transform.tracking import Controls
+from jaxquant.tuning.batches import calls
 from jaxquant.tuning.clipping import METHODS, Distribution
 
 DEFAULT_METHODS = {None: "mse", ScaleAlgo.KL: "kl"}
@@ -50,14 +51,10 @@ def calibrate(
         raise ValueError(f"percentile must be above 0 and at most 100, got {percentile!r}.")
 
     totals: dict[str, Any] = {}
-    outcome = None
-    for batch in tqdm(batches, "Calibrating", delay=1, leave=False):
-        args = (params, *batch) if isinstance(batch, tuple) else (params, batch)
+    for args in calls(params, tqdm(batches, "Calibrating", delay=1, leave=False), "Calibration"):
         outcome = apply.run(args, kwargs, Controls(quantize=False, calibrating=True))
         for name, seen in jax.device_get(outcome.seen).items():
             totals[name] = _add(totals[name], seen) if name in totals else _widen(seen)
-    if outcome is None:
-        raise ValueError("Calibration got no batches. A generator may have been used up already.")
     if not outcome.ranges:
         raise ValueError(
             "This recipe has no ranges to calibrate. Use 'w8a8-static' or Recipe(static=True)."

@@ -21,6 +21,7 @@ from jaxquant.transform.sites.base import bind
 from jaxquant.transform.stepwise import Pause, entered_sites, steps
 from jaxquant.transform.views import Piece
 from jaxquant.tree import is_stored
+from jaxquant.tuning.batches import calls
 from jaxquant.tuning.gptq import Moments, round_matrix
 
 # A row with more than this many times the median energy counts only as much as one with that.
@@ -37,16 +38,13 @@ def tune(apply: Quantized, params: Any, batches: Iterable[Any], /, **kwargs: Any
     own formats, and so its size and speed. `batches` and the keywords are as for `calibrate`.
     """
     plans: dict[Any, Plan] = {}
-    calls = []
-    for batch in batches:
-        args = (params, *batch) if isinstance(batch, tuple) else (params, batch)
+    planned = []
+    for args in calls(params, batches, "Tuning"):
         skeleton, arrays = Skeleton.split((args, kwargs))
         key = skeleton, tuple((x.shape, x.dtype) for x in arrays)
         plans[key] = plans.get(key) or plan_call(apply, args, kwargs)
-        calls.append((plans[key], arrays))
-    if not calls:
-        raise ValueError("Tuning got no batches. A generator may have been used up already.")
-    tuner = _Tuner(calls)
+        planned.append((plans[key], arrays))
+    tuner = _Tuner(planned)
     tuner.tune_shared()
     tuner.tune_in_order()
     return Skeleton.split(params)[0].fill(tuner.stored)
@@ -55,8 +53,8 @@ def tune(apply: Quantized, params: Any, batches: Iterable[Any], /, **kwargs: Any
 class _Tuner:
     """`stored` starts as plain rounding, which a weight keeps if no site of it can be tuned."""
 
-    def __init__(self, calls: list[tuple[Plan, list[Any]]]) -> None:
-        self.calls, self.plan = calls, calls[0][0]
+    def __init__(self, planned: list[tuple[Plan, list[Any]]]) -> None:
+        self.calls, self.plan = planned, planned[0][0]
         self.floats = list(self.plan.arrays[: len(self.plan.paths)])
         self.stored = store_weights(self.floats, self.plan.weights, {})
         self.weights = self.plan.weights

@@ -1,0 +1,128 @@
+"""Spends a size budget on the weights that matter most."""
+
+import glob
+import heapq
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from tqdm import tqdm
+
+from jaxquant._errors import unknown
+from jaxquant.arrays import Spec, dequantize
+from jaxquant.arrays.qarray import store
+from jaxquant.recipe import Recipe, Rule
+from jaxquant.transform.plan import Skeleton
+from jaxquant.transform.quantized import plan_call, quantized
+from jaxquant.tree import is_float
+from jaxquant.tuning.batches import calls
+
+SPECS = (*(Spec(f"int{bits}", group_size=32, search=True) for bits in range(2, 7)), Spec("int8"))
+
+
+def search(
+    fn: Callable[..., Any],
+    params: Any,
+    batches: Iterable[Any],
+    /,
+    *,
+    bits_per_weight: float,
+    specs: Sequence[Spec] = SPECS,
+    activations: Spec | None = None,
+    outputs: str = "logits",
+    **kwargs: Any,
+) -> Recipe:
+    """A recipe with a rule for each weight, whose `report` is within `bits_per_weight`.
+
+    One backward pass a batch measures how much each element of each weight moves the function's
+    first output. That predicts the harm of each of `specs`, and bytes go where they save the most.
+
+    Args:
+        activations: The result's format for them.
+        outputs: `"logits"`, whose KL divergence counts, or `"values"`, whose squared error does.
+    """
+    if outputs not in ("logits", "values"):
+        raise unknown("kind of outputs", outputs, ("logits", "values"))
+    arguments = list(calls(params, batches, "Searching"))
+    plan = plan_call(quantized(fn, "w8"), arguments[0], kwargs)
+    leaves = plan.arrays[: len(plan.paths)]
+    floats = {i: leaves[i] for i, weight in plan.weights.items() if not weight.is_stored}
+    fisher = _fisher(fn, floats, arguments, kwargs, outputs)
+
+    options: dict[int, list[tuple[int, float]]] = {i: [] for i in floats}
+    for i in tqdm(floats, "Trying formats", delay=1, leave=False):
+        for spec in specs:
+            q = store(floats[i], spec, plan.weights[i].layout, f"The weight {plan.paths[i]!r}")
+            error = dequantize(q).astype(jnp.float32) - floats[i]
+            options[i].append((q.nbytes, float(jnp.vdot(fisher[i], error * error))))
+
+    counted = [i for i, leaf in enumerate(leaves) if is_float(leaf)]
+    size = sum(leaves[i].size for i in counted)
+    fixed = sum(leaves[i].nbytes for i in counted if i not in floats)
+    least = 8 * (fixed + sum(min(each)[0] for each in options.values())) / size
+    if not least <= bits_per_weight:
+        raise ValueError(
+            f"bits_per_weight={bits_per_weight} is too few: these formats need {least:.3f}."
+        )
+    chosen = _spend(options, bits_per_weight * size / 8 - fixed)
+    rules = [
+        Rule(glob.escape(plan.paths[i]), specs[number]) for i, number in sorted(chosen.items())
+    ]
+    return Recipe(activations=activations, rules=rules)
+
+
+def _fisher(
+    fn: Any, floats: Mapping[int, Any], arguments: list[tuple], kwargs: Any, outputs: str
+) -> Any:
+    """The squared gradients of random probes: the diagonal of the outputs' curvature."""
+
+    def add(skeleton: Skeleton, arrays: list[Any], totals: Any, key: Array) -> Any:
+        def probe(weights: dict[int, Array]) -> Array:
+            args, keywords = skeleton.fill([weights.get(i, x) for i, x in enumerate(arrays)])
+            y = next(filter(is_float, jax.tree.leaves(fn(*args, **keywords)))).astype(jnp.float32)
+            if outputs == "values":
+                return jnp.vdot(y, jax.random.normal(key, y.shape, y.dtype))
+            if y.shape[-1:] in ((), (1,)):
+                raise ValueError(
+                    f"An output of shape {y.shape} is no logits. Pass outputs='values'."
+                )
+            drawn = jax.random.categorical(key, y)[..., None]
+            return jnp.take_along_axis(jax.nn.log_softmax(y), drawn, axis=-1).sum()
+
+        gradients = jax.grad(probe)({i: arrays[i] for i in totals})
+        return jax.tree.map(lambda total, g: total + g.astype(jnp.float32) ** 2, totals, gradients)
+
+    step = jax.jit(add, static_argnums=0, donate_argnums=2)
+    totals = {i: jnp.zeros(w.shape, jnp.float32) for i, w in floats.items()}
+    for number, args in enumerate(tqdm(arguments, "Measuring", delay=1, leave=False)):
+        totals = step(*Skeleton.split((args, kwargs)), totals, jax.random.key(number))
+    if not all(jnp.isfinite(total).all() for total in totals.values()):
+        raise ValueError("The gradients on these batches are not finite. Do they hold NaN?")
+    return totals
+
+
+def _spend(options: Mapping[int, Sequence[tuple[int, float]]], budget: float) -> dict[int, int]:
+    """Picks one (bytes, harm) for each key, by always buying the most relief for a byte."""
+    chosen = {key: each.index(min(each)) for key, each in options.items()}
+    left = budget - sum(options[key][number][0] for key, number in chosen.items())
+    offers: list[tuple[float, int, int, int]] = []
+
+    def offer(key: int) -> None:
+        size, harm = options[key][chosen[key]]
+        for number, (new_size, new_harm) in enumerate(options[key]):
+            if new_size > size and new_harm < harm:
+                heapq.heappush(
+                    offers, ((new_harm - harm) / (new_size - size), key, chosen[key], number)
+                )
+
+    for key in options:
+        offer(key)
+    while offers:
+        _, key, old, new = heapq.heappop(offers)
+        price = options[key][new][0] - options[key][old][0]
+        if chosen[key] == old and price <= left:
+            chosen[key], left = new, left - price
+            offer(key)
+    return chosen
