@@ -190,7 +190,8 @@ class _Evaluator:
             return site.run(Context(weights, codes, by_key, kept, gradients, seed), operands)
 
         codes = {leaf: self.codes.get(leaf) for leaf in weights}
-        inputs = codes, [self.indices[key] for key in keys], kept, self._seed(site, path), operands
+        seed = self._seed(site, path) if any(w.spec for w in weights.values()) else None
+        inputs = codes, [self.indices[key] for key in keys], kept, seed, operands
         return seen, [
             auto_sharded(compute, lambda: type_of(site.eqn.outvars[0]).sharding.spec, *inputs)
         ]

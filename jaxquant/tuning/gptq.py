@@ -1,6 +1,5 @@
 """Rounds one matrix so that its outputs, rather than its weights, change least."""
 
-from dataclasses import dataclass
 from functools import partial
 
 import jax
@@ -13,29 +12,12 @@ from jaxquant.arrays.formats import Integer
 from jaxquant.arrays.matrices import Matrices, group, shared_axes
 from jaxquant.arrays.packing import from_tiles, pad_to_multiple
 from jaxquant.arrays.rounding import Grid, fit_grid, from_groups, scaled_grid
+from jaxquant.tuning.moments import Moments
 
 # How many rows pass their errors among themselves before the rest hear of them.
 BLOCK = 32
 # The multiples of the widest scale that the search tries.
 FACTORS = np.linspace(0.8, 1.2, 17, dtype=np.float32)
-
-
-@dataclass(frozen=True)
-class Moments:
-    """Sums over the rows `x` that a matrix gets in the quantized model.
-
-    Attributes:
-        inputs: The sum of `x.T @ x`.
-        drift: That of `x.T @ d`, where `d` is what the matrix's outputs should make up for.
-    """
-
-    count: int
-    inputs: Array
-    drift: Array | None
-
-    def __add__(self, other: "Moments") -> "Moments":
-        drift = jax.tree.map(jnp.add, self.drift, other.drift)
-        return Moments(self.count + other.count, self.inputs + other.inputs, drift)
 
 
 def round_matrix(w: Array, moments: Moments, spec: Spec) -> Matrices:
@@ -45,7 +27,8 @@ def round_matrix(w: Array, moments: Moments, spec: Spec) -> Matrices:
     if not (np.isfinite(hessian).all() and energy > 0):
         return plain
     # Damping keeps dead inputs finite. The fewer the samples, the less they are trusted.
-    damping = max(0.01, 0.05 * len(w) / moments.count, (len(w) / moments.count / 2) ** 2)
+    scarcity = len(w) / float(moments.rows)
+    damping = max(0.01, 0.05 * scarcity, (scarcity / 2) ** 2)
     hessian = hessian / energy + damping * np.eye(len(w))
     order = np.argsort(-hessian.diagonal(), kind="stable")
     inverse = np.linalg.inv(hessian)
@@ -53,7 +36,8 @@ def round_matrix(w: Array, moments: Moments, spec: Spec) -> Matrices:
     inverse32, factor32, hessian32 = (
         jnp.asarray(m, jnp.float32) for m in (inverse, factor, hessian)
     )
-    target = w if moments.drift is None else w + inverse32 @ (moments.drift / np.float32(energy))
+    drift = moments.drift(w)
+    target = w if drift is None else w + inverse32 @ (drift / np.float32(energy))
     tuned = _compensate(target, order, factor32, spec)
     return tuned if _loss(tuned, target, hessian32) < _loss(plain, target, hessian32) else plain
 

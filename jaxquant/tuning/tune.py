@@ -1,13 +1,12 @@
 """Converts a model with the help of data, one matrix at a time, in the order in which they run."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator
+from functools import partial, reduce
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from tqdm import tqdm
 
 from jaxquant._compat import type_of
@@ -22,12 +21,8 @@ from jaxquant.transform.stepwise import Pause, entered_sites, steps
 from jaxquant.transform.views import Piece
 from jaxquant.tree import is_stored
 from jaxquant.tuning.batches import calls
-from jaxquant.tuning.gptq import Moments, round_matrix
-
-# A row with more than this many times the median energy counts only as much as one with that.
-LOUDEST_ROW = 4.0
-# The share of a residual stream's error that each layer which adds to it tries to take back.
-RESIDUAL_SHARE = 0.5
+from jaxquant.tuning.gptq import round_matrix
+from jaxquant.tuning.moments import Moments
 
 
 def tune(apply: Quantized, params: Any, batches: Iterable[Any], /, **kwargs: Any) -> Any:
@@ -77,8 +72,8 @@ class _Tuner:
             for (pause,) in self._advance([self._start(*call, in_float=True)], 1):
                 if (leaf := self._tunable(pause.site)) in self.shared:
                     key = self._matrix(leaf, pause)
-                    moments = self._moments(key, [pause], [pause])
-                    totals[key] = totals[key] + moments if key in totals else moments
+                    moments = Moments.of(self.weights[leaf], pause)
+                    totals[key] = totals[key].merge(moments) if key in totals else moments
         for key, moments in totals.items():
             self._settle(key, moments)
 
@@ -90,8 +85,9 @@ class _Tuner:
         with tqdm(desc="Tuning", total=left, delay=1, leave=False) as progress:
             for pauses in self._advance(runs, len(self.calls)) if left else ():
                 if (leaf := self._tunable(pauses[0].site)) in self.single:
-                    key, half = self._matrix(leaf, pauses[0]), len(self.calls)
-                    self._settle(key, self._moments(key, pauses[:half], pauses[half:]))
+                    exact, actual = pauses[: len(self.calls)], pauses[len(self.calls) :]
+                    each = map(partial(Moments.of, self.weights[leaf]), actual, exact)
+                    self._settle(self._matrix(leaf, pauses[0]), reduce(Moments.merge, each))
                     progress.update()
                     if (left := left - 1) == 0:
                         break
@@ -140,58 +136,11 @@ class _Tuner:
     def _matrix(self, leaf: int, pause: Pause) -> tuple[int, int]:
         return leaf, pause.site.matrix(self.weights[leaf], pause.indices)
 
-    def _float_matrix(self, key: tuple[int, int]) -> Array:
-        leaf, matrix = key
-        return (
-            self.weights[leaf]
-            .layout.to_matrices(jnp.asarray(self.floats[leaf]))[matrix]
-            .astype("f4")
-        )
-
-    def _moments(
-        self, key: tuple[int, int], exact: Sequence[Pause], actual: Sequence[Pause]
-    ) -> Moments:
-        weight, count, sums = self.weights[key[0]], 0, None
-        for ideal, real in zip(exact, actual):
-            site = real.site
-            rows = [site.input_rows(weight, p.operand(1 - site.operand)) for p in (ideal, real)]
-            # With the weight on the right, the result's rows are in the order of the input's.
-            has_residual = (
-                ideal is not real
-                and real.residual is not None
-                and site.kind == "matmul"
-                and site.operand
-            )
-            residuals = (ideal.residual, real.residual) if has_residual else None
-            new = _products(rows[1], None if ideal is real else rows[0], residuals)
-            count, sums = (
-                count + len(rows[0]),
-                new if sums is None else jax.tree.map(jnp.add, sums, new),
-            )
-        assert sums
-        inputs, input_drift, output_drift = sums
-        drift = None if input_drift is None else input_drift @ self._float_matrix(key)
-        return Moments(count, inputs, drift if output_drift is None else output_drift + drift)
-
     def _settle(self, key: tuple[int, int], moments: Moments) -> None:
         (leaf, matrix), q = key, self.stored[key[0]]
-        tuned = round_matrix(self._float_matrix(key), moments, q.spec)
+        w = q.layout.to_matrices(jnp.asarray(self.floats[leaf], jnp.float32))[matrix]
+        tuned = round_matrix(w, moments, q.spec)
         stack: Matrices = jax.tree.map(
             lambda all_, one: all_.at[matrix].set(one[0]), q.matrices(), tuned
         )
         self.stored[leaf] = QArray.of(stack, q.layout, q.dtype)
-
-
-@jax.jit
-def _products(x: Array, exact: Array | None, residuals: Any) -> tuple[Any, Any, Any]:
-    """`x.T` times itself, its error and the residual stream's error."""
-    x = x.astype(jnp.float32)
-    energy = (x * x).sum(1, keepdims=True)
-    limit = LOUDEST_ROW * jnp.nanmedian(jnp.where(energy > 0, energy, jnp.nan))
-    weighted = (x * jnp.where(energy > limit, limit / energy, 1)).T
-    stream = residuals and RESIDUAL_SHARE * (residuals[0] - residuals[1]).reshape(len(x), -1)
-    return (
-        weighted @ x,
-        None if exact is None else weighted @ (exact - x),
-        None if residuals is None else weighted @ stream,
-    )

@@ -38,3 +38,11 @@ def test_gradients_far_below_a_step_survive_on_average(format_):
     x, g = jnp.ones((4096, 4)).at[0].set(0), jnp.full((4096, 64), tiny).at[0].set(1)
     dw = jax.grad(lambda w: (apply(w, x, rounding_key=jax.random.key(0)) * g).sum())(W[:4, :64])
     assert dw.mean() == pytest.approx(4095 * tiny, rel=0.03)
+
+
+def test_a_weight_left_float_keeps_its_float_gradient():
+    recipe = jq.Recipe(jq.Spec("int8"), rules=[("*", None)], gradients=jq.Spec("int8"))
+    apply = jq.quantized(lambda w, x: x @ w, recipe)
+    assert_close(
+        jax.grad(lambda w: (apply(w, X, rounding_key=jax.random.key(0)) * G).sum())(W), X.T @ G
+    )

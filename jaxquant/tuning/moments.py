@@ -1,0 +1,64 @@
+"""What tuning needs to know of the rows that one matrix multiplies."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxquant.transform.sites import Matmul, Weight
+from jaxquant.transform.stepwise import Pause
+
+# A row with more than this many times the median energy counts only as much as one with that.
+LOUDEST_ROW = 4.0
+# The share of a residual stream's error that each layer which adds to it tries to take back.
+RESIDUAL_SHARE = 0.5
+
+
+class Moments(NamedTuple):
+    """Sums over the rows `x` that a matrix gets in the quantized model. None stands for zero.
+
+    Attributes:
+        inputs: Of `x.T @ x`.
+        input_drift: Of `x.T @ d`, where `d` is how far `x` is from the float model's.
+        output_drift: The same for the residual stream that the result is added to.
+    """
+
+    rows: Array
+    inputs: Array
+    input_drift: Array | None
+    output_drift: Array | None
+
+    @classmethod
+    def of(cls, weight: Weight, actual: Pause, exact: Pause | None = None) -> "Moments":
+        """For one batch, at the same site of the quantized model and of the float one."""
+        site, side = actual.site, 1 - actual.site.operand
+        x = site.input_rows(weight, actual.operand(side))
+        if exact is None:
+            return _measure(x, None, None)
+        # With the weight on the right, the result's rows are in the order of the input's.
+        has_stream = actual.residual is not None and isinstance(site, Matmul) and side == 0
+        streams = (exact.residual, actual.residual) if has_stream else None
+        return _measure(x, site.input_rows(weight, exact.operand(side)), streams)
+
+    def merge(self, other: "Moments") -> "Moments":
+        return jax.tree.map(jnp.add, self, other)
+
+    def drift(self, w: Array) -> Array | None:
+        """The sum of `x.T @ e`, where `e` is the error that `w`'s outputs should make up for."""
+        if self.input_drift is None:
+            return None
+        return self.input_drift @ w + (0 if self.output_drift is None else self.output_drift)
+
+
+@jax.jit
+def _measure(x: Array, exact: Array | None, streams: tuple[Array, Array] | None) -> Moments:
+    x = x.astype(jnp.float32)
+    energy = (x * x).sum(1, keepdims=True)
+    limit = LOUDEST_ROW * jnp.nanmedian(jnp.where(energy > 0, energy, jnp.nan))
+    weighted = (x * jnp.where(energy > limit, limit / energy, 1)).T
+    input_drift = None if exact is None else weighted @ (exact - x)
+    output_drift = None
+    if streams is not None:
+        output_drift = weighted @ (RESIDUAL_SHARE * (streams[0] - streams[1]).reshape(len(x), -1))
+    return Moments(jnp.float32(len(x)), weighted @ x, input_drift, output_drift)
