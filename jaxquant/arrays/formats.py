@@ -31,6 +31,11 @@ class Format:
     group_size: int | None = None
     scale_dtype: Any = None
 
+    @property
+    def fits_int8(self) -> bool:
+        """Whether its levels are integers that the integer kernels take as they are."""
+        return self.dot_dtype == jnp.int8
+
     def encode(self, steps: Array, zero_point: Any, lowest: int, noise: Array | None) -> Array:
         """The nearest codes, as floats. `noise` in [0, 1) makes the rounding stochastic."""
         raise NotImplementedError

@@ -5,9 +5,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-import jax.numpy as jnp
-
-from jaxquant.arrays.packing import QUAD, TILE, pack_shape, recut
+from jaxquant.arrays.packing import LINE_BYTES, QUAD, TILE, pack_depth, pack_shape, recut
 from jaxquant.arrays.rounding import NOISE_BITS, SMALLEST_SCALE, noise_bits
 from jaxquant.arrays.spec import Spec
 from jaxquant.native.codegen import Function, Value, ceil_div, f32, i8, i16, i32, vector
@@ -31,9 +29,8 @@ def choose_dequantize(spec: Spec, columns: int, scale_dtype: str) -> "Dequantize
 
 
 def _is_supported(spec: Spec, columns: int) -> bool:
-    has_whole_packs = (spec.group_size or 0) % (pack_shape(spec.bits)[0] * QUAD) == 0
-    is_small_integer = spec.levels.dot_dtype == jnp.int8
-    return is_small_integer and has_whole_packs and not spec.per_tensor and columns >= TILE
+    has_whole_packs = (spec.group_size or 0) % pack_depth(spec.bits) == 0
+    return spec.levels.fits_int8 and has_whole_packs and not spec.per_tensor and columns >= TILE
 
 
 def load_scales(scales: Value, at: Value, dtype: str, lanes: int) -> Value:
@@ -77,8 +74,8 @@ class Dequantize(Kernel):
             zero: Any = self.spec.levels.zero
             if not self.spec.symmetric:
                 zero = (p.zero_points + at).load(vector(i8, TILE)).to(i32, signed=False)
-            pack = p.codes + (tile * p.lines + row // (quads * QUAD) * lines) * (TILE * QUAD)
-            by_line = [recut([(pack + i * TILE * QUAD).load(INTS)], 32, 8) for i in range(lines)]
+            pack = p.codes + (tile * p.lines + row // (quads * QUAD) * lines) * LINE_BYTES
+            by_line = [recut([(pack + i * LINE_BYTES).load(INTS)], 32, 8) for i in range(lines)]
             by_byte = [recut(each, 8, self.spec.bits) for each in zip(*by_line)]
             values = [(code - zero).to(f32) * scale for quad in zip(*by_byte) for code in quad]
             out = p.out + ((matrix * p.depth + row) * p.columns + number * TILE) * 4
@@ -155,12 +152,13 @@ class Quantize(Kernel):
                             live = f.first_lanes(f.select(row + i < bottom, end - column, 0), TILE)
                         code = self._round(p, position(row + i, column), live, inverse)
                         codes.append(code if is_whole else f.select(row + i < bottom, code, 0))
-                    out = p.codes + (tile(column) * p.lines + row // (quads * QUAD) * lines) * (
-                        TILE * QUAD
+                    out = (
+                        p.codes
+                        + (tile(column) * p.lines + row // (quads * QUAD) * lines) * LINE_BYTES
                     )
                     by_byte = [recut(codes[i::QUAD], self.spec.bits, 8) for i in range(QUAD)]
                     for line, quad in enumerate(zip(*by_byte)):
-                        (out + line * TILE * QUAD).store(recut(quad, 8, 32)[0])
+                        (out + line * LINE_BYTES).store(recut(quad, 8, 32)[0])
 
                 f.either(
                     row + quads * QUAD <= bottom,

@@ -17,6 +17,7 @@ from jax import Array
 
 TILE = 16
 QUAD = 4
+LINE_BYTES = TILE * QUAD
 
 # A JAX array or a kernel's vector.
 Bits = Any
@@ -25,6 +26,11 @@ Bits = Any
 def pack_shape(bits: int) -> tuple[int, int]:
     """The number of quads in a pack, and of the lines that they fill."""
     return 8 // math.gcd(bits, 8), bits // math.gcd(bits, 8)
+
+
+def pack_depth(bits: int) -> int:
+    """The number of one column's codes in a pack."""
+    return pack_shape(bits)[0] * QUAD
 
 
 def recut(fields: Sequence[Bits], old_width: int, new_width: int) -> list[Bits]:

@@ -39,6 +39,10 @@ class Scope:
         clamped = (jnp.clip(start, 0, size - 1) for start, size in zip(starts, shape))
         return {((*self.path, position), dim): index for dim, index in enumerate(clamped)}
 
+    def is_inside(self, key: Any) -> bool:
+        """Whether an index's key is that of a scan around this scope."""
+        return key == self.path[: len(key)]
+
     def __bool__(self) -> bool:
         return bool(self.sites or self.constructs or self.picks)
 

@@ -3,20 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jaxquant.arrays.packing import QUAD, TILE, pack_shape, recut
+from jaxquant.arrays.packing import LINE_BYTES, QUAD, TILE, pack_depth, pack_shape, recut
 from jaxquant.kernels.cpu.isa import Dot
 from jaxquant.native.codegen import Function, Value, Variable, i8, i32, vector
-
-LINE_BYTES = TILE * QUAD
 
 # The depth that is unrolled, and after which a narrow dot's sums are widened.
 UNROLLED_DEPTH = 32
 
 PREFETCH_BYTES = 2048
-
-
-def pack_depth(bits: int) -> int:
-    return pack_shape(bits)[0] * QUAD
 
 
 def packed_bytes(depth: Any, bits: int) -> Any:

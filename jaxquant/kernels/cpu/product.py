@@ -18,10 +18,10 @@ from jaxquant.arrays import Spec
 from jaxquant.arrays.formats import Table
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.matrices_cpu import load_scales
-from jaxquant.arrays.packing import QUAD, TILE
+from jaxquant.arrays.packing import LINE_BYTES, QUAD, TILE, pack_depth
 from jaxquant.kernels.cpu import isa
 from jaxquant.kernels.cpu.activations import CODES_AT, LANES, SCALE_AT, SUM_AT, Records
-from jaxquant.kernels.cpu.block import LINE_BYTES, Block, pack_depth, packed_bytes
+from jaxquant.kernels.cpu.block import Block, packed_bytes
 from jaxquant.native.codegen import Value, Variable, ceil_div, f32, i8, i32, vector
 from jaxquant.native.ffi import Operand
 
@@ -63,7 +63,7 @@ class Product:
                 TABLE_ZERO,
                 _as_digits(levels, 3 if precise else 2),
             )
-        elif levels.dot_dtype == jnp.int8:
+        elif levels.fits_int8:
             dot, zero, tables = isa.current().dot(spec.bits), levels.zero, (((), 1.0),)
         else:
             return None
@@ -72,7 +72,7 @@ class Product:
             group: int | None = math.gcd(DIGIT_GROUP, weight_group or 0)
             largest_code = 2 ** (8 * dot.code_bytes - 1) - 1
             digits = ceil_div(3 if precise else 2, dot.code_bytes)
-        elif activations.levels.dot_dtype == jnp.int8 and (static or activations.lowest_code):
+        elif activations.levels.fits_int8 and (static or activations.lowest_code):
             group = LONGEST_SPAN if static else activations.group_size
             largest_code, digits = activations.levels.zero - 1, 1
         else:

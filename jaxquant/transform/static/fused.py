@@ -72,8 +72,7 @@ class Fuser:
     def _output_range(self, chain: Chain) -> Static | None:
         static = self.flow.points.get(chain.result) or self.flow.wanted.get(chain.result)
         # A later dynamic slice may not have its index yet; an enclosing scan does.
-        path = self.flow.scope.path
-        is_known = static and all(key == path[: len(key)] for key, _ in static.layers)  # type: ignore[arg-type]
+        is_known = static and all(self.flow.scope.is_inside(key) for key, _ in static.layers)
         return static if is_known and is_codable(static) else None
 
     def _has_float_readers(self, chain: Chain, static: Static) -> bool:

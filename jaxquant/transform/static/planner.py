@@ -126,4 +126,4 @@ class Planner:
 
 
 def is_codable(static: Static | None) -> bool:
-    return static is not None and static.spec.levels.dot_dtype == jnp.int8
+    return static is not None and static.spec.levels.fits_int8

@@ -40,7 +40,7 @@ class TablePlanner:
         self.latest = planner.path(self.sites[0]) if self.sites else "input"
         # In a scan over stacked weights, each layer has its own ranges.
         indexed = (item for site in self.sites for item in site.view.indexed())
-        self.layers = {key: n for key, n in indexed if key == flow.scope.path[: len(key)]}.items()  # type: ignore[arg-type]
+        self.layers = {key: n for key, n in indexed if flow.scope.is_inside(key)}.items()
 
     def plan(self) -> None:
         hidden = [
