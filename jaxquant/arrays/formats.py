@@ -68,10 +68,15 @@ class Float8(Format):
     """An 8-bit float, whose code is its bit pattern. It saturates."""
 
     def encode(self, steps: Array, zero_point: Any, lowest: int, noise: Array | None) -> Array:
-        if noise is not None:
-            info = jnp.finfo(self.dot_dtype)
-            spacing = jnp.ldexp(1.0, jnp.maximum(jnp.frexp(steps)[1] - 1, info.minexp) - info.nmant)
-            steps = jnp.floor(steps / spacing + noise) * spacing
+        # Rounding is spelled out, since on a GPU XLA drops a cast that is later undone.
+        info = jnp.finfo(self.dot_dtype)
+        exponent = lax.bitcast_convert_type(steps, jnp.int32) >> 23 & 0xFF
+        exponent = jnp.clip(exponent, 127 + info.minexp, 127 + info.maxexp) - info.nmant
+        spacing, inverse = (
+            lax.bitcast_convert_type(e << 23, jnp.float32) for e in (exponent, 254 - exponent)
+        )
+        steps = steps * inverse
+        steps = (jnp.round(steps) if noise is None else jnp.floor(steps + noise)) * spacing
         levels = jnp.clip(steps, -self.largest, self.largest).astype(self.dot_dtype)
         return lax.bitcast_convert_type(levels, jnp.uint8).astype(jnp.float32)
 

@@ -102,6 +102,16 @@ class Matrices:
         grid = jax.tree.map(lambda part: pick(part, 1), (self.scale, self.zero_point, self.unit))
         return Matrices(pick(self.codes, QUAD), grid[0], grid[1], grid[2], self.spec, self.depth, 1)
 
+    def whole_tiles(self) -> list[Array]:
+        """What kernels read: all but `unit`, with scales for each column and a lone tile padded."""
+        count, tiles, _, line_bytes = self.codes.shape
+        width = line_bytes // QUAD
+        parts = [self.codes] + [
+            jnp.broadcast_to(part, (count, tiles, part.shape[2], width))
+            for part in jax.tree.leaves((self.scale, self.zero_point))
+        ]
+        return [packing.pad_to_multiple(p, 3, p.shape[3] // width * TILE) for p in parts]
+
     def cover(self, rows: range, columns: range) -> tuple[range, range]:
         """The smallest block that holds the given one and that `block` can cut out."""
         quads, _ = packing.pack_shape(self.spec.bits)

@@ -33,17 +33,17 @@ def _is_supported(spec: Spec, columns: int) -> bool:
     return spec.levels.fits_int8 and has_whole_packs and not spec.per_tensor and columns >= TILE
 
 
-def load_scales(scales: Value, at: Value, dtype: str, lanes: int) -> Value:
+def load_scales(scales: Value, at: Value, dtype: str, lanes: int, load: Any = Value.load) -> Value:
     if dtype == "float32":
-        return (scales + at * 4).load(vector(f32, lanes))
+        return load(scales + at * 4, vector(f32, lanes))
     if dtype.startswith("float8"):
-        bits = (scales + at).load(vector(i8, lanes)).to(i32, signed=False)
+        bits = load(scales + at, vector(i8, lanes)).to(i32, signed=False)
         if dtype == "float8_e8m0fnu":
             return (bits << 23).view(f32)
         return bits.f.select(
             bits < 8, bits.to(f32) * 2.0**-9, ((bits << 20) + (120 << 23)).view(f32)
         )
-    return ((scales + at * 2).load(vector(i16, lanes)).to(i32, signed=False) << 16).view(f32)
+    return (load(scales + at * 2, vector(i16, lanes)).to(i32, signed=False) << 16).view(f32)
 
 
 @dataclass(frozen=True)

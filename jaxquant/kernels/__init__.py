@@ -1,4 +1,4 @@
-"""Products with stored weights: one definition in plain JAX, and tuned CPU code for it."""
+"""Products with stored weights: one definition in plain JAX, and tuned code for it."""
 
 from jaxquant.kernels.matmul import matmul, matmul_kernel_name
 

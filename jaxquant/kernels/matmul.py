@@ -1,5 +1,6 @@
 """The matmul primitive: float activations times stored weights."""
 
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -22,8 +23,9 @@ def matmul(
     activations: Spec | None,
     precise: bool = False,
     grid: Grid | None = None,
+    dtype: Any = jnp.float32,
 ) -> Array:
-    """`y[b] = round(x[b]) @ weights[index[b]]`, in float32.
+    """`y[b] = round(x[b]) @ weights[index[b]]`, summed in float32.
 
     Gradients pass straight through the rounding to `x`. The weights get none.
 
@@ -35,62 +37,97 @@ def matmul(
         precise: With float activations, keeps all of float32's precision. Otherwise a tuned
             kernel may keep 16 bits of each, relative to the largest nearby.
         grid: A static scalar grid for `x`. Otherwise each call finds its own.
+        dtype: The result's: float32 or bfloat16.
     """
-    x = x.astype(jnp.float32)
+    x = x if x.dtype == jnp.bfloat16 else x.astype(jnp.float32)
     if activations and activations.per_tensor and grid is None:
-        grid = fit_grid(x, (0, 1, 2), activations)
-    # One row for each batch: the scale and zero point, or nothing.
-    table = jnp.array([jnp.squeeze(part) for part in grid or ()], jnp.float32)
-    table = jnp.broadcast_to(lax.stop_gradient(table), (len(x), len(table)))
+        grid = fit_grid(x.astype(jnp.float32), (0, 1, 2), activations)
+    # One row for each batch: the scale and zero point. Without a grid, nothing reads it.
+    table = jnp.array([jnp.squeeze(part) for part in grid or (0, 0)], jnp.float32)
+    table = jnp.broadcast_to(lax.stop_gradient(table), (len(x), 2))
     parts, tree = jax.tree.flatten(lax.stop_gradient(weights))
-    x, *rest = vary_together(x, index.astype(jnp.int32), table, *parts)
-    return matmul_p.bind(x, *rest, tree=tree, activations=activations, precise=precise)[0]
+    operands = vary_together(x, index.astype(jnp.int32), table, *parts)
+    how = Settings(tree, activations, precise, grid is not None, jnp.dtype(dtype))
+    return matmul_p.bind(*operands, how=how)[0]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The primitive's one parameter. `tree` makes `Matrices` of its last operands."""
+
+    tree: Any
+    activations: Spec | None
+    precise: bool
+    is_static: bool
+    dtype: Any
+
+    def grid(self, table: Array) -> Grid | None:
+        return Grid(*table.T) if self.is_static else None
 
 
 def matmul_kernel_name(weights: Matrices, activations: Spec | None, static: bool) -> str:
     """What `matmul` runs on one device of the default backend."""
-    from jaxquant.kernels import cpu
+    from jaxquant.kernels import cpu, cuda
 
     static = static or (activations is not None and activations.per_tensor)
-    is_tuned = jax.default_backend() == "cpu" and primitive.is_enabled()
-    is_tuned = is_tuned and cpu.choose_matmul(weights, activations, False, static) is not None
-    return cpu.isa.current().name if is_tuned else "plain JAX"
+    backend = primitive.is_enabled() and jax.default_backend()
+    if backend == "cpu" and cpu.choose_matmul(weights, activations, False, static):
+        return cpu.isa.current().name
+    if backend == "gpu" and cuda.FewRows.choose(weights, 1, jnp.float32, False, jnp.float32):
+        return f"cuda up to {cuda.MOST_FEW_ROWS} rows"
+    return "plain JAX"
 
 
-def _plain(x: Array, index: Array, table: Array, *parts: Array, tree: Any, **options: Any) -> list:
-    grid = Grid(*table.T) if table.shape[1] else None
-    return [plain.matmul(x, tree.unflatten(parts).take(index), grid=grid, **options)]
+def _plain(x: Array, index: Array, table: Array, *parts: Array, how: Settings) -> list:
+    weights = how.tree.unflatten(parts).take(index)
+    y = plain.matmul(x, weights, how.activations, how.precise, how.grid(table))
+    return [y.astype(how.dtype)]
 
 
-def _choose_tuned(x: Any, _: Any, table: Any, *parts: Any, tree: Any, **options: Any) -> Any:
+def _choose_tuned(x: Any, _: Any, __: Any, *parts: Any, how: Settings) -> Any:
     from jaxquant.kernels import cpu  # LLVM loads on first use.
 
-    kernel = cpu.choose_matmul(tree.unflatten(parts), static=table.shape[1] > 0, **options)
+    stack = how.tree.unflatten
+    kernel = cpu.choose_matmul(stack(parts), how.activations, how.precise, how.is_static)
     if kernel is None or x.size == 0:
         return None
-    return lambda x, index, table, *parts: [kernel(x, tree.unflatten(parts), index, table)]
+    return lambda x, index, table, *parts: [
+        kernel(x.astype(jnp.float32), stack(parts), index, table).astype(how.dtype)
+    ]
 
 
-matmul_p = primitive.define("quantized_matmul", _plain, _choose_tuned)
+def _choose_for_cuda(context: Any, x: Any, _: Any, __: Any, *parts: Any, how: Settings) -> Any:
+    if primitive.is_exporting(context) or not primitive.is_enabled() or x.size == 0:
+        return None
+    from jaxquant.kernels import cuda
+
+    stack, can_call = how.tree.unflatten, primitive.can_call_out(context)
+    run = cuda.choose_matmul(x, stack(parts), how.activations, how.precise, how.dtype, can_call)
+    return lambda x, index, table, *parts: [
+        run(x, stack(parts), index, how.grid(table)).astype(how.dtype)
+    ]
+
+
+matmul_p = primitive.define("quantized_matmul", _plain, _choose_tuned, _choose_for_cuda)
 
 
 @matmul_p.def_abstract_eval
-def _result_type(x: Any, _: Any, table: Any, *parts: Any, tree: Any, **options: Any) -> list:
-    return [x.update(shape=(*x.shape[:2], tree.unflatten(parts).columns), weak_type=False)]
+def _result_type(x: Any, _: Any, __: Any, *parts: Any, how: Settings) -> list:
+    shape = (*x.shape[:2], how.tree.unflatten(parts).columns)
+    return [x.update(shape=shape, dtype=how.dtype, weak_type=False)]
 
 
-def _jvp(operands: list[Array], tangents: list[Array], **params: Any) -> tuple[list, list]:
-    _, index, table, *parts = operands
-    dx = ad.instantiate_zeros(tangents[0])
-    dy = matmul_p.bind(dx, index, table[:, :0], *parts, **{**params, "activations": None})
-    return matmul_p.bind(*operands, **params), dy
+def _jvp(operands: list[Array], tangents: list[Array], how: Settings) -> tuple[list, list]:
+    dx, unrounded = (
+        ad.instantiate_zeros(tangents[0]),
+        replace(how, activations=None, is_static=False),
+    )
+    return matmul_p.bind(*operands, how=how), matmul_p.bind(dx, *operands[1:], how=unrounded)
 
 
-def _transpose(
-    gs: list, x: Any, index: Array, _: Array, *parts: Array, tree: Any, **__: Any
-) -> list:
-    g = ad.instantiate_zeros(gs[0])
-    weights = tree.unflatten(parts).take(index).dequantize(after=g)
+def _transpose(gs: list, x: Any, index: Array, _: Array, *parts: Array, how: Settings) -> list:
+    g = ad.instantiate_zeros(gs[0]).astype(x.aval.dtype)
+    weights = how.tree.unflatten(parts).take(index).dequantize(after=g).astype(g.dtype)
     return [jnp.einsum("bmn,bkn->bmk", g, weights), None, None, *[None] * len(parts)]
 
 

@@ -22,13 +22,18 @@ def matmul(
     x: Array, weights: Matrices, activations: Spec | None, precise: bool, grid: Grid | None = None
 ) -> Array:
     """`round(x[b]) @ weights[b]`, with an 8-bit dot where both sides fit one."""
-    if activations is not None:
-        dtypes = [spec.levels.dot_dtype for spec in (activations, weights.spec)]
-        if all(dtypes) and len({jnp.issubdtype(dtype, jnp.integer) for dtype in dtypes}) == 1:
-            return _narrow_matmul(x, weights, activations, grid)
+    x = x.astype(jnp.float32)
+    if activations and has_narrow_dot(weights, activations):
+        return _narrow_matmul(x, weights, activations, grid)
+    if activations:
         x = fake_quantize_rows(x, activations, grid)
     precision = lax.Precision.HIGHEST if precise else None
     return jnp.einsum("bmk,bkn->bmn", x, weights.dequantize(), precision=precision)
+
+
+def has_narrow_dot(weights: Matrices, activations: Spec | None) -> bool:
+    dtypes: list[Any] = [spec and spec.levels.dot_dtype for spec in (activations, weights.spec)]
+    return all(dtypes) and len({jnp.issubdtype(dtype, jnp.integer) for dtype in dtypes}) == 1
 
 
 def _narrow_matmul(x: Array, weights: Matrices, activations: Spec, grid: Grid | None) -> Array:

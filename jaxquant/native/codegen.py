@@ -109,6 +109,9 @@ class Value:
         order = vector(i32, len(lanes))(list(lanes))
         return self.f.emit("shuffle_vector", self, self if more is None else more, order)
 
+    def lanes(self) -> list["Value"]:
+        return [self.f.emit("extract_element", self, i32(i)) for i in range(self.type.count)]
+
     def splat(self, lanes: int) -> "Value":
         single = self.f.emit("insert_element", vector(self.type, 1)(None), self, i32(0))
         return single.pick([0] * lanes)
@@ -120,7 +123,7 @@ class Value:
     def sum(self) -> "Value":
         """The sum of float lanes."""
         if (half := self.type.count // 2) == 0:
-            return self.f.emit("extract_element", self, i32(0))
+            return self.lanes()[0]
         return (self.pick(range(half)) + self.pick(range(half, 2 * half))).sum()
 
     def reduce(self, operation: str) -> "Value":
@@ -186,6 +189,14 @@ class Function:
         if name not in self.module.globals:
             ir.Function(self.module, ir.FunctionType(result, arguments), name)
         return Value(self, ir.FormattedConstant(pointer, self.module.globals[name].get_reference()))
+
+    def text(self, text: str) -> Value:
+        """The address of a C string."""
+        data = bytearray(text.encode() + b"\0")
+        kind, name = ir.ArrayType(i8, len(data)), self.module.get_unique_name("text")
+        constant = ir.GlobalVariable(self.module, kind, name)
+        constant.initializer, constant.linkage = kind(data), "internal"
+        return self.symbol(name)
 
     def call(self, target: Value | str, result: ir.Type, *operands: Any) -> Value:
         values = [self.value(operand) for operand in operands]

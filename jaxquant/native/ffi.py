@@ -9,6 +9,9 @@ from jaxquant.native.codegen import Function, Value, i32, i64, pointer
 from jaxquant.native.primitive import FFI_MAJOR_VERSION
 
 METADATA_EXTENSION = 1
+INTERNAL_ERROR = 13
+# The trait of a handler that only starts GPU work, so that a CUDA graph can record it.
+RECORDABLE = 1
 
 
 def _struct(name: str, **fields: Any) -> Any:
@@ -36,12 +39,17 @@ Api = _struct(
     **_HEAD,
     api_version=Version,
     internal_api=c_void_p,
-    _before_destroy=c_void_p * 2,
+    XLA_FFI_Error_Create=c_void_p,
+    _before_destroy=c_void_p,
     XLA_FFI_Error_Destroy=c_void_p,
-    _before_pool=c_void_p * 8,
+    _before_stream=c_void_p,
+    XLA_FFI_Stream_Get=c_void_p,
+    _before_pool=c_void_p * 6,
     XLA_FFI_ThreadPool_Schedule=c_void_p,
     XLA_FFI_ThreadPool_NumThreads=c_void_p,
 )
+ErrorArgs = _struct("XLA_FFI_Error_Create_Args", **_HEAD, message=c_void_p, errc=c_int32)
+StreamArgs = _struct("XLA_FFI_Stream_Get_Args", **_HEAD, ctx=c_void_p, stream=c_void_p)
 DestroyArgs = _struct("XLA_FFI_Error_Destroy_Args", **_HEAD, error=c_void_p)
 ScheduleArgs = _struct(
     "XLA_FFI_ThreadPool_Schedule_Args", **_HEAD, ctx=c_void_p, task=c_void_p, data=c_void_p
@@ -95,7 +103,7 @@ class Call:
     def results(self, count: int) -> Sequence[Operand]:
         return [Operand(self._frame["rets"]["rets"], position) for position in range(count)]
 
-    def return_if_asked_for_metadata(self) -> None:
+    def return_if_asked_for_metadata(self, traits: int) -> None:
         """XLA calls each handler once with no operands, to ask which version it speaks."""
         f, start = self.f, self._frame["extension_start"]
         extension = Struct(MetadataExtension, start)
@@ -107,7 +115,7 @@ class Call:
             ours, theirs = metadata["api_version"], Struct(Api, self._frame["api"])["api_version"]
             ours["major_version"] = FFI_MAJOR_VERSION
             ours["minor_version"] = theirs["minor_version"]
-            metadata["traits"] = 0
+            metadata["traits"] = traits
             f.finish(f.value(None, pointer))
 
     def thread_count(self) -> Value:
@@ -124,15 +132,30 @@ class Call:
             "XLA_FFI_ThreadPool_Schedule", ScheduleArgs, ctx=context, task=task, data=None
         )
 
-    def _ask(self, function: str, layout: Any, **fields: Any) -> Value:
-        error = self._invoke(function, layout, **fields)
+    def stream(self) -> Value:
+        """The CUDA stream that this call's work belongs on."""
+        request = self._request(StreamArgs, ctx=self._frame["ctx"], stream=None)
+        error = self._invoke("XLA_FFI_Stream_Get", request)
         with self.f.when(error.differs(None)):
-            self._invoke("XLA_FFI_Error_Destroy", DestroyArgs, error=error)
+            self.f.finish(error)
+        return request["stream"]
+
+    def fail(self, message: str) -> None:
+        request = self._request(ErrorArgs, message=self.f.text(message), errc=INTERNAL_ERROR)
+        self.f.finish(self._invoke("XLA_FFI_Error_Create", request))
+
+    def _ask(self, function: str, layout: Any, **fields: Any) -> Value:
+        error = self._invoke(function, self._request(layout, **fields))
+        with self.f.when(error.differs(None)):
+            self._invoke("XLA_FFI_Error_Destroy", self._request(DestroyArgs, error=error))
         return error.equals(None)
 
-    def _invoke(self, function: str, layout: Any, **fields: Any) -> Value:
+    def _request(self, layout: Any, **fields: Any) -> Struct:
         size = ctypes.sizeof(layout)
         request = Struct(layout, self.f.allocate(i64, size // 8))
         for name, value in {"struct_size": size, "extension_start": None, **fields}.items():
             request[name] = value
+        return request
+
+    def _invoke(self, function: str, request: Struct) -> Value:
         return self.f.call(Struct(Api, self._frame["api"])[function], pointer, request.address)

@@ -1,11 +1,11 @@
-"""What every CPU kernel shares: from a description to a call inside `jit`."""
+"""What every kernel shares: from a description to a call inside `jit`."""
 
 import ctypes
 import functools
 import hashlib
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 from jax import Array
@@ -13,7 +13,7 @@ from llvmlite import ir
 
 from jaxquant.native import compiler, threads
 from jaxquant.native.codegen import Function, pointer
-from jaxquant.native.ffi import Call
+from jaxquant.native.ffi import RECORDABLE, Call
 
 _registering = threading.Lock()
 
@@ -21,13 +21,24 @@ _registering = threading.Lock()
 class Kernel:
     """A frozen dataclass of all that the code is specialized to. Shapes are read when it runs."""
 
+    platform: ClassVar[str] = "cpu"
+
+    @property
+    def name(self) -> str:
+        digest = hashlib.sha256(repr(self).encode()).hexdigest()
+        return f"jaxquant_{type(self).__name__}_{digest:.16}"
+
+    def link(self) -> None:
+        """Loads what the handler calls."""
+        threads.link()
+
     def write_body(self, call: Call) -> None:
         raise NotImplementedError
 
     def write(self, module: ir.Module) -> None:
         f = Function(module, "handler", [pointer], pointer)
         call = Call(f.arguments[0])
-        call.return_if_asked_for_metadata()
+        call.return_if_asked_for_metadata(0 if self.platform == "cpu" else RECORDABLE)
         self.write_body(call)
         f.finish(f.value(None, pointer))
 
@@ -35,16 +46,12 @@ class Kernel:
         self, results: Sequence[jax.ShapeDtypeStruct], *operands: Array, **options: Any
     ) -> Any:
         with _registering:
-            name = _register(self)
-        return jax.ffi.ffi_call(name, results, **options)(*operands)
+            _register(self)
+        return jax.ffi.ffi_call(self.name, results, **options)(*operands)
 
 
 @functools.cache
-def _register(kernel: Kernel) -> str:
-    threads.link()
-    name = (
-        f"jaxquant_{type(kernel).__name__}_{hashlib.sha256(repr(kernel).encode()).hexdigest():.16}"
-    )
-    handler = ctypes.CFUNCTYPE(None)(compiler.load(name, kernel.write, "handler"))
-    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
-    return name
+def _register(kernel: Kernel) -> None:
+    kernel.link()
+    handler = ctypes.CFUNCTYPE(None)(compiler.load(kernel.name, kernel.write, "handler"))
+    jax.ffi.register_ffi_target(kernel.name, jax.ffi.pycapsule(handler), platform=kernel.platform)

@@ -19,19 +19,30 @@ FFI_MAJOR_VERSION = 0
 SMALLEST_TUNED_PASS = 2**15
 
 
+Chooser = Callable[..., Callable[..., Any] | None]
+
+
 def define(
-    name: str, plain: Callable[..., Any], choose_tuned: Callable[..., Callable[..., Any] | None]
+    name: str,
+    plain: Callable[..., Any],
+    choose_tuned: Chooser | None,
+    choose_for_cuda: Chooser | None = None,
 ) -> Primitive:
     """A primitive that means `plain`, which returns a sequence of arrays.
 
     `choose_tuned` takes the operands' types and the parameters, and returns a CPU kernel that
-    takes the operands, or None if none fits. Transformations use `plain` unless given own rules.
+    takes the operands, or None if none fits. `choose_for_cuda` takes the lowering's context first,
+    since it may also answer with JAX code. Transformations use `plain` unless given own rules.
     """
     primitive = Primitive(name)
     primitive.multiple_results = True
 
     def lower_on_cpu(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-        tuned = _can_call_out(context) and choose_tuned(*context.avals_in, **params)
+        tuned = choose_tuned and can_call_out(context) and choose_tuned(*context.avals_in, **params)
+        return mlir.lower_fun(tuned or partial(plain, **params))(context, *operands)
+
+    def lower_on_cuda(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+        tuned = choose_for_cuda and choose_for_cuda(context, *context.avals_in, **params)
         return mlir.lower_fun(tuned or partial(plain, **params))(context, *operands)
 
     @functools.cache
@@ -47,7 +58,8 @@ def define(
 
     def jvp(primals: Any, tangents: Any, **params: Any) -> Any:
         tangents = tuple(map(ad.instantiate_zeros, tangents))
-        return jax.jvp(partial(plain, **params), tuple(primals), tangents)
+        _, tangents = jax.jvp(partial(plain, **params), tuple(primals), tangents)
+        return primitive.bind(*primals, **params), tangents
 
     primitive.def_impl(run_eagerly)
     primitive.def_abstract_eval(result_types)
@@ -55,6 +67,7 @@ def define(
     batching.primitive_batchers[primitive] = batch_by(plain)
     mlir.register_lowering(primitive, mlir.lower_fun(plain))
     mlir.register_lowering(primitive, lower_on_cpu, platform="cpu")
+    mlir.register_lowering(primitive, lower_on_cuda, platform="cuda")
     return primitive
 
 
@@ -67,12 +80,12 @@ def batch_by(plain: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def is_enabled() -> bool:
-    """Whether this process runs tuned kernels on the CPU."""
+    """Whether this process runs tuned kernels."""
     if os.environ.get("JAXQUANT_KERNEL") == "plain":
         return False
     if os.name != "posix" or ffi_major_version() != FFI_MAJOR_VERSION:
         warnings.warn(
-            f"jaxquant's CPU kernels need POSIX and version {FFI_MAJOR_VERSION} of XLA's FFI, but "
+            f"jaxquant's kernels need POSIX and version {FFI_MAJOR_VERSION} of XLA's FFI, but "
             f"found {os.name!r} and version {ffi_major_version()}. Using slower plain JAX.",
             stacklevel=1,
         )
@@ -86,9 +99,13 @@ def ffi_major_version() -> int:
     return int(re.findall(r"#define XLA_FFI_API_MAJOR (\d+)", header)[0])
 
 
-def _can_call_out(context: mlir.LoweringRuleContext) -> bool:
+def is_exporting(context: mlir.LoweringRuleContext) -> bool:
+    return context.module_context.lowering_parameters.for_export
+
+
+def can_call_out(context: mlir.LoweringRuleContext) -> bool:
     """An exported program cannot hold our code, and XLA cannot partition a call to it."""
-    if context.module_context.lowering_parameters.for_export or not is_enabled():
+    if is_exporting(context) or not is_enabled():
         return False
     devices = context.module_context.axis_context
     if isinstance(devices, mlir.SPMDAxisContext):

@@ -3,11 +3,39 @@
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.interpreters import batching
+
+from jaxquant.native import primitive
 
 
 def divide(a: Array, b: Array | float) -> Array:
-    """`a / b`, correctly rounded. XLA would multiply by the reciprocal of a broadcast `b`."""
-    return a / lax.optimization_barrier(jnp.where(a == a, b, 1).astype(a.dtype))
+    """`a / b` for an `a` of the result's shape, correctly rounded."""
+    return _divide_p.bind(*vary_together(a, jnp.where(a == a, b, 1).astype(a.dtype)))[0]
+
+
+def _divide_behind_barrier(a: Array, b: Array) -> list[Array]:
+    """XLA would multiply by the reciprocal of a broadcast `b`."""
+    return [a / lax.optimization_barrier(b)]
+
+
+def _divide_in_float64(a: Array, b: Array) -> list[Array]:
+    """On a GPU, XLA's float32 division is off by up to two units in the last place."""
+    with jax.enable_x64():
+        return [(a.astype(jnp.float64) / b.astype(jnp.float64)).astype(a.dtype)]
+
+
+def _divide_mapped(operands: list[Array], axes: list[int | None]) -> tuple[list, list]:
+    size = next(x.shape[axis] for x, axis in zip(operands, axes) if axis is not None)
+    return [divide(*(batching.bdim_at_front(*each, size) for each in zip(operands, axes)))], [0]
+
+
+_divide_p = primitive.define(
+    "divide",
+    _divide_behind_barrier,
+    None,
+    lambda _, a, b: _divide_in_float64 if a.dtype == jnp.float32 else None,
+)
+batching.primitive_batchers[_divide_p] = _divide_mapped
 
 
 def rounded(x: Array) -> Array:

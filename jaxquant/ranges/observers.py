@@ -50,9 +50,15 @@ class Seen(NamedTuple):
         return Seen.nothing(self.upper.shape, self.histogram is not None)
 
     def merge(self, other: "Seen", at: tuple[Any, ...] = ()) -> "Seen":
-        histogram = None if self.histogram is None else self.histogram.at[at].add(other.histogram)
+
+        def update(combine: Any, own: Any, new: Any) -> Any:
+            # A scatter with no indices crashes jax 0.11.2's compiler inside `shard_map`.
+            return own.at[at].set(combine(own[at], new)) if at else combine(own, new)
+
         return Seen(
-            self.lower.at[at].min(other.lower), self.upper.at[at].max(other.upper), histogram
+            update(jnp.minimum, self.lower, other.lower),
+            update(jnp.maximum, self.upper, other.upper),
+            None if self.histogram is None else update(jnp.add, self.histogram, other.histogram),
         )
 
     def across(self, axes: tuple[Hashable, ...]) -> "Seen":

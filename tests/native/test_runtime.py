@@ -24,6 +24,10 @@ def test_struct_fields_lie_where_jaxlibs_header_puts_them():
     ]
     assert len(checks) > 40
     checks.append(f"static_assert(XLA_FFI_Extension_Metadata == {ffi.METADATA_EXTENSION});")
+    checks.append(f"static_assert(XLA_FFI_Error_Code_INTERNAL == {ffi.INTERNAL_ERROR});")
+    checks.append(
+        f"static_assert(XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE == {ffi.RECORDABLE});"
+    )
     source = "\n".join(['#include "xla/ffi/api/c_api.h"', *checks])
     # The header names fields after their types, which GCC accepts only when permissive.
     command = ["c++", "-std=c++17", "-fpermissive", "-w", "-fsyntax-only", "-xc++", "-"]

@@ -16,6 +16,12 @@ def total(tree):
     )
 
 
+def usual_report(*args):
+    """At the default precision, which the tests raise on a GPU."""
+    with jax.default_matmul_precision(None):
+        return str(jq.report(*args))
+
+
 def check(fn, params, *args, weights=1, on_kernels=True, differentiable=True):
     """Holds the transform, stored and in training, to `fn` itself on the dequantized weights."""
     # Three bits, so that a weight left float, or read from the wrong place, is far off.
@@ -27,7 +33,7 @@ def check(fn, params, *args, weights=1, on_kernels=True, differentiable=True):
     expected = jax.jit(lambda p: fn(p, *args))(rounded)
     assert_close(apply(stored, *args), expected, 3e-4)
     assert_close(apply(params, *args), expected)
-    assert ("dequantized" not in str(jq.report(apply, stored, *args))) == on_kernels
+    assert ("dequantized" not in usual_report(apply, stored, *args)) == on_kernels
     if differentiable:
         gradient = jax.jit(jax.grad(lambda p: total(apply(p, *args))))(params)
         assert_close(gradient, jax.jit(jax.grad(lambda p: total(fn(p, *args))))(rounded), 1e-4)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from jaxquant.kernels.cpu.epilogue import FLOATS, LANES, LayerKernel
-from jaxquant.kernels.cpu.product import PANEL_BYTES, Product, Totals, whole_tiles
+from jaxquant.kernels.cpu.product import PANEL_BYTES, Product, Totals
 from jaxquant.native.codegen import Value, Variable, ceil_div, f32, i8, i32, i64
 from jaxquant.native.ffi import Call
 from jaxquant.native.threads import parallel_for, task_count
@@ -27,7 +27,7 @@ class Convolution(LayerKernel):
                 affine=operands.affine.at[0].multiply(unit[operands.index, 0, 0])
             )
         return self.launch(
-            operands, window, results, operands.index, *whole_tiles(operands.weights)
+            operands, window, results, operands.index, *operands.weights.whole_tiles()
         )
 
     def fits(self, depth: int) -> bool:

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxquant.arrays import Spec
 from jaxquant.arrays.matrices import Matrices
-from jaxquant.kernels.cpu.product import PANEL_BYTES, Product, Totals, whole_tiles
+from jaxquant.kernels.cpu.product import PANEL_BYTES, Product, Totals
 from jaxquant.native.codegen import Value, ceil_div, i32, i64
 from jaxquant.native.ffi import Call
 from jaxquant.native.kernel import Kernel
@@ -42,7 +42,7 @@ class Matmul(Kernel):
             jax.ShapeDtypeStruct((batch, rows, weights.columns), jnp.float32),
             jax.ShapeDtypeStruct((batch, blocks * self.product.block_bytes(depth)), jnp.uint8),
         )
-        y, _ = self.call(results, x, index, grid, *whole_tiles(weights))
+        y, _ = self.call(results, x, index, grid, *weights.whole_tiles())
         return y if weights.unit is None else y * weights.unit[index, 0]
 
     def write_body(self, call: Call) -> None:

@@ -9,10 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jaxquant.arrays import Spec
 from jaxquant.arrays.formats import Table
@@ -113,7 +110,7 @@ class Product:
         return panel + (row // self.block_rows * self.block_bytes(p.depth) + within)
 
     def read_weights(self, p: Any, operands: Sequence[Operand]) -> None:
-        """Takes the arrays that `whole_tiles` gives."""
+        """Takes the arrays that `Matrices.whole_tiles` gives."""
         codes, scales = operands[:2]
         p.codes, p.scales, p.zero_points = codes.data, scales.data, operands[-1].data
         (_, p.tiles, p.lines), p.groups = codes.shape(3), scales.shape(3)[2]
@@ -190,19 +187,3 @@ def _as_digits(levels: Table, most: int) -> tuple[tuple[tuple[int, ...], float],
         digits.append((tuple((whole + TABLE_ZERO).astype(int).tolist()), unit))
         rest, unit = rest - whole * unit, unit / 254
     return tuple(digits)
-
-
-def whole_tiles(weights: Matrices) -> Sequence[Array]:
-    """The arrays of `weights`, with a scale for each column and a lone narrow tile padded.
-
-    The caller applies `weights.unit`.
-    """
-    count, tiles, _, line_bytes = weights.codes.shape
-    width = line_bytes // QUAD
-    parts = [weights.codes] + [
-        jnp.broadcast_to(part, (count, tiles, part.shape[2], width))
-        for part in jax.tree.leaves((weights.scale, weights.zero_point))
-    ]
-    if width == TILE:
-        return parts
-    return [jnp.pad(p, [(0, 0)] * 3 + [(0, p.shape[3] // width * (TILE - width))]) for p in parts]

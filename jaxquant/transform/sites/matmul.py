@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -73,6 +73,10 @@ class Matmul(Site):
         order = stack + contract + output
         roles = tuple(self.roles[dim] for dim in order)
         product = _Product(context, roles, self.eqn.params["precision"])
+        # A kernel can write the result itself, if nothing is still to be added to it.
+        is_final = isinstance(self.view, Piece) and weights[0].is_stored and context.seed is None
+        if is_final and result.dtype == jnp.bfloat16:
+            product = replace(product, dtype=result.dtype)
         y = product.of(self.view.transpose(order), x, jnp.transpose(w, order))
 
         y = y.reshape(*y.shape[: len(stack)], *row_shape, *y.shape[len(stack) + 1 :])
@@ -84,11 +88,12 @@ class Matmul(Site):
 
 @dataclass(frozen=True)
 class _Product:
-    """`x[*stack, row, *contract]` times `w[*stack, *contract, *output]`, in float32."""
+    """`x[*stack, row, *contract]` times `w[*stack, *contract, *output]`."""
 
     context: Context
     roles: tuple[Role, ...]
     precision: Any
+    dtype: Any = jnp.float32
 
     def of(self, view: View, x: Array, w: Array) -> Array:
         if isinstance(view, Joined):
@@ -139,7 +144,7 @@ class _Product:
         padded = spread(x, rows, len(depths))
         precise = lax.Precision.HIGHEST in np.ravel(self.precision)
         repeated = jnp.repeat(padded, len(others), axis=0) if len(others) > 1 else padded
-        y = kernels.matmul(repeated, matrices, index, spec, precise, grid)
+        y = kernels.matmul(repeated, matrices, index, spec, precise, grid, self.dtype)
         if self.context.gradients and self.context.seed is not None and x.size:
             operands = repeated, lax.stop_gradient(matrices).take(index), self.context.seed
             y = straight_through(y, backward.product(*operands, self.context.gradients))

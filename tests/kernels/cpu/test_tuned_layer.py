@@ -34,7 +34,7 @@ def tuned_and_plain(f, *args):
     jitted = jax.jit(lambda *args: jax.tree.leaves(f(*args)))
     assert "jaxquant_" in jitted.lower(*args).as_text()
     # An exported program holds only the plain definition.
-    return jitted(*args), jax.export.export(jitted)(*args).call(*args)
+    return jitted(*args), jax.export.export(jitted, platforms=["cpu"])(*args).call(*args)
 
 
 @pytest.mark.parametrize(("is_coded", "spec"), [(True, W8), (True, W4), (False, W8)], ids=str)

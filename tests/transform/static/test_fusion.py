@@ -9,6 +9,7 @@ from jax import lax
 
 import jaxquant as jq
 from tests.helpers import assert_close, normal, relative_error
+from tests.transform.checks import usual_report
 
 KEY, IMAGES = jax.random.key(0), normal(0, 3, 10, 10, 3)
 
@@ -92,7 +93,7 @@ def test_channels_first_runs_on_the_kernel(recipe):
     )
     ranges = jq.calibrate(apply, model, [x]) if apply.recipe.static else None
     stored = jq.convert(apply, model, x)
-    assert "plain" not in str(jq.report(apply, stored, x))
+    assert "plain" not in usual_report(apply, stored, x)
     expected = apply.fn(jq.dequantize_tree(stored), x)
     assert_close(apply(stored, x, ranges=ranges), expected, 1e-4 if recipe == "w8" else 0.02)
 

@@ -1,0 +1,112 @@
+"""Runs kernels on NVIDIA GPUs: LLVM writes PTX, the driver compiles it, and a handler starts it."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import ClassVar
+
+import jax
+from llvmlite import binding as llvm
+from llvmlite import ir
+
+from jaxquant.native import compiler
+from jaxquant.native.codegen import Function, Value, i8, i32, i64, pointer, size_of, void
+from jaxquant.native.ffi import Call
+from jaxquant.native.kernel import Kernel
+
+# The first with bfloat16 matrix instructions. The driver recompiles PTX for any later one.
+OLDEST_ARCHITECTURE = 80
+WARP = 32
+
+
+def is_available() -> bool:
+    capabilities = [getattr(device, "compute_capability", "0") for device in jax.local_devices()]
+    return all(round(10 * float(each)) >= OLDEST_ARCHITECTURE for each in capabilities)
+
+
+class CudaKernel(Kernel):
+    """`write_body` runs on the host, and ends in `launch`. `write_thread` runs on the GPU."""
+
+    platform = "CUDA"
+    # The types of `write_thread`'s arguments.
+    signature: ClassVar[Sequence[ir.Type]]
+
+    def write_thread(self, f: Function) -> None:
+        raise NotImplementedError
+
+    def launch(self, call: Call, blocks: Value, threads: int, arguments: Sequence[Value]) -> None:
+        f = call.f
+        values, addresses = (f.allocate(i64, len(arguments)) for _ in range(2))
+        for i, argument in enumerate(arguments):
+            (values + 8 * i).store(argument)
+            (addresses + 8 * i).store(values + 8 * i)
+        sizes = [f.value(n, i32) for n in (blocks.to(i32), 1, 1, threads, 1, 1, 0)]
+        code, nothing = f.symbol(f"{self.name}_on_device"), f.value(None, pointer)
+        status = f.call("cuLaunchKernel", i32, code, *sizes, call.stream(), addresses, nothing)
+        with f.when(status.differs(0)):
+            call.fail(f"The CUDA driver could not start {self!r}.")
+
+    def ptx(self) -> bytes:
+        def write(module: ir.Module) -> None:
+            f = Function(module, "thread", self.signature, void)
+            module.globals["thread"].calling_convention = "ptx_kernel"
+            self.write_thread(f)
+            f.finish()
+
+        target = llvm.Target.from_triple("nvptx64-nvidia-cuda").create_target_machine(
+            cpu=f"sm_{OLDEST_ARCHITECTURE}", features="+ptx78", opt=3
+        )
+        return target.emit_assembly(compiler.optimize(write, target)).encode()
+
+    def link(self) -> None:
+        library, code = ctypes.c_void_p(), ctypes.c_void_p()
+        ptx = compiler.cached(f"{self.name} ptx", self.ptx)
+        _ask("cuLibraryLoadData", ctypes.byref(library), ptx, None, None, 0, None, None, 0)
+        _ask("cuLibraryGetKernel", ctypes.byref(code), library, b"thread")
+        # The driver may read the text only when a device first needs it.
+        _LOADED.append(ptx)
+        llvm.add_symbol(f"{self.name}_on_device", code.value)
+        llvm.add_symbol("cuLaunchKernel", ctypes.cast(_driver().cuLaunchKernel, type(code)).value)
+
+
+def special_register(f: Function, name: str) -> Value:
+    """Such as `tid.x`, the thread's number in its block, or `ctaid.x`, the block's."""
+    return f.call(f"llvm.nvvm.read.ptx.sreg.{name}", i32)
+
+
+def shared_memory(f: Function, size: int) -> Value:
+    """Bytes that the threads of a block share."""
+    memory = ir.GlobalVariable(f.module, ir.ArrayType(i8, size), "shared", addrspace=3)
+    memory.initializer = memory.value_type(ir.Undefined)
+    memory.align, memory.linkage = 16, "internal"
+    return Value(
+        f, ir.FormattedConstant(pointer, "addrspacecast (ptr addrspace(3) @shared to ptr)")
+    )
+
+
+def synchronize_block(f: Function) -> None:
+    f.call("llvm.nvvm.barrier0", void)
+
+
+def load(address: Value, kind: ir.Type) -> Value:
+    """From an address that is a multiple of the size, as a GPU needs for a single access."""
+    return address.f.emit("load", address, align=min(size_of(kind), 16), typ=kind)
+
+
+def store(address: Value, value: Value) -> None:
+    address.f.emit("store", value, address, align=size_of(value.type))
+
+
+_LOADED: list[bytes] = []
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _ask(function: str, *arguments: object) -> None:
+    if status := getattr(_driver(), function)(*arguments):
+        raise RuntimeError(
+            f"The CUDA driver's {function} gave error {status}. JAXQUANT_KERNEL=plain avoids it."
+        )
