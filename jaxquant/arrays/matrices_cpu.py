@@ -5,10 +5,12 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import jax.numpy as jnp
+
 from jaxquant.arrays.packing import LINE_BYTES, QUAD, TILE, pack_depth, pack_shape, recut
 from jaxquant.arrays.rounding import NOISE_BITS, SMALLEST_SCALE, noise_bits
 from jaxquant.arrays.spec import Spec
-from jaxquant.native.codegen import Function, Value, ceil_div, f32, i8, i16, i32, vector
+from jaxquant.native.codegen import Function, Value, ceil_div, f32, i8, i16, i32, integer, vector
 from jaxquant.native.ffi import Call
 from jaxquant.native.kernel import Kernel
 from jaxquant.native.threads import parallel_for
@@ -33,17 +35,20 @@ def _is_supported(spec: Spec, columns: int) -> bool:
     return spec.levels.fits_int8 and has_whole_packs and not spec.per_tensor and columns >= TILE
 
 
-def load_scales(scales: Value, at: Value, dtype: str, lanes: int, load: Any = Value.load) -> Value:
+def load_scales(scales: Value, at: Value, dtype: str, lanes: int) -> Value:
+    size = jnp.dtype(dtype).itemsize
+    return widen_scales((scales + at * size).load(vector(integer(8 * size), lanes)), dtype)
+
+
+def widen_scales(stored: Value, dtype: str) -> Value:
+    """The float32 values of scales that were read as integers."""
     if dtype == "float32":
-        return load(scales + at * 4, vector(f32, lanes))
-    if dtype.startswith("float8"):
-        bits = load(scales + at, vector(i8, lanes)).to(i32, signed=False)
-        if dtype == "float8_e8m0fnu":
-            return (bits << 23).view(f32)
-        return bits.f.select(
-            bits < 8, bits.to(f32) * 2.0**-9, ((bits << 20) + (120 << 23)).view(f32)
-        )
-    return (load(scales + at * 2, vector(i16, lanes)).to(i32, signed=False) << 16).view(f32)
+        return stored.view(f32)
+    bits = stored.to(i32, signed=False)
+    if dtype == "float8_e4m3fn":
+        normal = ((bits << 20) + (120 << 23)).view(f32)
+        return bits.f.select(bits < 8, bits.to(f32) * 2.0**-9, normal)
+    return (bits << (16 if dtype == "bfloat16" else 23)).view(f32)
 
 
 @dataclass(frozen=True)

@@ -73,8 +73,8 @@ def matmul_kernel_name(weights: Matrices, activations: Spec | None, static: bool
     backend = primitive.is_enabled() and jax.default_backend()
     if backend == "cpu" and cpu.choose_matmul(weights, activations, False, static):
         return cpu.isa.current().name
-    if backend == "gpu" and cuda.FewRows.choose(weights, 1, jnp.float32, False, jnp.float32):
-        return f"cuda up to {cuda.MOST_FEW_ROWS} rows"
+    if backend == "gpu" and cuda.TileReader.choose(weights.spec):
+        return "cuda"
     return "plain JAX"
 
 
@@ -101,11 +101,15 @@ def _choose_for_cuda(context: Any, x: Any, _: Any, __: Any, *parts: Any, how: Se
         return None
     from jaxquant.kernels import cuda
 
-    stack, can_call = how.tree.unflatten, primitive.can_call_out(context)
-    run = cuda.choose_matmul(x, stack(parts), how.activations, how.precise, how.dtype, can_call)
-    return lambda x, index, table, *parts: [
-        run(x, stack(parts), index, how.grid(table)).astype(how.dtype)
-    ]
+    spec = how.tree.unflatten(parts).spec
+    reader = cuda.TileReader.choose(spec) if primitive.can_call_out(context) else None
+
+    def run(x: Array, index: Array, table: Array, *parts: Array) -> list:
+        operands = x, how.tree.unflatten(parts), index, how.grid(table)
+        y = cuda.matmul(*operands, how.activations, how.precise, how.dtype, reader)
+        return [y.astype(how.dtype)]
+
+    return run
 
 
 matmul_p = primitive.define("quantized_matmul", _plain, _choose_tuned, _choose_for_cuda)

@@ -13,7 +13,7 @@ from llvmlite import ir
 
 i1, i8, i16, i32, i64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 f32, pointer, void = ir.FloatType(), ir.PointerType(), ir.VoidType()
-vector = ir.VectorType
+integer, vector = ir.IntType, ir.VectorType
 
 
 def element(kind: ir.Type) -> ir.Type:
@@ -239,6 +239,13 @@ class Function:
 
     def fill(self, target: Value, byte: Value, size: Value) -> None:
         self.call("memset", pointer, target, byte, size)
+
+    def join(self, lanes: Sequence[Value]) -> Value:
+        """A vector of these scalars."""
+        joined = lanes[0].splat(len(lanes))
+        for i, lane in enumerate(lanes):
+            joined = self.emit("insert_element", joined, lane, i32(i))
+        return joined
 
     def lane_numbers(self, lanes: int) -> Value:
         return Value(self, vector(i32, lanes)(list(range(lanes))))

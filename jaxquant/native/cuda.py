@@ -2,8 +2,8 @@
 
 import ctypes
 import functools
-from collections.abc import Sequence
-from typing import ClassVar
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import jax
 from llvmlite import binding as llvm
@@ -24,39 +24,59 @@ def is_available() -> bool:
     return all(round(10 * float(each)) >= OLDEST_ARCHITECTURE for each in capabilities)
 
 
+class Launch(NamedTuple):
+    """How many blocks of how many warps to start, and the values that their threads get."""
+
+    blocks: Value
+    warps: int
+    arguments: dict[str, Value]
+
+
 class CudaKernel(Kernel):
-    """`write_body` runs on the host, and ends in `launch`. `write_thread` runs on the GPU."""
-
     platform = "CUDA"
-    # The types of `write_thread`'s arguments.
-    signature: ClassVar[Sequence[ir.Type]]
 
-    def write_thread(self, f: Function) -> None:
+    def describe_launch(self, call: Call) -> Launch:
+        """Writes the host's part."""
         raise NotImplementedError
 
-    def launch(self, call: Call, blocks: Value, threads: int, arguments: Sequence[Value]) -> None:
-        f = call.f
+    def write_thread(self, p: Any) -> None:
+        """`p` has the launch's arguments, the function `f`, and `block`, `warp` and `thread`."""
+        raise NotImplementedError
+
+    def write_body(self, call: Call) -> None:
+        f, (blocks, warps, arguments) = call.f, self.describe_launch(call)
         values, addresses = (f.allocate(i64, len(arguments)) for _ in range(2))
-        for i, argument in enumerate(arguments):
+        for i, argument in enumerate(arguments.values()):
             (values + 8 * i).store(argument)
             (addresses + 8 * i).store(values + 8 * i)
-        sizes = [f.value(n, i32) for n in (blocks.to(i32), 1, 1, threads, 1, 1, 0)]
+        sizes = [f.value(n, i32) for n in (blocks, 1, 1, warps * WARP, 1, 1, 0)]
         code, nothing = f.symbol(f"{self.name}_on_device"), f.value(None, pointer)
         status = f.call("cuLaunchKernel", i32, code, *sizes, call.stream(), addresses, nothing)
         with f.when(status.differs(0)):
             call.fail(f"The CUDA driver could not start {self!r}.")
 
     def ptx(self) -> bytes:
+        # A draft of the host's part tells the names and types of the arguments.
+        launch = self.describe_launch(Call(Function(ir.Module(), "draft", [pointer]).arguments[0]))
+
         def write(module: ir.Module) -> None:
-            f = Function(module, "thread", self.signature, void)
+            f = Function(module, "thread", [each.type for each in launch.arguments.values()], void)
             module.globals["thread"].calling_convention = "ptx_kernel"
-            self.write_thread(f)
+            p = SimpleNamespace(f=f, **dict(zip(launch.arguments, f.arguments)))
+            p.thread, p.block = (
+                f.call(f"llvm.nvvm.read.ptx.sreg.{name}.x", i32) for name in ("tid", "ctaid")
+            )
+            p.warp = p.thread // WARP
+            self.write_thread(p)
             f.finish()
 
         target = llvm.Target.from_triple("nvptx64-nvidia-cuda").create_target_machine(
             cpu=f"sm_{OLDEST_ARCHITECTURE}", features="+ptx78", opt=3
         )
-        return target.emit_assembly(compiler.optimize(write, target)).encode()
+        text = target.emit_assembly(compiler.optimize(write, target))
+        # With these the driver keeps to so few registers that two blocks can run side by side.
+        limits = f".maxntid {launch.warps * WARP}\n.minnctapersm 2"
+        return text.replace(")\n{", f")\n{limits}\n{{", 1).encode()
 
     def link(self) -> None:
         library, code = ctypes.c_void_p(), ctypes.c_void_p()
@@ -67,11 +87,6 @@ class CudaKernel(Kernel):
         _LOADED.append(ptx)
         llvm.add_symbol(f"{self.name}_on_device", code.value)
         llvm.add_symbol("cuLaunchKernel", ctypes.cast(_driver().cuLaunchKernel, type(code)).value)
-
-
-def special_register(f: Function, name: str) -> Value:
-    """Such as `tid.x`, the thread's number in its block, or `ctaid.x`, the block's."""
-    return f.call(f"llvm.nvvm.read.ptx.sreg.{name}", i32)
 
 
 def shared_memory(f: Function, size: int) -> Value:
@@ -94,7 +109,7 @@ def load(address: Value, kind: ir.Type) -> Value:
 
 
 def store(address: Value, value: Value) -> None:
-    address.f.emit("store", value, address, align=size_of(value.type))
+    address.f.emit("store", value, address, align=min(size_of(value.type), 16))
 
 
 _LOADED: list[bytes] = []

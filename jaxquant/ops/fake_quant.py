@@ -81,6 +81,8 @@ def _checked_range(lower: ArrayLike, upper: ArrayLike, bits: int) -> tuple[Array
 def _nudge(lower: Array, upper: Array, bits: int, narrow_range: bool) -> tuple[Nudged, Array]:
     """Also returns `1 / scale` as TensorFlow rounds it. A range of no width has scale zero."""
     qmin, qmax = float(narrow_range), 2.0**bits - 1
+    # XLA would fold constant bounds into their neighbours, which moves ties.
+    lower, upper = jax.lax.optimization_barrier((lower, upper))
     lower, upper = (
         jnp.where(lower < upper, lower, jnp.minimum(upper, 0)),
         jnp.where(lower < upper, upper, jnp.maximum(lower, 0)),

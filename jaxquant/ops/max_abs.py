@@ -24,7 +24,9 @@ def quantize_max_abs(
     scale = largest_magnitude(lax.stop_gradient(x), others)
     # The factor would overflow for a zero or nearly subnormal scale.
     divisor = jnp.where(scale < limit * float(jnp.finfo(x.dtype).tiny), 1, scale)
-    steps = x * (limit * lax.optimization_barrier(divide(jnp.ones_like(divisor), divisor)))
+    inverse = lax.optimization_barrier(divide(jnp.ones_like(divisor), divisor))
+    # The barriers keep XLA from reordering the products.
+    steps = x * lax.optimization_barrier(limit * inverse)
     return straight_through(round_half_away(steps), steps), scale.squeeze(others)
 
 

@@ -34,6 +34,13 @@ def test_plain_kernel_multiplies_the_rounded_values(monkeypatch, spec, room):
     assert relative_error(y, rounded_rows(x) @ np.asarray(w.dequantize())) < 1e-6
 
 
+@pytest.mark.parametrize("depth", [3, 6, 13, 50])
+def test_plain_kernel_at_odd_depths(depth):
+    x, w = normal(0, 1, 6, depth), Matrices.quantize(normal(1, 1, depth, 8), Spec("int8"))
+    y = jax.jit(lambda x, w: plain.matmul(x, w, Spec("int8"), False))(x, w)
+    assert relative_error(y, rounded_rows(x, depth) @ np.asarray(w.dequantize())) < 1e-6
+
+
 @pytest.mark.parametrize("kernel", ["", "plain"])
 @pytest.mark.parametrize("activations", [Spec("int8"), None])
 def test_long_sums_do_not_overflow(monkeypatch, kernel, activations):

@@ -1,6 +1,6 @@
 """Products with stored weights on NVIDIA GPUs."""
 
-from jaxquant.kernels.cuda.few_rows import FewRows
-from jaxquant.kernels.cuda.matmul import MOST_FEW_ROWS, choose_matmul
+from jaxquant.kernels.cuda.matmul import matmul
+from jaxquant.kernels.cuda.tiles import TileReader
 
-__all__ = ["MOST_FEW_ROWS", "FewRows", "choose_matmul"]
+__all__ = ["TileReader", "matmul"]

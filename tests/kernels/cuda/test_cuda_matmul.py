@@ -7,6 +7,8 @@ from jaxquant import Spec
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.rounding import fake_quantize_rows
 from jaxquant.kernels import cuda, matmul
+from jaxquant.kernels.cuda.few_rows import FewRows
+from jaxquant.kernels.cuda.unpack import Unpack
 from tests.helpers import normal, relative_error
 
 A8, W4, W8 = Spec("int8", group_size=32), Spec("int4", group_size=32, search=True), Spec("int8")
@@ -16,6 +18,7 @@ FORMATS = [
     (W4, A8),
     (W8, A8),
     (W8, W8),
+    (W8, Spec("int8", symmetric=False)),
     (FP8, FP8),
     (Spec("fp8_e5m2", per_tensor=True), None),
     (Spec("mxfp8"), None),
@@ -37,34 +40,36 @@ def product(x, weights, index, activations):
 @pytest.mark.parametrize(("spec", "activations"), FORMATS, ids=str)
 def test_few_and_many_rows_match_numpy(spec, activations):
     f = jax.jit(lambda *xs: matmul(*xs, activations, True))
-    for rows, depth, columns in [(1, 5, 7), (13, 1331, 4150), (70, 200, 40)]:
+    for rows, depth, columns in [(1, 5, 7), (13, 1331, 4150), (100, 200, 40)]:
         x, weights = normal(0, 3, rows, depth), quantize(normal(1, 2, depth, columns), spec)
         index = np.array([1, 0, 1])
-        assert ("jaxquant_" in f.lower(x, weights, index).as_text()) == (rows < 70)
+        assert ("FewRows" if rows < 100 else "Unpack") in f.lower(x, weights, index).as_text()
         # Matrix units add float8 products at reduced precision.
-        tolerance = 3e-4 if activations == FP8 and rows == 70 else 1e-6
+        tolerance = 3e-4 if activations == FP8 and rows == 100 else 1e-6
         expected = product(x, weights, index, activations)
         assert relative_error(f(x, weights, index), expected) < tolerance
 
 
 @needs_gpu
-@pytest.mark.parametrize("rows", [3, 41])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.bfloat16, 2e-3), (jnp.float32, 1e-5)])
+@pytest.mark.parametrize("rows", [3, 41, 100])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.bfloat16, 3e-3), (jnp.float32, 1e-5)])
 def test_each_dtype_keeps_its_precision_and_a_nan_stays_in_its_row(rows, dtype, tolerance):
-    x, weights = normal(0, 1, rows, 300, dtype=dtype), quantize(normal(1, 1, 300, 50), W4)
+    x, weights = normal(0, 1, rows, 300, dtype=dtype), quantize(normal(1, 1, 300, 4100), W4)
     y = matmul(x.at[0, 0, 9].set(jnp.nan), weights, np.array([0]), None, dtype=dtype)
     assert y.dtype == dtype and jnp.isnan(y[0, 0]).all()
     assert relative_error(y[:, 1:], product(x, weights, [0], None)[:, 1:]) < tolerance
 
 
 @pytest.mark.parametrize("spec", [W4, FP8, Spec("int3", symmetric=False)], ids=str)
-def test_it_compiles_to_matrix_instructions(spec):
-    assert b"mma.sync" in cuda.FewRows(spec, 2, "float32", 1, 1, 2).ptx()
+def test_the_kernels_compile_without_a_gpu(spec):
+    assert b"mma.sync" in FewRows(cuda.TileReader(spec), 2, "float32", 1, 1, 2, 8).ptx()
+    assert b"st.global.v4" in Unpack(cuda.TileReader(spec), "bfloat16").ptx()
 
 
-@pytest.mark.parametrize(("spec", "activations"), FORMATS[1:5] + FORMATS[7:9], ids=str)
-def test_the_way_of_many_rows_is_right_on_any_backend(spec, activations):
+@pytest.mark.parametrize(
+    ("spec", "activations"), [(W4, A8), (W8, W8), (Spec("nf4"), None)], ids=str
+)
+def test_without_the_kernels_xla_gives_the_same(spec, activations):
     x, weights, index = normal(0, 1, 5, 200), quantize(normal(1, 2, 200, 40), spec), np.array([1])
-    multiply = cuda.choose_matmul(x, weights, activations, True, jnp.float32, can_call=False)
-    y = jax.jit(multiply)(x, weights, index, None)
-    assert relative_error(y, product(x, weights, index, activations)) < 3e-4
+    f = jax.jit(lambda *xs: cuda.matmul(*xs, None, activations, True, jnp.float32, None))
+    assert relative_error(f(x, weights, index), product(x, weights, index, activations)) < 1e-6

@@ -1,0 +1,121 @@
+"""How a warp reads packed weights: one tile's 16 columns, 32 values of depth at a time.
+
+Lane `4 * i + j` takes columns `2 * i` and `2 * i + 1`, and eight values from depth `8 * j`. It
+holds them in pairs, each in the halves of a word: values 0 and 2, 1 and 3, 4 and 6, 5 and 7.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant.arrays import Spec
+from jaxquant.arrays.matrices_cpu import widen_scales
+from jaxquant.arrays.packing import LINE_BYTES, QUAD, TILE
+from jaxquant.native import cuda
+from jaxquant.native.codegen import Value, i8, i32, i64, integer, vector
+from jaxquant.native.ffi import Operand
+
+STEP = 32
+# Multiplying 16 bits by this puts them in both halves of a word.
+BOTH = 0x10001
+
+
+@dataclass(frozen=True)
+class TileReader:
+    """Its methods take a thread's context `p`, which has the names that `arguments` gives."""
+
+    spec: Spec
+
+    @classmethod
+    def choose(cls, spec: Spec) -> "TileReader | None":
+        has_whole_steps = (spec.group_size or STEP) % STEP == 0
+        is_known = spec.levels.dot_dtype and has_whole_steps and cuda.is_available()
+        return cls(spec) if is_known else None
+
+    @property
+    def operand_count(self) -> int:
+        return 2 if self.spec.symmetric else 3
+
+    def arguments(self, operands: Sequence[Operand]) -> dict[str, Value]:
+        """On the host: what threads need of the arrays that `Matrices.whole_tiles` gives."""
+        codes, scales, zero_points = operands[0], operands[1], operands[-1]
+        (_, tiles, lines), groups = codes.shape(3), scales.shape(3)[2]
+        sizes = {"tiles": tiles.to(i32), "lines": lines.to(i32), "groups": groups.to(i32)}
+        return {"codes": codes.data, "scales": scales.data, "zero_points": zero_points.data} | sizes
+
+    def fetch(self, p: Any, tile: Value, step: Value) -> list[Value]:
+        """The lane's scales, zero points and lines as they lie in memory."""
+        f, spec, (i, j) = p.f, self.spec, lane(p)
+        group = step // (spec.group_size // STEP) if spec.group_size else f.value(0, i32)
+        first, at = tile * p.groups.to(i64) * TILE, group * TILE + 2 * i
+        size = np.dtype(spec.scale_dtype).itemsize
+        scales = cuda.load(p.scales + first * size + at * size, vector(integer(8 * size), 2))
+        zero_points = f.value(spec.levels.zero, vector(i8, 2))
+        if not spec.symmetric:
+            zero_points = cuda.load(p.zero_points + first + at, vector(i8, 2))
+        start = p.codes + tile * p.lines.to(i64) * LINE_BYTES + i * (2 * QUAD)
+        bits = [(2 * j + quad) * spec.bits >> 3 for quad in (0, 1)]
+        # A code may go on in the next line. Past the last line, the activations are zero.
+        numbers = bits + [n + 1 for n in bits] if 8 % spec.bits else bits[: 1 + (spec.bits == 8)]
+        lines = (f.minimum(step * spec.bits + n, p.lines - 1) for n in numbers)
+        return [
+            scales,
+            zero_points,
+            *(cuda.load(start + n * LINE_BYTES, vector(i32, 2)) for n in lines),
+        ]
+
+    def scales(self, fetched: Sequence[Value]) -> list[Value]:
+        return widen_scales(fetched[0], np.dtype(self.spec.scale_dtype).name).lanes()
+
+    def levels(self, p: Any, fetched: Sequence[Value]) -> list[list[Value]]:
+        """For each of the two columns, four pairs of bfloat16, which holds every level exactly."""
+        bits, (_, zero_points, *lines), pairs = self.spec.bits, fetched, []
+        for quad in (0, 1):
+            for byte in (0, 8):
+                pair = lines[quad % len(lines)] >> byte
+                if 8 % bits:
+                    pair = pair & 0xFF * BOTH | (lines[2 + quad] >> byte & 0xFF * BOTH) << 8
+                pairs.append((pair >> ((2 * lane(p)[1] + quad) * bits & 7)).lanes())
+        zeros = (zero_points.to(i32, signed=False) * BOTH).lanes()
+        return [[self._level(pair[c], zeros[c]) for pair in pairs] for c in (0, 1)]
+
+    def _level(self, codes: Value, zero_point: Value) -> Value:
+        levels = self.spec.levels
+        if not levels.fits_int8:
+            # Moved into place, a float8 lacks only the difference between the exponents' biases.
+            info = jnp.finfo(levels.dot_dtype)
+            moved = (codes & 0x7F * BOTH) << 7 - info.nmant | (codes & 0x80 * BOTH) << 8
+            return _multiply_add(moved, 2.0 ** (126 + info.minexp), codes.f.value(0, i32))
+
+        def digit(shift: int, bits: int) -> Value:
+            # Under the exponent of 128, seven bits count in ones. Under that of 2048, in sixteens.
+            mask, exponent = (2**bits - 1) * BOTH, _pair(128 << shift)
+            operands = codes.f.unify(codes >> shift, mask, exponent)
+            masked = codes.f.assembly("lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", i32, *operands)
+            return _multiply_add(zero_point >> shift & mask | exponent, -1, masked)
+
+        return (
+            digit(0, levels.bits) if levels.bits < 8 else _multiply_add(digit(0, 4), 1, digit(4, 4))
+        )
+
+
+def lane(p: Any) -> tuple[Value, Value]:
+    return p.thread >> 2 & 7, p.thread & 3
+
+
+def pick_bytes(low: Value, high: Value, order: int) -> Value:
+    """Each hex digit of `order` says which of the eight bytes goes to its place."""
+    return low.f.call("llvm.nvvm.prmt", i32, low, high, low.f.value(order, i32))
+
+
+def _pair(value: float) -> int:
+    return np.full(2, value, jnp.bfloat16).view(np.int32).item()
+
+
+def _multiply_add(a: Value, b: float, c: Value) -> Value:
+    """On pairs of bfloat16."""
+    operands = a.f.unify(a, _pair(b), c)
+    return a.f.assembly("fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", i32, *operands)

@@ -1,0 +1,68 @@
+"""Writes packed weights out column by column, which is the order that XLA's products want."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxquant.arrays.matrices import Matrices
+from jaxquant.arrays.packing import TILE
+from jaxquant.kernels.cuda.tiles import STEP, TileReader, lane
+from jaxquant.native import cuda
+from jaxquant.native.codegen import Value, ceil_div, f32, i32, i64
+from jaxquant.native.ffi import Call
+
+WARPS, STEPS_PER_WARP = 8, 4
+
+
+@dataclass(frozen=True)
+class Unpack(cuda.CudaKernel):
+    """Gives the values if `dtype` is float32 or bfloat16, or else an 8-bit format's levels."""
+
+    reader: TileReader
+    dtype: str
+
+    def __call__(self, weights: Matrices, index: Array) -> Array:
+        """`[batch, column, depth]`, with finite padding to whole tiles and steps."""
+        shape = len(index), weights.codes.shape[1] * TILE, ceil_div(weights.depth, STEP) * STEP
+        result = jax.ShapeDtypeStruct(shape, self.dtype)
+        return self.call([result], index, *weights.whole_tiles())[0]
+
+    def describe_launch(self, call: Call) -> cuda.Launch:
+        (index, *weights), (y,) = call.arguments(1 + self.reader.operand_count), call.results(1)
+        batch, _, depth = (size.to(i32) for size in y.shape(3))
+        p = self.reader.arguments(weights) | {"index": index.data, "y": y.data}
+        p |= {"steps": depth // STEP, "runs": ceil_div(depth, STEP * STEPS_PER_WARP * WARPS)}
+        return cuda.Launch(batch * p["tiles"] * p["runs"], WARPS, p)
+
+    def write_thread(self, p: Any) -> None:
+        f, item, (i, j) = p.f, np.dtype(self.dtype).itemsize, lane(p)
+        tile, first = p.block // p.runs, (p.block % p.runs * WARPS + p.warp) * STEPS_PER_WARP
+        matrix = cuda.load(p.index + tile // p.tiles * 4, i32).to(i64)
+        source = matrix * p.tiles.to(i64) + (tile % p.tiles).to(i64)
+        # Past the last step, a thread writes that one again.
+        steps = [f.minimum(first + n, p.steps - 1) for n in range(STEPS_PER_WARP)]
+        loaded = [self.reader.fetch(p, source, step) for step in steps]
+        with f.when(first < p.steps):
+            for step, fetched in zip(steps, loaded):
+                for c, words in enumerate(self._words(p, fetched)):
+                    column = tile.to(i64) * TILE + (2 * i + c).to(i64)
+                    at = (column * p.steps.to(i64) + step.to(i64)) * STEP + (8 * j).to(i64)
+                    cuda.store(p.y + at * item, f.join(words))
+
+    def _words(self, p: Any, fetched: list[Value]) -> list[list[Value]]:
+        """For each of the lane's columns, its eight values in order."""
+        if np.dtype(self.dtype).itemsize == 1:
+            sign = self.reader.spec.levels.zero * 0x01010101
+            return [[*pair] for pair in zip(*((line ^ sign).lanes() for line in fetched[2:]))]
+        columns = []
+        for pairs, scale in zip(self.reader.levels(p, fetched), self.reader.scales(fetched)):
+            halves = [pair << 16 for pair in pairs], [pair >> 16 << 16 for pair in pairs]
+            x = [half[k + n].view(f32) * scale for k in (0, 2) for half in halves for n in (0, 1)]
+            if self.dtype == "bfloat16":
+                code = "cvt.rn.bf16x2.f32 $0, $2, $1;"
+                x = [p.f.assembly(code, "=r,f,f", i32, *two) for two in zip(x[::2], x[1::2])]
+            columns.append(x)
+        return columns
