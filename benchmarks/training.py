@@ -80,8 +80,9 @@ def time_training(name: str, rounds: int) -> None:
         "w8a8, int8 backward": training_step(
             jq.linen.quantized(model, backward), x, rounding_key=KEY
         ),
-        "Qwix w8a8": training_step(peer(), x),
     }
+    if name != "CNN" or jax.default_backend() == "cpu":  # cuDNN refuses Qwix's convolutions.
+        rivals["Qwix w8a8"] = training_step(peer(), x)
     if name != "CNN":  # Qwix's int8 backward pass takes many seconds on convolutions.
         rivals["Qwix w8a8, int8 backward"] = training_step(peer(bwd_qtype="int8"), x)
     print_ratios(f"{name}, input {shape}", race(rivals, rounds))

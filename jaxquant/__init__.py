@@ -52,4 +52,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name in ("linen", "nnx"):  # Flax loads on first use.
         return importlib.import_module(f"{__name__}.{name}")
+    if name == "export_onnx":  # So does ONNX.
+        return importlib.import_module(f"{__name__}.onnx").export_onnx
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

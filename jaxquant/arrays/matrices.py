@@ -33,8 +33,9 @@ class Matrices:
     Attributes:
         codes: uint8 `[matrix, tile, line, column * 4]`, as `packing` lays them out.
         scale: `[matrix, tile, group, column]`, with the last three of size 1 if per tensor.
-            It has the spec's `scale_dtype`, and may be negative.
-        zero_point: Unsigned integers shaped like `scale`, or None for `spec.levels.zero`.
+            It may be negative. Its dtype is the spec's `scale_dtype`, or a checkpoint's own.
+        zero_point: Shaped like `scale`, or None for `spec.levels.zero`. Unsigned integers, or
+            float32 for a checkpoint whose offsets lie between the levels.
         unit: float32 `[matrix, 1, 1, 1]` that multiplies E4M3 scales, else None.
     """
 
@@ -67,6 +68,10 @@ class Matrices:
         if not spec.symmetric:
             zero_point = jnp.asarray(grid.zero_point, "u1" if spec.bits <= 8 else "u2").squeeze(3)
         return cls(packed, scale, zero_point, unit, spec, depth, columns)
+
+    @property
+    def has_float_zero_point(self) -> bool:
+        return self.zero_point is not None and self.zero_point.dtype == jnp.float32
 
     def unpack(self) -> tuple[Array, Grid]:
         """Codes `[matrix, tile, group, member, column]`, and the grid that broadcasts to them."""
@@ -174,7 +179,7 @@ def _dequantize(wait: Array, codes: Array, *grid: Array, tree: Any) -> list[Arra
 def _choose_dequantize(wait: Any, *parts: Any, tree: Any) -> Any:
     m = tree.unflatten(parts)
     result = jax.ShapeDtypeStruct((m.codes.shape[0], m.depth, m.columns), jnp.float32)
-    if result.size < primitive.SMALLEST_TUNED_PASS:
+    if result.size < primitive.SMALLEST_TUNED_PASS or m.has_float_zero_point:
         return None
     from jaxquant.arrays import matrices_cpu
 

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import jax.numpy as jnp
+from llvmlite import ir
 
 from jaxquant.arrays.packing import LINE_BYTES, QUAD, TILE, pack_depth, pack_shape, recut
 from jaxquant.arrays.rounding import NOISE_BITS, SMALLEST_SCALE, noise_bits
@@ -44,6 +45,9 @@ def widen_scales(stored: Value, dtype: str) -> Value:
     """The float32 values of scales that were read as integers."""
     if dtype == "float32":
         return stored.view(f32)
+    if dtype == "float16":
+        halves = stored.f.emit("bitcast", stored, vector(ir.HalfType(), stored.type.count))
+        return stored.f.emit("fpext", halves, vector(f32, stored.type.count))
     bits = stored.to(i32, signed=False)
     if dtype == "float8_e4m3fn":
         normal = ((bits << 20) + (120 << 23)).view(f32)

@@ -11,6 +11,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
+from jaxquant.arrays.basis import Basis
 from jaxquant.arrays.layout import Axes, Layout
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.rounding import saturate
@@ -32,6 +33,7 @@ class QArray:
 
     The arrays are those of `Matrices`, behind any leading axes of the weight that only stack
     matrices, so that `vmap` and `scan` can map over them. `item_layout` describes the other axes.
+    With a `basis`, the codes stand for the matrices in that basis.
     An `adapter` is added to the values; see `jaxquant.lora`.
     """
 
@@ -45,12 +47,17 @@ class QArray:
     adapter: Adapter | None = None
     # The weight's explicit mesh axes, from its last axis back, if its codes could not be split so.
     unsplit: tuple[Any, ...] = field(default=(), metadata={"static": True})
+    basis: Basis | None = None
 
     @classmethod
-    def of(cls, matrices: Matrices, layout: Layout, dtype: jnp.dtype) -> "QArray":
+    def of(
+        cls, matrices: Matrices, layout: Layout, dtype: jnp.dtype, basis: Basis | None = None
+    ) -> "QArray":
         leading, item_layout = layout.unstacked()
-        m = jax.tree.map(lambda part: part.reshape(*leading, -1, *part.shape[1:]), matrices)
-        return cls(m.codes, m.scale, m.zero_point, m.unit, m.spec, item_layout, dtype)
+        m, basis = jax.tree.map(
+            lambda part: part.reshape(*leading, -1, *part.shape[1:]), (matrices, basis)
+        )
+        return cls(m.codes, m.scale, m.zero_point, m.unit, m.spec, item_layout, dtype, basis=basis)
 
     @property
     def layout(self) -> Layout:
@@ -85,6 +92,9 @@ class QArray:
     def flat_adapter(self) -> Adapter | None:
         """The adapter with one leading axis, like `matrices`."""
         return jax.tree.map(lambda part: part.reshape(-1, *part.shape[-2:]), self.adapter)
+
+    def flat_basis(self) -> Basis | None:
+        return jax.tree.map(lambda part: part.reshape(-1, part.shape[-1]), self.basis)
 
     def matrices(self) -> Matrices:
         """The same codes, as kernels take them."""
@@ -165,6 +175,8 @@ def dequantize(q: QArray) -> Array:
 def _dequantize(q: QArray) -> Array:
     def unpack(q: QArray) -> Array:
         values = q.matrices().dequantize()
+        if basis := q.flat_basis():
+            values = basis.from_stored(values)
         if adapter := q.flat_adapter():
             values += adapter.down @ adapter.up
         return q.layout.from_matrices(saturate(values, q.dtype))

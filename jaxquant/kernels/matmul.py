@@ -73,7 +73,7 @@ def matmul_kernel_name(weights: Matrices, activations: Spec | None, static: bool
     backend = primitive.is_enabled() and jax.default_backend()
     if backend == "cpu" and cpu.choose_matmul(weights, activations, False, static):
         return cpu.isa.current().name
-    if backend == "gpu" and cuda.TileReader.choose(weights.spec):
+    if backend == "gpu" and cuda.TileReader.choose(weights):
         return "cuda"
     return "plain JAX"
 
@@ -101,8 +101,8 @@ def _choose_for_cuda(context: Any, x: Any, _: Any, __: Any, *parts: Any, how: Se
         return None
     from jaxquant.kernels import cuda
 
-    spec = how.tree.unflatten(parts).spec
-    reader = cuda.TileReader.choose(spec) if primitive.can_call_out(context) else None
+    weights = how.tree.unflatten(parts)
+    reader = cuda.TileReader.choose(weights) if primitive.can_call_out(context) else None
 
     def run(x: Array, index: Array, table: Array, *parts: Array) -> list:
         operands = x, how.tree.unflatten(parts), index, how.grid(table)

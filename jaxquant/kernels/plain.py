@@ -34,7 +34,8 @@ def matmul(
 
 def has_narrow_dot(weights: Matrices, activations: Spec | None) -> bool:
     dtypes: list[Any] = [spec and spec.levels.dot_dtype for spec in (activations, weights.spec)]
-    return all(dtypes) and len({jnp.issubdtype(dtype, jnp.integer) for dtype in dtypes}) == 1
+    fits = all(dtypes) and not weights.has_float_zero_point
+    return fits and len({jnp.issubdtype(dtype, jnp.integer) for dtype in dtypes}) == 1
 
 
 def _narrow_matmul(x: Array, weights: Matrices, activations: Spec, grid: Grid | None) -> Array:

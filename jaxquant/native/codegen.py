@@ -91,6 +91,8 @@ class Value:
     def to(self, scalar: ir.Type, signed: bool = True) -> "Value":
         """Converts each integer lane to a float or another width."""
         kind = vector(scalar, self.type.count) if isinstance(self.type, vector) else scalar
+        if kind == self.type:
+            return self
         if scalar == f32:
             return self.f.emit("sitofp", self, kind)
         widen = "sext" if signed else "zext"

@@ -120,7 +120,8 @@ def make_plan(
 def _weight(recipe: Recipe, site: Site, piece: Piece, path: str, leaf: Any) -> Weight:
     spec, activations = recipe.formats(path)
     if isinstance(leaf, QArray):
-        return Weight(path, leaf.spec, activations, leaf.layout, True, leaf.adapter is not None)
+        has_extras = bool(leaf.adapter or leaf.basis)
+        return Weight(path, leaf.spec, activations, leaf.layout, True, has_extras)
     if recipe.scale_table and spec:
         entry = ("conv2d", "Filter") if isinstance(site, Convolution) else ("fc", "W")
         algo = scale_algo(*entry, recipe.scale_table)

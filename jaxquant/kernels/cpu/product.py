@@ -44,6 +44,7 @@ class Product:
     weight_group: int | None
     scale_dtype: str
     symmetric: bool
+    has_float_zero_point: bool
     # The digits of the weights' levels: for each, a table from codes to bytes, and its unit.
     tables: tuple[tuple[tuple[int, ...], float], ...]
 
@@ -80,9 +81,8 @@ class Product:
         sum_factor = -zero if spec.symmetric else 1
         clips_to = activations if static else None
         records = Records(dot, span, group, largest_code, digits, sum_factor, clips_to)
-        return cls(
-            records, spec.bits, weight_group, weights.scale.dtype.name, spec.symmetric, tables
-        )
+        grid = weights.scale.dtype.name, spec.symmetric, weights.has_float_zero_point
+        return cls(records, spec.bits, weight_group, *grid, tables)
 
     @property
     def block_rows(self) -> int:
@@ -158,7 +158,10 @@ class Product:
             for j, grid in enumerate(grid + group * TILE for grid in grids):
                 for i, row in enumerate(rows):
                     sums, scale = block.sums[i][j].value, (row + SCALE_AT).load(f32) * unit
-                    if not self.symmetric:
+                    if self.has_float_zero_point:
+                        zero_point = (p.zero_points + grid * 4).load(zeros.type)
+                        sums = sums.to(f32) - zero_point * code_sums[i].to(f32)
+                    elif not self.symmetric:
                         zero_point = (p.zero_points + grid).load(vector(i8, dot.lanes))
                         sums -= zero_point.to(i32, signed=False) * code_sums[i]
                     if self.weight_group:

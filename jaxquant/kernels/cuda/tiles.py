@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.arrays import Spec
+from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.matrices_cpu import widen_scales
 from jaxquant.arrays.packing import LINE_BYTES, QUAD, TILE
 from jaxquant.native import cuda
@@ -28,12 +29,14 @@ class TileReader:
     """Its methods take a thread's context `p`, which has the names that `arguments` gives."""
 
     spec: Spec
+    scale_dtype: str
 
     @classmethod
-    def choose(cls, spec: Spec) -> "TileReader | None":
-        has_whole_steps = (spec.group_size or STEP) % STEP == 0
-        is_known = spec.levels.dot_dtype and has_whole_steps and cuda.is_available()
-        return cls(spec) if is_known else None
+    def choose(cls, weights: Matrices) -> "TileReader | None":
+        spec = weights.spec
+        is_known = spec.levels.dot_dtype and not weights.has_float_zero_point
+        fits = is_known and (spec.group_size or STEP) % STEP == 0 and cuda.is_available()
+        return cls(spec, weights.scale.dtype.name) if fits else None
 
     @property
     def operand_count(self) -> int:
@@ -51,7 +54,7 @@ class TileReader:
         f, spec, (i, j) = p.f, self.spec, lane(p)
         group = step // (spec.group_size // STEP) if spec.group_size else f.value(0, i32)
         first, at = tile * p.groups.to(i64) * TILE, group * TILE + 2 * i
-        size = np.dtype(spec.scale_dtype).itemsize
+        size = np.dtype(self.scale_dtype).itemsize
         scales = cuda.load(p.scales + first * size + at * size, vector(integer(8 * size), 2))
         zero_points = f.value(spec.levels.zero, vector(i8, 2))
         if not spec.symmetric:
@@ -68,7 +71,7 @@ class TileReader:
         ]
 
     def scales(self, fetched: Sequence[Value]) -> list[Value]:
-        return widen_scales(fetched[0], np.dtype(self.spec.scale_dtype).name).lanes()
+        return widen_scales(fetched[0], self.scale_dtype).lanes()
 
     def levels(self, p: Any, fetched: Sequence[Value]) -> list[list[Value]]:
         """For each of the two columns, four pairs of bfloat16, which holds every level exactly."""

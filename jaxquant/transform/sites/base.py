@@ -26,7 +26,8 @@ class Weight:
     layout: Layout
     # Whether the caller passed it as a QArray. If not, it is being trained.
     is_stored: bool
-    has_adapter: bool = False
+    # Whether its values are more than its codes say: it has an adapter or a basis.
+    has_extras: bool = False
     # The leaf with which it shares each column's scale.
     partner: int | None = None
 

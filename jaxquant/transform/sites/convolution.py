@@ -48,7 +48,7 @@ class Convolution(Site):
         )
         if (
             not (is_plain and isinstance(piece, Piece) and weight.spec)
-            or weight.has_adapter
+            or weight.has_extras
             or x_spec[0]
             or y_spec[0]
         ):

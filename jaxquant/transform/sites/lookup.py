@@ -55,7 +55,10 @@ class Lookup(Site):
         matrix, column = jnp.divmod(jnp.maximum(found.ravel(), 0), matrices.columns)
         matrix += placement.first_matrix(context.indices)
         column += placement.fixed[Role.OUTPUT]
-        rows = lax.stop_gradient(matrices.take_columns(matrix, column)).dequantize()[..., 0]
+        rows = lax.stop_gradient(matrices.take_columns(matrix, column)).dequantize()
+        if basis := q.flat_basis():
+            rows = lax.stop_gradient(basis).take(matrix).from_stored(rows)
+        rows = rows[..., 0]
         if adapter := q.flat_adapter():
             by_matrix = jnp.einsum("nr,skr->snk", adapter.up[matrix, :, column], adapter.down)
             rows += by_matrix[matrix, jnp.arange(len(matrix))]

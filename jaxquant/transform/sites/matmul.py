@@ -42,7 +42,7 @@ class Matmul(Site):
         if not is_dense or self.channel_axis() is None or not isinstance(self.view, Piece):
             return None
         placement = self.place(self.view, weight)
-        if placement is None or weight.has_adapter or not placement.is_whole(weight.layout):
+        if placement is None or weight.has_extras or not placement.is_whole(weight.layout):
             return None
         return Form(Window(), tuple(range(rank)), tuple(range(rank)), placement, is_dense=True)
 
@@ -125,15 +125,17 @@ class _Product:
             return self._in_float(x, self._round_shards(piece, x, spec, grid) if spec else None, w)
 
         q = self.context.codes[piece.leaf]
-        matrices, adapter = q.matrices(), q.flat_adapter()
+        matrices, adapter, basis = q.matrices(), q.flat_adapter(), q.flat_basis()
         outputs = placement.by_role[Role.OUTPUT] + placement.fixed
-        depths, columns = matrices.cover(_span(placement.rows), _span(outputs[:, Role.OUTPUT]))
+        used = range(matrices.depth) if basis else _span(placement.rows)
+        depths, columns = matrices.cover(used, _span(outputs[:, Role.OUTPUT]))
         # A weight's outputs may lie in several matrices, each of which meets all of `x`.
         others, which = np.unique(
             placement.by_role[Role.OUTPUT][:, Role.STACK], return_inverse=True
         )
         index = placement.by_role[Role.STACK][:, Role.STACK, None] + others
         index = index.ravel() + placement.first_matrix(self.context.indices)
+        basis = basis and basis.take(index)
         if adapter:
             down = adapter.down[index, depths.start : depths.stop]
             up = adapter.up[index, :, columns.start : columns.stop]
@@ -144,9 +146,14 @@ class _Product:
         padded = spread(x, rows, len(depths))
         precise = lax.Precision.HIGHEST in np.ravel(self.precision)
         repeated = jnp.repeat(padded, len(others), axis=0) if len(others) > 1 else padded
-        y = kernels.matmul(repeated, matrices, index, spec, precise, grid, self.dtype)
+        inputs = repeated
+        if basis and spec and grid:  # A static range holds only in the model's own basis.
+            exact = inputs.astype(jnp.float32)
+            inputs, spec, grid = straight_through(grid.round(exact, spec), exact), None, None
+        inputs = basis.inputs(inputs).astype(self.dtype) if basis else inputs
+        y = kernels.matmul(inputs, matrices, index, spec, precise, grid, self.dtype)
         if self.context.gradients and self.context.seed is not None and x.size:
-            operands = repeated, lax.stop_gradient(matrices).take(index), self.context.seed
+            operands = inputs, lax.stop_gradient(matrices).take(index), self.context.seed
             y = straight_through(y, backward.product(*operands, self.context.gradients))
         if adapter:
             y += repeated.astype(jnp.float32) @ down @ up

@@ -1,4 +1,5 @@
 import platform
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -47,6 +48,13 @@ def test_matches_plain_jax(instruction_set, spec, activations):
         expected = reference(x, weights.take(index), activations, False)
         y = tuned(x, weights, activations, index=index)
         assert relative_error(y, expected) < (1e-6 if activations else 5e-5)
+
+
+def test_float16_scales_and_float_zero_points_of_other_checkpoints():
+    ours = quantize(normal(1, 1, 96, 40) / 999, Spec("int4", group_size=32, symmetric=False))
+    weights = replace(ours, scale=ours.scale.astype("f2"), zero_point=ours.zero_point + 0.3)
+    x = normal(0, 1, 5, 96)
+    assert relative_error(tuned(x, weights, A8), reference(x, weights, A8, True)) < 1e-6
 
 
 @pytest.mark.parametrize("spec", [W4, W8], ids=str)

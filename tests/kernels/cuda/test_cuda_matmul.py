@@ -62,8 +62,9 @@ def test_each_dtype_keeps_its_precision_and_a_nan_stays_in_its_row(rows, dtype, 
 
 @pytest.mark.parametrize("spec", [W4, FP8, Spec("int3", symmetric=False)], ids=str)
 def test_the_kernels_compile_without_a_gpu(spec):
-    assert b"mma.sync" in FewRows(cuda.TileReader(spec), 2, "float32", 1, 1, 2, 8).ptx()
-    assert b"st.global.v4" in Unpack(cuda.TileReader(spec), "bfloat16").ptx()
+    reader = cuda.TileReader(spec, "float16")
+    assert b"mma.sync" in FewRows(reader, 2, "float32", 1, 1, 2, 8).ptx()
+    assert b"st.global.v4" in Unpack(reader, "bfloat16").ptx()
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,40 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxquant as jq
+from jaxquant.arrays import Layout
+from jaxquant.arrays.basis import Basis
+from jaxquant.arrays.matrices import Matrices
+from tests.helpers import assert_close, normal
+
+W, IDS = normal(0, 2, 96, 40) / 8, jnp.array([3, 0, 39])
+ORDER = jnp.array([np.random.default_rng(i).permutation(96) for i in (0, 1)])
+BASIS = Basis(jnp.exp(normal(1, 2, 96) / 2), ORDER, 32)
+STORED = jq.QArray.of(
+    Matrices.quantize(BASIS.to_stored(W), jq.Spec("int8")),
+    Layout.from_axes(W.shape, 1, 0),
+    W.dtype,
+    BASIS,
+)
+
+
+def model(w, ids):
+    x = w[0].T[ids]
+    x, ys = jax.lax.scan(lambda x, layer: (jnp.tanh(x), x @ layer), x, w)
+    return ys, x[:, 5:50] @ w[1, 5:50, 17:]
+
+
+def test_it_dequantizes_to_the_weight():
+    assert_close(jq.dequantize(STORED), W, 0.02)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "tolerance"), [("w8", 1e-4), ("w8a8", 0.02), ("w8a8-static", 0.02)]
+)
+def test_the_transform_applies_it(recipe, tolerance):
+    apply = jq.quantized(model, recipe)
+    ranges = jq.calibrate(apply, W, [IDS]) if apply.recipe.static else None
+    assert_close(apply(STORED, IDS, ranges=ranges), model(jq.dequantize(STORED), IDS), tolerance)
+    assert "dequantized" not in str(jq.report(apply, STORED, IDS))
