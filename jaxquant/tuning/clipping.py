@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -13,6 +14,10 @@ Bounds = tuple[float, float]
 # The bounds that a search tries, as shares of the largest magnitude.
 CANDIDATE_SHARES = 2 ** -np.arange(0, 12, 1 / 16)
 KL_BINS_PER_LEVEL = 16
+# KL's bound may cost this many times the least squared error.
+KL_ERROR_ALLOWANCE = 4
+# A rare value is an outlier if it is this many times the next smaller one.
+OUTLIER_GAP, OUTLIER_SHARE = 4, 0.01
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,22 @@ class Distribution:
     def within(self, limit: float) -> Bounds:
         return max(self.lower, -limit), min(self.upper, limit)
 
+    def without_outliers(self) -> "Distribution":
+        magnitudes, totals = self.magnitudes()
+        is_last = magnitudes[1:] > OUTLIER_GAP * magnitudes[:-1]
+        is_last &= totals[:-1] >= (1 - OUTLIER_SHARE) * totals[-1]
+        limit = magnitudes[:-1][is_last].min(initial=np.inf)
+        kept = abs(self.values) <= limit
+        return Distribution(self.values[kept], self.counts[kept], *self.within(limit))
+
+    def squared_error(self, bounds: Bounds, spec: Spec) -> float:
+        """That of clipping, and that of rounding: a twelfth of the squared step."""
+        lower, upper = bounds
+        step = (upper - lower) / (2**spec.bits - 1)
+        step = max(upper, -lower) / (2 ** (spec.bits - 1) - 1) if spec.symmetric else step
+        clipping = (self.values - np.clip(self.values, lower, upper)) ** 2
+        return float(self.counts @ (clipping + np.minimum(step**2 / 12, self.values**2)))
+
 
 def min_max(seen: Distribution, spec: Spec, percentile: float) -> Bounds:
     return seen.lower, seen.upper
@@ -59,15 +80,7 @@ def at_percentile(seen: Distribution, spec: Spec, percentile: float) -> Bounds:
 
 
 def least_squares(seen: Distribution, spec: Spec, percentile: float) -> Bounds:
-    """Balances the error of rounding, a twelfth of the squared step, against that of clipping."""
-
-    def error(bounds: Bounds) -> float:
-        lower, upper = bounds
-        step = (upper - lower) / (2**spec.bits - 1)
-        step = max(upper, -lower) / (2 ** (spec.bits - 1) - 1) if spec.symmetric else step
-        clipping = (seen.values - np.clip(seen.values, lower, upper)) ** 2
-        return float(seen.counts @ (clipping + np.minimum(step**2 / 12, seen.values**2)))
-
+    error = partial(seen.squared_error, spec=spec)
     largest = max(seen.upper, -seen.lower)
     options = [seen.within(largest * share) for share in CANDIDATE_SHARES]
     lower, upper = min(options, key=error)
@@ -94,8 +107,15 @@ def least_divergence(seen: Distribution, spec: Spec, percentile: float) -> Bound
         # A bound that clips most values leaves too little to compare.
         best = edges[ends[np.argmin(np.where(below[ends] > totals[-1] / 2, losses, np.inf))]]
         if best >= limit / 2:
-            return seen.within(best)
+            return seen.within(max(best, _lowest_harmless_bound(seen.without_outliers(), spec)))
         limit = 2 * best
+
+
+def _lowest_harmless_bound(seen: Distribution, spec: Spec) -> float:
+    """KL counts values and ignores their size, so it would clip all that attention attends to."""
+    limits = max(seen.upper, -seen.lower) * CANDIDATE_SHARES
+    errors = np.array([seen.squared_error(seen.within(limit), spec) for limit in limits])
+    return limits[errors <= KL_ERROR_ALLOWANCE * errors.min()].min()
 
 
 METHODS: dict[str, Callable[..., Bounds]] = {

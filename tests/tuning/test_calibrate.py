@@ -64,3 +64,8 @@ def test_errors_name_the_cause():
         jq.calibrate(APPLY, W, [X], method="percentil")
     with pytest.raises(ValueError, match="no ranges to calibrate"):
         jq.calibrate(jq.quantized(APPLY.fn, "w8a8"), W, [X])
+
+
+def test_kl_keeps_the_few_large_values_of_attention():
+    attention = jax.nn.softmax(3 * normal(2, 512, 256)).reshape(-1, 32)
+    assert bounds([attention], method="kl")[1] > 0.7

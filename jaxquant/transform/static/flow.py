@@ -63,6 +63,7 @@ class Flow:
     Attributes:
         data: Those that depend on more than the weights.
         chains: By the position of their last equation.
+        starts: The same, by that of their first.
         points: Those that are rounded where they are made.
         on_grid: Those, and the ones that only rearrange them.
         wanted: Those whose codes a fused chain reads, with the range it wants them in.
@@ -82,6 +83,7 @@ class Flow:
         for var in variables(self.jaxpr.outvars):
             self.readers[var].append(None)
         self.chains: dict[int, Chain] = {}
+        self.starts: dict[int | None, Chain] = {}
         self.points: dict[Any, Static] = {}
         self.on_grid: dict[Any, Static] = {}
         self.wanted: dict[Any, Static] = {}

@@ -76,13 +76,13 @@ class Fuser:
         return static if is_known and is_codable(static) else None
 
     def _has_float_readers(self, chain: Chain, static: Static) -> bool:
-        takers = [
-            other.positions[0]
-            for other in self.flow.chains.values()
-            if other.form and other.x is chain.result and (wanted := self._input_range(other))
-            if _key(None, wanted) == _key(None, static)
-        ]
-        return any(reader not in takers for reader in self.flow.readers[chain.result])
+        def takes_codes(other: Chain | None) -> bool:
+            wanted = other and other.form and other.x is chain.result and self._input_range(other)
+            return bool(wanted and _key(None, wanted) == _key(None, static))
+
+        return not all(
+            takes_codes(self.flow.starts.get(i)) for i in self.flow.readers[chain.result]
+        )
 
     def _image(self, var: Any, static: Static | None, to_image: Callable[[Array], Array]) -> Any:
         value = lax.stop_gradient(self.read(var))

@@ -34,6 +34,7 @@ class Planner:
         self.inputs: dict[Site, Static] = {}
         self.kept: dict[str, Static] = {}
         self.partners: list[tuple[int, int]] = []
+        self._inputs_by_value: dict[Any, Static] = {}
         self._uses = Counter[str]()
 
     def plan(self, scope: Scope, data: list[bool], carried: list[bool]) -> None:
@@ -83,12 +84,12 @@ class Planner:
         if spec is None:
             return
         layers = tuple(dict(site.view.indexed()).items())
-        for other in flow.scope.sites.values():
-            shared = self.inputs.get(other)
-            if shared and other.x is site.x and (shared.spec, shared.layers) == (spec, layers):
-                self.inputs[site] = shared.passed_on()
-                return
-        self.inputs[site] = self.keep(f"{self.path(site)}:{site.kind}", spec, layers, algo)
+        key = flow.scope.path, id(site.x), spec, layers
+        if key in self._inputs_by_value:
+            self.inputs[site] = self._inputs_by_value[key].passed_on()
+            return
+        static = self.keep(f"{self.path(site)}:{site.kind}", spec, layers, algo)
+        self.inputs[site] = self._inputs_by_value[key] = static
 
     def _find_chains(self, flow: Flow) -> None:
         claimed: set[int] = set()
@@ -102,7 +103,7 @@ class Planner:
                 chain = Chain([position], eqn.invars[0], eqn.outvars[0])
             else:
                 continue
-            flow.chains[chain.positions[-1]] = chain
+            flow.chains[chain.positions[-1]] = flow.starts[position] = chain
 
     def _fuse(self, flow: Flow, chain: Chain) -> None:
         x, result = type_of(chain.x), type_of(chain.result)

@@ -3,6 +3,9 @@
 A value lies between layers if it has an origin: one layer's output, from which it follows element
 by element. An add or multiply of two different origins joins layers. One inside an activation
 function has a single origin, and a norm, a mask or a cell's state has none.
+
+A stream that passes by norms stays float. No layer reads it as it is, so training lets a few of its
+values grow to hundreds of times the rest, and no one scale can hold both.
 """
 
 from dataclasses import replace
@@ -26,6 +29,7 @@ REARRANGE = {
 }
 JOINS = {"add": "elementwise_add", "mul": "elementwise_mul", "dot_general": "matmul"}
 GATES = {"logistic", "tanh"}
+BEFORE_STATISTICS = ("convert_element_type", "square", "integer_pow", "abs")
 MIXING = ("reduce", "cum", "dot", "conv_", "sort", "gather", "scatter", "scan", "while")
 
 
@@ -37,6 +41,7 @@ class TablePlanner:
         self.sites = [site for site in flow.scope.sites.values() if planner.activations(site)]
         self.origins: dict[Any, Any] = {}
         self.gates: set[Any] = set()
+        self.streams = _streams(flow)
         self.latest = planner.path(self.sites[0]) if self.sites else "input"
         # In a scan over stacked weights, each layer has its own ranges.
         indexed = (item for site in self.sites for item in site.view.indexed())
@@ -148,7 +153,7 @@ class TablePlanner:
     def _round(self, var: Any, op: str, operand: str) -> Static | None:
         """Makes sure that a value is on a grid, if the table wants it to be."""
         algo, spec = self._algo(op, operand), self._spec(var)
-        if algo is None or spec is None:
+        if algo is None or spec is None or var in self.streams:
             return None
         if var not in self.flow.on_grid:
             static = self.planner.keep(f"{self.latest}:{op}.{operand}", spec, self.layers, algo)
@@ -183,6 +188,26 @@ class TablePlanner:
         ):
             var = eqn.invars[0]
         return var if self.flow.is_data(var) else None
+
+
+def _streams(flow: Flow) -> set[Any]:
+    """The values that are both normalized and added to, and the sums that they go into."""
+
+    def is_normalized(var: Any, steps: int) -> bool:
+        readers = [flow.jaxpr.eqns[i] for i in flow.readers[var] if i is not None]
+        return any(
+            steps and is_normalized(eqn.outvars[0], steps - 1)
+            if eqn.primitive.name in BEFORE_STATISTICS or eqn.invars == [var, var]
+            else eqn.primitive.name == "reduce_sum" and type_of(var).ndim - 1 in eqn.params["axes"]
+            for eqn in readers
+        )
+
+    streams: set[Any] = set()
+    for eqn in flow.jaxpr.eqns:
+        if eqn.primitive.name == "add" and all(map(flow.is_data, eqn.invars)):
+            if found := [var for var in eqn.invars if var in streams or is_normalized(var, 2)]:
+                streams.update(found, eqn.outvars)
+    return streams
 
 
 def _operation(site: Site) -> str:

@@ -104,3 +104,16 @@ def test_recurrent_cells_round_only_input_and_hidden_and_share_column_scales(cel
         largest = abs(jnp.concatenate([gates[each]["kernel"] for each in pair])).max(0)
         for each in pair:
             assert_close(stored[each]["kernel"].scale.ravel(), largest / 127)
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm(), nn.RMSNorm()], ids=["layer", "rms"])
+def test_a_stream_that_passes_by_norms_keeps_its_small_values(norm):
+    variables = norm.init(KEY, X)
+
+    def fn(p, x):
+        x = (x @ p["a"]).at[:, 0, 0].set(2000)
+        for name in "bc":
+            x += norm.apply(variables, x) @ p[name]
+        return norm.apply(variables, x)
+
+    assert_close(calibrated(fn)[0], fn(PARAMS, X), 0.03)
