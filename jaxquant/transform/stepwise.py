@@ -1,7 +1,7 @@
 """Evaluates a plan eagerly, pausing at each site, so that many batches can advance side by side."""
 
 from collections.abc import Callable, Generator, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,8 +13,28 @@ from jaxquant._compat import open_jaxpr, type_of
 from jaxquant.transform.control import Checkpoint, Construct, Scan
 from jaxquant.transform.sites import Site
 from jaxquant.transform.sites.base import bind
-from jaxquant.transform.static.flow import Flow, variables
+from jaxquant.transform.static.chains import extend
+from jaxquant.transform.static.flow import Chain, Flow, variables
 from jaxquant.transform.walk import Scope
+
+RESHAPES = ("reshape", "squeeze", "broadcast_in_dim", "convert_element_type")
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """A leaf of the weights, or the part at some leading indices, read when it is needed.
+
+    Attributes:
+        is_shared: Whether several equations on its way here read it.
+    """
+
+    read: Callable[[int, tuple[int, ...]], Array]
+    number: int
+    layers: tuple[int, ...] = ()
+    is_shared: bool = False
+
+    def __call__(self) -> Array:
+        return self.read(self.number, self.layers)
 
 
 @dataclass(frozen=True)
@@ -24,12 +44,14 @@ class Pause:
     Attributes:
         is_fixed: Whether the weight operand is the same whatever the data.
         residual: The value that the result is about to be added to, if any.
+        bias: A leaf that only shifts each channel of the result, and its sign there.
     """
 
     site: Site
     operand: Callable[[int], Array]
     is_fixed: bool
     residual: Array | None
+    bias: Callable[[], tuple[Leaf, int] | None]
     indices: dict[Hashable, Any]
 
 
@@ -52,6 +74,10 @@ def steps(scope: Scope, inputs: Sequence[Any], indices: dict, keeps_results: boo
     jaxpr, consts = open_jaxpr(scope.jaxpr)
     # What depends on weights alone is held as a function, so that no batch keeps its own copy.
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs]))
+    for var, x in values.items():
+        if isinstance(x, Leaf) and len(flow.readers[var]) > 1:
+            values[var] = replace(x, is_shared=True)
+    leaves = {var: x for var, x in values.items() if isinstance(x, Leaf)}
 
     def held(var: Any) -> Any:
         return var.val if isinstance(var, Literal) else values[var]
@@ -65,9 +91,8 @@ def steps(scope: Scope, inputs: Sequence[Any], indices: dict, keeps_results: boo
         if site := scope.sites.get(position):
             residual = values.get(_added_to(flow, eqn.outvars[0]))
             is_fixed = callable(operands[site.operand])
-            results = [
-                (yield Pause(site, partial(_force_one, operands), is_fixed, residual, indices))
-            ]
+            operand, bias = partial(_force_one, operands), partial(_bias, site, flow, leaves)
+            results = [(yield Pause(site, operand, is_fixed, residual, bias, indices))]
         elif isinstance(construct, Scan):
             results = yield from _unroll(construct, scopes[0], operands, indices)
         elif construct and _is_entered(construct):
@@ -88,7 +113,7 @@ def _unroll(scan: Scan, body: Scope, operands: list[Any], indices: dict) -> Step
     carry, ys = list(map(_force, operands[scan.consts : end])), []
     for step in range(scan.params["length"])[::order]:
         indices[scan.key] = step
-        xs = [partial(_layer, x, step) if callable(x) else x[step] for x in operands[end:]]
+        xs = [_layer(x, step) for x in operands[end:]]
         results = yield from steps(body, [*operands[: scan.consts], *carry, *xs], indices)
         carry = list(map(_force, results[: scan.carried]))
         ys.append(list(map(_force, results[scan.carried :])))
@@ -111,6 +136,23 @@ def _added_to(flow: Flow, result: Any) -> Any:
     return other if flow.is_data(other) and type_of(other).shape == type_of(result).shape else None
 
 
+def _bias(site: Site, flow: Flow, leaves: dict[Any, Leaf]) -> tuple[Leaf, int] | None:
+    result, channel = site.eqn.outvars[0], site.channel_axis()
+    extend(chain := Chain([], None, result), channel, flow, set())
+    if channel is None or not chain.affine or chain.affine[0][0] not in ("add", "sub"):
+        return None
+    name, var, _ = chain.affine[0]  # In `leaf - y` too, a larger leaf is a smaller `y`.
+    while not isinstance(var, Literal) and len(flow.readers[var]) == 1:
+        if type_of(var).size != type_of(result).shape[channel]:
+            break
+        if var in leaves and not leaves[var].is_shared:
+            return leaves[var], 1 if name == "add" else -1
+        if var not in flow.makers or flow.makers[var].primitive.name not in RESHAPES:
+            break
+        var = flow.makers[var].invars[0]
+    return None
+
+
 def _evaluate(eqn: Any, operands: list[Any]) -> list[Any]:
     with eqn.ctx.manager:
         results = bind(eqn, list(map(_force, operands)))
@@ -121,8 +163,10 @@ def _result(eqn: Any, operands: list[Any], number: int) -> Any:
     return _evaluate(eqn, operands)[number]
 
 
-def _layer(stack: Callable[[], Array], step: int) -> Array:
-    return stack()[step]
+def _layer(stack: Any, step: int) -> Any:
+    if isinstance(stack, Leaf):
+        return replace(stack, layers=(*stack.layers, step))
+    return (lambda: stack()[step]) if callable(stack) else stack[step]
 
 
 def _force(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Rounds one matrix so that its outputs, rather than its weights, change least."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,77 +11,89 @@ from jax import Array, lax
 from jaxquant.arrays import Spec
 from jaxquant.arrays.formats import Integer
 from jaxquant.arrays.matrices import Matrices, group, shared_axes
-from jaxquant.arrays.packing import from_tiles, pad_to_multiple
+from jaxquant.arrays.packing import from_tiles, to_tiles
 from jaxquant.arrays.rounding import Grid, fit_grid, from_groups, scaled_grid
-from jaxquant.tuning.moments import Moments
 
 # How many rows pass their errors among themselves before the rest hear of them.
 BLOCK = 32
-# The multiples of the widest scale that the search tries.
-FACTORS = np.linspace(0.8, 1.2, 17, dtype=np.float32)
+# Groups up to this size are blocks of their own.
+LONGEST_BLOCK = 128
+# The multiples of the widest scale that a search tries.
+FACTORS = np.linspace(0.87, 1.17, 16, dtype=np.float32)
 
 
-def round_matrix(w: Array, moments: Moments, spec: Spec) -> Matrices:
-    """Stores `[depth, column]` by GPTQ (Frantar et al., 2022), or plainly if that does better."""
-    plain, hessian = Matrices.quantize(w[None], spec), np.asarray(moments.inputs, np.float64)
-    energy = hessian.diagonal().mean()
-    if not (np.isfinite(hessian).all() and energy > 0):
-        return plain
-    # Damping keeps dead inputs finite. The fewer the samples, the less they are trusted.
-    scarcity = len(w) / float(moments.rows)
-    damping = max(0.01, 0.05 * scarcity, (scarcity / 2) ** 2)
-    hessian = hessian / energy + damping * np.eye(len(w))
-    order = np.argsort(-hessian.diagonal(), kind="stable")
-    inverse = np.linalg.inv(hessian)
-    factor = np.linalg.cholesky(inverse[np.ix_(order, order)], upper=True)
-    inverse32, factor32, hessian32 = (
-        jnp.asarray(m, jnp.float32) for m in (inverse, factor, hessian)
-    )
-    drift = moments.drift(w)
-    target = w if drift is None else w + inverse32 @ (drift / np.float32(energy))
-    tuned = _compensate(target, order, factor32, spec)
-    return tuned if _loss(tuned, target, hessian32) < _loss(plain, target, hessian32) else plain
+def round_matrix(w: Array, hessian: np.ndarray, spec: Spec) -> Matrices:
+    """Stores `[depth, column]` by GPTQ (Frantar et al., 2022), the most important rows first.
+
+    A small group is rounded once for each candidate scale, when its turn comes, and keeps the
+    best. A scale that is chosen beforehand suits values that have moved since.
+    """
+    depth, length = len(w), spec.group_length(len(w))
+    by_group = isinstance(spec.levels, Integer) and length <= LONGEST_BLOCK and not spec.per_tensor
+    block = length if by_group else BLOCK
+    # Whole blocks, filled with rows that matter to nothing.
+    padded = np.eye(depth + -depth % block) * hessian.diagonal().min()
+    padded[:depth, :depth] = hessian
+    importance = padded.diagonal()
+    group_importance = importance.reshape(-1, block).sum(1).repeat(block) * by_group
+    order = np.lexsort((-importance, np.arange(len(padded)) // block * by_group, -group_importance))
+    # The upper Cholesky factor of the inverse is the inverse of the reversed one.
+    backward = np.linalg.cholesky(padded[np.ix_(order[::-1], order[::-1])])[::-1, ::-1]
+    return _compensate(w, order, backward.astype(np.float32), spec, block, by_group)
 
 
-@jax.jit
-def _loss(stored: Matrices, target: Array, hessian: Array) -> Array:
-    error = stored.dequantize()[0] - target
-    return jnp.vdot(error, hessian @ error)
-
-
-@partial(jax.jit, static_argnums=3)
-def _compensate(w: Array, order: Array, factor: Array, spec: Spec) -> Matrices:
-    """Rounds rows in order of importance, moving those still to come to make up for each error."""
-    depth, columns = w.shape
-    # What an error in a row still costs after the later rows have made up for it.
-    cost = jnp.zeros(depth, jnp.float32).at[order].set(factor.diagonal() ** -2)
-    # The floor keeps rows that the data never used from being clipped away.
-    grid = _search_grid(w, cost + 0.1 * cost.mean(), spec)
+@partial(jax.jit, static_argnums=(3, 4, 5))
+def _compensate(
+    w: Array, order: Array, root: Array, spec: Spec, block: int, by_group: bool
+) -> Matrices:
+    """`root @ root.T` is the Hessian in this order, and `root` is upper triangular."""
+    (depth, columns), count = w.shape, len(order) // block
+    rows = jnp.pad(w, [(0, len(order) - depth), (0, 0)])[order].reshape(count, block, columns)
+    # What a row's error still costs once the later rows have made up for it, and how much of each
+    # earlier row's error it makes up for.
+    costs, shares = root.diagonal() ** 2, jnp.triu(root / root.diagonal(), 1).T
+    fixed = None if by_group else _search_grid(w, costs[jnp.argsort(order)][:depth], spec)
 
     def by_row(part: Array | int) -> Array:
         spread = jnp.broadcast_to(part, group(w[None], spec).shape).astype(jnp.float32)
-        rows = from_tiles(from_groups(spread, 2, depth), columns)[0][order]
-        return jnp.pad(rows, [(0, -depth % BLOCK), (0, 0)], mode="edge")
+        return from_tiles(from_groups(spread, 2, depth), columns)[0].at[order].get(mode="clip")
 
-    grids = Grid(by_row(grid.scale), by_row(grid.zero_point))
-    shares = jnp.triu(factor / factor.diagonal()[:, None], 1)
-    shares = pad_to_multiple(pad_to_multiple(shares, 0, BLOCK), 1, BLOCK)
+    def round_block(errors: Array, step: Any) -> tuple[Array, Any]:
+        start, own, cost, share, grids = step
+        within = lax.dynamic_slice_in_dim(share, start, block, axis=1)
+        targets = own + share @ errors
+        if by_group:
+            extremes = targets.min(0, initial=0), targets.max(0, initial=0)
+            tried = scaled_grid(*extremes, FACTORS[:, None], spec, is_stored=True)
+            tried = Grid(*jnp.broadcast_arrays(*tried))
 
-    def round_block(number: Array, rows: Array) -> Array:
-        take = partial(lax.dynamic_slice_in_dim, start_index=number * BLOCK, slice_size=BLOCK)
-        block, own, outward = take(rows), jax.tree.map(take, grids), take(shares)
-        within = take(outward, axis=1)
+        def round_row(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            new, loss = state
+            target = targets[i] + jnp.tensordot(within[i], new, 1)
+            grid = tried if by_group else Grid(*(part[i] for part in grids))
+            rounded = grid.round(target, spec)
+            return new.at[i].set(own[i] - rounded), loss + cost[i] * (target - rounded) ** 2
 
-        def round_row(i: Array, errors: Array) -> Array:
-            row = block[i] - within[:, i] @ errors
-            return errors.at[i].set(row - Grid(*(part[i] for part in own)).round(row, spec))
+        nothing = jnp.zeros((block, len(FACTORS) if by_group else 1, columns), jnp.float32)
+        new, loss = lax.fori_loop(0, block, round_row, (nothing, nothing[0]))
+        best = partial(jnp.take_along_axis, indices=loss.argmin(0)[None], axis=0, mode="clip")
+        new = jax.vmap(best)(new)[:, 0]
+        chosen = Grid(*map(best, tried)) if by_group else None
+        return lax.dynamic_update_slice_in_dim(errors, new, start, 0), (own - new, chosen)
 
-        errors = lax.fori_loop(0, BLOCK, round_row, jnp.zeros_like(block))
-        # Each row of the block now stands where it stood when it was rounded.
-        return rows - outward.T @ errors
-
-    rows = lax.fori_loop(0, len(shares) // BLOCK, round_block, pad_to_multiple(w[order], 0, BLOCK))
-    return Matrices.on_grid(rows[jnp.argsort(order)][None], spec, grid)
+    by_block = jax.tree.map(
+        lambda x: x.reshape(count, block, *x.shape[1:]),
+        (costs, shares, fixed and Grid(*map(by_row, fixed))),
+    )
+    steps = (jnp.arange(count) * block, rows, *by_block)
+    _, (values, chosen) = lax.scan(round_block, jnp.zeros_like(lax.collapse(rows, 0, 2)), steps)
+    if fixed is None:
+        groups = jnp.argsort(order[::block])
+        fixed = Grid(*(to_tiles(part[groups].swapaxes(0, 1))[:, :, :, None] for part in chosen))
+        # The columns that only fill a tile need a scale too.
+        fixed = fixed._replace(scale=jnp.where(fixed.scale == 0, 1, fixed.scale))
+    values = lax.collapse(values, 0, 2)[jnp.argsort(order)][:depth]
+    return Matrices.on_grid(values[None], spec, fixed)
 
 
 def _search_grid(w: Array, cost: Array, spec: Spec) -> Grid:
@@ -88,7 +101,8 @@ def _search_grid(w: Array, cost: Array, spec: Spec) -> Grid:
     groups, axes = group(w[None], spec), shared_axes(spec)
     if not isinstance(spec.levels, Integer):
         return fit_grid(groups, axes, spec, is_stored=True)
-    weights = group(cost[None, :, None], spec)
+    # The floor keeps rows that the data never used from being clipped away.
+    weights = group((cost + 0.1 * cost.mean())[None, :, None], spec)
     lower, upper = (
         groups.min(axes, keepdims=True, initial=0),
         groups.max(axes, keepdims=True, initial=0),

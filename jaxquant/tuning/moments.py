@@ -1,6 +1,8 @@
 """What tuning needs to know of the rows that one matrix multiplies."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -49,6 +51,24 @@ class Moments(NamedTuple):
         if self.input_drift is None:
             return None
         return self.input_drift @ w + (0 if self.output_drift is None else self.output_drift)
+
+
+def channel_shift(exact: Sequence[Array], actual: Sequence[Array], axis: Any) -> Array:
+    """The mean error of each channel, shrunk by how much of it may be chance."""
+    count, total, squares = jax.tree.map(
+        lambda *parts: sum(parts), *map(partial(_error_sums, axis=axis), exact, actual)
+    )
+    mean = total / count
+    chance = jnp.where(count > 1, (squares / count - mean**2) / (count - 1), jnp.inf)
+    trust = 1 - chance.sum() / (mean**2).sum()
+    return jnp.where(trust > 0, trust * mean, 0)
+
+
+@partial(jax.jit, static_argnames="axis")
+def _error_sums(exact: Array, actual: Array, axis: int) -> tuple[Any, Array, Array]:
+    errors = jnp.moveaxis(exact.astype(jnp.float32) - actual, axis, -1)
+    errors = errors.reshape(-1, exact.shape[axis])
+    return float(len(errors)), errors.sum(0), (errors**2).sum(0)
 
 
 @jax.jit

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax import Array
 from tqdm import tqdm
 
-from jaxquant._errors import unknown
 from jaxquant.arrays import Spec, dequantize
 from jaxquant.arrays.qarray import store
 from jaxquant.recipe import Recipe, Rule
@@ -18,6 +17,7 @@ from jaxquant.transform.plan import Skeleton
 from jaxquant.transform.quantized import plan_call, quantized
 from jaxquant.tree import is_float
 from jaxquant.tuning.batches import calls
+from jaxquant.tuning.outputs import first_output, probe
 
 SPECS = (*(Spec(f"int{bits}", group_size=32, search=True) for bits in range(2, 7)), Spec("int8"))
 
@@ -43,8 +43,6 @@ def search(
         activations: The result's format for them.
         outputs: `"logits"`, whose KL divergence counts, or `"values"`, whose squared error does.
     """
-    if outputs not in ("logits", "values"):
-        raise unknown("kind of outputs", outputs, ("logits", "values"))
     arguments = list(calls(params, batches, "Searching"))
     plan = plan_call(quantized(fn, "w8"), arguments[0], kwargs)
     leaves = plan.arrays[: len(plan.paths)]
@@ -79,19 +77,11 @@ def _fisher(
     """The squared gradients of random probes: the diagonal of the outputs' curvature."""
 
     def add(skeleton: Skeleton, arrays: list[Any], totals: Any, key: Array) -> Any:
-        def probe(weights: dict[int, Array]) -> Array:
+        def probed(weights: dict[int, Array]) -> Array:
             args, keywords = skeleton.fill([weights.get(i, x) for i, x in enumerate(arrays)])
-            y = next(filter(is_float, jax.tree.leaves(fn(*args, **keywords)))).astype(jnp.float32)
-            if outputs == "values":
-                return jnp.vdot(y, jax.random.normal(key, y.shape, y.dtype))
-            if y.shape[-1:] in ((), (1,)):
-                raise ValueError(
-                    f"An output of shape {y.shape} is no logits. Pass outputs='values'."
-                )
-            drawn = jax.random.categorical(key, y)[..., None]
-            return jnp.take_along_axis(jax.nn.log_softmax(y), drawn, axis=-1).sum()
+            return probe(first_output(fn(*args, **keywords), outputs), key, outputs)
 
-        gradients = jax.grad(probe)({i: arrays[i] for i in totals})
+        gradients = jax.grad(probed)({i: arrays[i] for i in totals})
         return jax.tree.map(lambda total, g: total + g.astype(jnp.float32) ** 2, totals, gradients)
 
     step = jax.jit(add, static_argnums=0, donate_argnums=2)

@@ -6,6 +6,8 @@ import pytest
 from jax import lax
 
 import jaxquant as jq
+from jaxquant.tree import flatten
+from jaxquant.tuning.tune import METHODS
 from tests.helpers import normal, relative_error
 
 # Inputs with few strong directions, as real activations have.
@@ -26,10 +28,13 @@ MODELS = {
 }
 
 
-def errors(fn, params, batches, held_out, recipe="w4"):
+def errors(fn, params, batches, held_out, recipe="w4", **options):
     apply = jq.quantized(fn, recipe)
-    plain, tuned = jq.convert(apply, params, held_out), jq.tune(apply, params, iter(batches))
-    assert jax.tree.structure(plain) == jax.tree.structure(tuned)
+    plain = jq.convert(apply, params, held_out)
+    tuned = jq.tune(apply, params, iter(batches), **options)
+    assert [getattr(x, "spec", None) for x in flatten(plain)[1]] == [
+        getattr(x, "spec", None) for x in flatten(tuned)[1]
+    ]
     return [relative_error(apply(p, held_out), fn(params, held_out)) for p in (plain, tuned)]
 
 
@@ -49,6 +54,35 @@ def test_lowers_the_error_on_other_data(name):
 def test_other_formats(spec):
     plain, tuned = errors(lambda w, x: x @ w, W[0], [X[:500]], X[500:], jq.Recipe(spec))
     assert tuned < 0.7 * plain
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_each_method_helps_alone(method):
+    def fn(p, x):
+        return (x @ p["first"]) @ p["second"] + p["bias"]
+
+    # Inputs with a mean and loud channels, and weights with outliers.
+    x = (X / X.std() + 2) * jnp.where(jnp.arange(48) % 16, 1, 6)
+    w = W * jnp.where(jnp.arange(48) % 16 == 5, 6, 1)[:, None]
+    params = {"first": w[0], "second": w[1], "bias": jnp.zeros(48)}
+    options = {"methods": method, "outputs": "values"}
+    plain, tuned = errors(fn, params, jnp.split(x[:480], 8), x[480:], **options)
+    assert tuned < 0.95 * plain
+
+
+def test_a_batch_norms_mean_takes_a_depthwise_layers_bias_correction():
+    model = nn.Sequential(
+        [nn.Conv(48, (3,), feature_group_count=48, padding=0, use_bias=False), nn.BatchNorm(True)]
+    )
+    x = X.reshape(100, 6, 48) / 9 + 2
+    params = model.init(jax.random.key(0), x)
+    plain, tuned = errors(model.apply, params, [x[:80]], x[80:], methods="bias")
+    assert tuned < 0.5 * plain
+
+
+def test_a_mistyped_method_is_named():
+    with pytest.raises(ValueError, match="nearest is 'hadamard'"):
+        jq.tune(jq.quantized(lambda w, x: x @ w, "w4"), W[0], [X], methods=["hadamar"])
 
 
 def test_a_tied_embedding_is_tuned_for_its_head():

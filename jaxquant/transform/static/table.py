@@ -204,9 +204,9 @@ def _streams(flow: Flow) -> set[Any]:
 
     streams: set[Any] = set()
     for eqn in flow.jaxpr.eqns:
-        if eqn.primitive.name == "add" and all(map(flow.is_data, eqn.invars)):
-            if found := [var for var in eqn.invars if var in streams or is_normalized(var, 2)]:
-                streams.update(found, eqn.outvars)
+        is_join = eqn.primitive.name == "add" and all(map(flow.is_data, eqn.invars))
+        if is_join and (found := [v for v in eqn.invars if v in streams or is_normalized(v, 2)]):
+            streams.update(found, eqn.outvars)
     return streams
 
 

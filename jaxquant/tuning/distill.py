@@ -1,0 +1,135 @@
+"""Trains stored weights' scales and rounding, briefly, to give the float model's outputs."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from tqdm import tqdm
+
+from jaxquant.arrays import QArray
+from jaxquant.arrays.formats import Integer
+from jaxquant.arrays.matrices import Matrices, group
+from jaxquant.arrays.packing import from_tiles
+from jaxquant.arrays.rounding import from_groups
+from jaxquant.ops.numerics import straight_through
+from jaxquant.transform.plan import Skeleton
+from jaxquant.tree import dequantize_tree
+from jaxquant.tuning.outputs import divergence, first_output
+
+LEAST_STEPS = 56
+# Adam's rate for the scales' logarithms, in 4-bit weights. Each further bit halves it.
+SCALE_RATE = 1e-3
+# One batch in this many is held out, to see whether the training did any good.
+HOLD_OUT = 8
+
+
+class Knobs(NamedTuple):
+    """For one weight: each scale's log gain, and how far to move each code before rounding."""
+
+    gains: Array
+    moves: Array | None
+
+
+def distill(
+    fn: Callable[..., Any],
+    calls: Sequence[tuple[Skeleton, list[Any]]],
+    leaves: Sequence[Any],
+    free: Collection[int],
+    settled: Collection[int],
+    outputs: str,
+) -> list[Any]:
+    """`leaves`, with those in `free` improved. The `settled` ones keep their codes.
+
+    Each call's arrays start with the float leaves.
+    """
+    import optax  # It loads on first use.
+
+    floats = calls[0][1]
+    stored = {i: leaves[i] for i in free if isinstance(leaves[i].spec.levels, Integer)}
+    knobs = {i: _start(q, None if i in settled else floats[i]) for i, q in stored.items()}
+    held_out, training = calls[::HOLD_OUT], [c for i, c in enumerate(calls) if i % HOLD_OUT]
+    if not (knobs and training):
+        return list(leaves)
+    count = max(LEAST_STEPS, len(training))
+    # By AutoRound's signed steps, which need no memory, a code can move by up to half a level.
+    signed = optax.sign_sgd(optax.linear_schedule(1 / count, 0, count))
+    adam = optax.adam(optax.linear_schedule(SCALE_RATE, 0, count))
+    labels = {i: Knobs("gains", None if k.moves is None else "moves") for i, k in knobs.items()}  # type: ignore
+    optimizer = optax.partition({"gains": adam, "moves": signed}, labels)
+
+    @partial(jax.jit, static_argnums=0)
+    def output(skeleton: Skeleton, arrays: list[Any]) -> Array:
+        args, kwargs = skeleton.fill(dequantize_tree(arrays))
+        return first_output(fn(*args, **kwargs), outputs)
+
+    @partial(jax.jit, static_argnums=0, donate_argnums=(1, 2))
+    def step(skeleton: Skeleton, knobs: Any, state: Any, arrays: list[Any], exact: Array) -> Any:
+        def loss(knobs: Mapping[int, Knobs]) -> Array:
+            turned = [_values(x, knobs[i]) if i in knobs else x for i, x in enumerate(arrays)]
+            return divergence(exact, output(skeleton, turned), outputs)
+
+        updates, state = optimizer.update(jax.grad(loss)(knobs), state)
+        return optax.apply_updates(knobs, updates), state
+
+    state, turns = optimizer.init(knobs), np.random.default_rng(0).permutation(len(training))
+    for turn in tqdm(np.resize(turns, count), "Distilling", delay=1, leave=False):
+        skeleton, arrays = training[turn]
+        own = [*leaves, *arrays[len(leaves) :]]
+        knobs, state = jax.block_until_ready(
+            step(skeleton, knobs, state, own, output(skeleton, arrays))
+        )
+    trained = [_finish(x, knobs[i]) if i in knobs else x for i, x in enumerate(leaves)]
+
+    before, after = np.sum(
+        [
+            [
+                divergence(output(s, arrays), output(s, [*each, *arrays[len(each) :]]), outputs)
+                for each in (leaves, trained)
+            ]
+            for s, arrays in held_out
+        ],
+        axis=0,
+    )
+    return trained if after < before else list(leaves)
+
+
+@jax.jit
+def _start(q: QArray, w: Array | None) -> Knobs:
+    codes, grid = q.matrices().unpack()
+    if w is None:
+        return Knobs(jnp.zeros_like(grid.scale), None)
+    exact, basis = q.layout.to_matrices(w.astype(jnp.float32)), q.flat_basis()
+    steps = group(basis.to_stored(exact) if basis else exact, q.spec) / grid.scale + grid.zero_point
+    return Knobs(jnp.zeros_like(grid.scale), jnp.clip(steps - codes, -0.499, 0.499))
+
+
+def _turn(q: QArray, knobs: Knobs) -> tuple[Array, Any]:
+    """The matrices' values and their grid, with straight-through gradients."""
+    m, spec = lax.stop_gradient(q.matrices()), q.spec
+    codes, grid = m.unpack()
+    if knobs.moves is not None:
+        codes = jnp.clip(codes + knobs.moves, spec.lowest_code, 2**spec.bits - 1)
+        codes = straight_through(jnp.round(codes), codes)
+    scale = grid.scale * jnp.exp(knobs.gains * 2.0 ** (4 - spec.bits))
+    digits = jnp.finfo(m.scale.dtype)
+    grid = grid._replace(
+        scale=straight_through(lax.reduce_precision(scale, digits.nexp, digits.nmant), scale)
+    )
+    return from_tiles(from_groups(grid.decode(codes, spec), 2, m.depth), m.columns), grid
+
+
+def _values(q: QArray, knobs: Knobs) -> Array:
+    (values, _), basis = _turn(q, knobs), q.flat_basis()
+    return q.layout.from_matrices(basis.from_stored(values) if basis else values).astype(q.dtype)
+
+
+@jax.jit
+def _finish(q: QArray, knobs: Knobs) -> QArray:
+    values, grid = _turn(q, knobs)
+    new = QArray.of(Matrices.on_grid(values, q.spec, grid), q.layout, q.dtype)
+    return replace(q, codes=new.codes, scale=new.scale)

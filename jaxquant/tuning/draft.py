@@ -1,0 +1,95 @@
+"""The leaves of a model that is being tuned, which change one matrix at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxquant.arrays import QArray, dequantize
+from jaxquant.arrays.basis import Basis
+from jaxquant.arrays.matrices import Matrices
+from jaxquant.tree import is_stored
+from jaxquant.tuning.matrix import Stored
+
+
+class Draft:
+    """A leaf that has changed is held in NumPy, so that one layer's change copies no other."""
+
+    def __init__(self, leaves: Sequence[Any]) -> None:
+        self._first = list(leaves)
+        self._changed: dict[int, Any] = {}
+
+    def __getitem__(self, leaf: int) -> Any:
+        return self._changed.get(leaf, self._first[leaf])
+
+    def has_changed(self, leaf: int) -> bool:
+        return leaf in self._changed
+
+    def value(self, leaf: int, layers: tuple[int, ...]) -> Array:
+        """The float values at some leading indices."""
+        whole = self[leaf]
+        if not is_stored(whole):
+            return jnp.array(whole[layers]) if leaf in self._changed else jnp.asarray(whole)[layers]
+        count = whole.codes.ndim - 4
+        part = jax.tree.map(lambda x: jnp.array(x[layers[:count]]), whole)
+        return dequantize(part)[layers[count:]]
+
+    def matrix(self, leaf: int, number: int) -> Stored:
+        q, at = self[leaf], self._place(leaf, number)
+        parts = (q.codes, q.scale, q.zero_point, q.unit, q.basis)
+        codes, scale, zero_point, unit, basis = jax.tree.map(
+            lambda x: jnp.array(x[at][None]), parts
+        )
+        _, depth, columns = q.item_layout.matrices_shape
+        return Stored(Matrices(codes, scale, zero_point, unit, q.spec, depth, columns), basis)
+
+    def float_matrix(self, leaf: int, number: int, floats: Any) -> Array:
+        *layers, last = self._place(leaf, number)
+        item = jnp.asarray(floats[tuple(layers)], jnp.float32)
+        return self[leaf].item_layout.to_matrices(item)[last]
+
+    def set_basis(self, leaf: int, basis: Basis, floats: Any) -> None:
+        """Rounds all of a leaf plainly in a basis, which its matrices must have in common."""
+        q = self[leaf]
+        w = q.layout.to_matrices(jnp.asarray(floats, jnp.float32))
+        shared = jax.tree.map(lambda x: jnp.repeat(x, len(w), axis=0), basis)
+        stack = Matrices.quantize(shared.to_stored(w), q.spec)
+        self._changed[leaf] = jax.tree.map(np.array, QArray.of(stack, q.layout, q.dtype, shared))
+
+    def set_matrix(self, leaf: int, number: int, stored: Stored) -> None:
+        q, at = self._writable(leaf), self._place(leaf, number)
+        parts = q.codes, q.scale, q.zero_point, q.unit, q.basis
+        for part, new in zip(jax.tree.leaves(parts), jax.tree.leaves(stored), strict=True):
+            part[at] = np.asarray(new)[0]
+
+    def shift(self, leaf: int, layers: tuple[int, ...], change: Array) -> None:
+        values = self._writable(leaf)
+        values[layers] += np.asarray(change, values.dtype).reshape(values[layers].shape)
+
+    def finish(self) -> list[Any]:
+        """The leaves, on the devices where they were."""
+        leaves = list(self._first)
+        for leaf, new in self._changed.items():
+            leaves[leaf] = _placed_like(new, leaves[leaf])
+        return leaves
+
+    def _writable(self, leaf: int) -> Any:
+        if leaf not in self._changed:
+            self._changed[leaf] = jax.tree.map(np.array, self._first[leaf])
+        return self._changed[leaf]
+
+    def _place(self, leaf: int, number: int) -> tuple[int, ...]:
+        return tuple(map(int, np.unravel_index(number, self[leaf].codes.shape[:-3])))
+
+
+def _placed_like(new: Any, old: Any) -> Any:
+    by_path = dict(jax.tree.leaves_with_path(old))
+
+    def place(path: Any, x: np.ndarray) -> Array:
+        like: Any = by_path.get(path)
+        return jax.device_put(x, like.sharding if getattr(like, "committed", False) else None)
+
+    return jax.tree.map_with_path(place, new)
