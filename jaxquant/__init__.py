@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxquant import lora, ops
 from jaxquant.arrays import QArray, Spec, dequantize, quantize
+from jaxquant.io import load, save
 from jaxquant.ops import fake_quant, nudge
 from jaxquant.ranges import Observer, Range, with_range_optimizer
 from jaxquant.recipe import Recipe, Rule
@@ -33,6 +34,7 @@ __all__ = [
     "dequantize_tree",
     "fake_quant",
     "linen",
+    "load",
     "lora",
     "nnx",
     "nudge",
@@ -42,6 +44,7 @@ __all__ = [
     "quantize_tree",
     "quantized",
     "report",
+    "save",
     "scale_algo",
     "search",
     "tune",

@@ -1,0 +1,167 @@
+"""Puts an opened file's tree on devices, in the caller's modules and shardings."""
+
+import dataclasses
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from tqdm import tqdm
+
+from jaxquant.arrays import QArray
+from jaxquant.arrays.sharding import part_spec, weight_spec
+from jaxquant.io.nodes import Unsaved, join, open_node, walk
+from jaxquant.io.plain import BY_COLUMN, Plain
+from jaxquant.io.tensors import Tensor, blaming
+from jaxquant.tree import is_array
+
+
+def materialize(saved: Any, like: Any, sharding: Any) -> Any:
+    """Reads each `Tensor` and `Plain` of a tree. See `load` for the other arguments."""
+    total = sum(leaf.nbytes for _, leaf in walk(saved) if isinstance(leaf, Tensor | Plain))
+    progress = tqdm(desc="Loading", total=total, unit="B", unit_scale=True, delay=2, leave=False)
+    placed: dict[Any, Any] = {}
+
+    def build(saved: Any, like: Any, sharding: Any, path: str, is_shared: bool) -> Any:
+        wanted, given, node = open_node(like), open_node(sharding), open_node(saved)
+        if given and given.is_box:
+            return build(saved, like, given.children["value"], path, is_shared)
+        if wanted and wanted.is_box:
+            inner = build(saved, wanted.children["value"], sharding, path, is_shared)
+            return wanted.rebuild([inner])
+        if isinstance(saved, Unsaved):
+            if like is None:
+                raise ValueError(f"{path!r} was a module's {saved.name}. Pass the module as like=.")
+            return like
+        _check_like(saved, like, path)
+        if node:
+            if given:
+                _check_keys(node.children, given.children, path, "sharding")
+            likes = wanted.children if wanted else {}
+            children = [
+                build(
+                    node.children[key],
+                    likes.get(key),
+                    given.children.get(key) if given else sharding,
+                    join(path, key),
+                    is_shared=not given,
+                )
+                if key in node.children
+                else likes[key]
+                for key in (wanted or node).children
+            ]
+            return (wanted or node).rebuild(children)
+        if not isinstance(saved, Tensor | Plain):
+            return saved
+        with blaming(f"at {path!r}"):
+            if callable(sharding):
+                sharding = sharding(path, jax.ShapeDtypeStruct(saved.shape, saved.dtype))
+            elif is_shared:
+                sharding = _where_it_fits(sharding, saved.shape)
+            key = id(saved), *jax.tree.leaves(sharding)
+            if key not in placed:
+                place: Any = _weight if isinstance(saved, Plain) else _array
+                placed[key] = place(saved, sharding)
+        progress.update(saved.nbytes)
+        return placed[key]
+
+    with progress:
+        return build(saved, like, sharding, "", is_shared=False)
+
+
+def _check_like(saved: Any, like: Any, path: str) -> None:
+    node, wanted = open_node(saved), open_node(like)
+    if node and wanted:
+        return _check_keys(node.children, wanted.children, path, "like")
+    is_scalar = getattr(like, "shape", None) == () and not isinstance(saved, Tensor | Plain)
+    if like is None or not (node or wanted or (is_array(like) and not is_scalar)):
+        return
+    has, needs = (getattr(x, "shape", type(x).__name__) for x in (saved, like))
+    # A key's data has one more axis than the key.
+    if has != needs and not (getattr(saved, "kind", "").startswith("key:") and has[:-1] == needs):
+        raise ValueError(f"at {path!r} it has {has}, but like= has {needs}.")
+
+
+def _check_keys(saved: Mapping[Any, Any], given: Mapping[Any, Any], path: str, name: str) -> None:
+    """Branches that hold nothing need not match: an NNX module has some that its state lacks."""
+    for key, child in (*given.items(), *saved.items()):
+        if (key not in saved or key not in given) and any(x is not None for _, x in walk(child)):
+            ours, theirs = ("has", "lacks") if key in saved else ("lacks", "has")
+            raise ValueError(f"it {ours} {join(path, key)!r}, which {name}= {theirs}.")
+
+
+def _where_it_fits(sharding: Any, shape: tuple[int, ...]) -> Any:
+    """One sharding for many arrays: those that it cannot split are replicated."""
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+    try:
+        sharding.check_compatible_aval(shape)
+        sharding.shard_shape(shape)
+    except ValueError:
+        return sharding.update(spec=PartitionSpec())
+    return sharding
+
+
+def _array(tensor: Tensor, sharding: Any) -> Any:
+    array = tensor.read()
+    # Without x64, JAX would drop half of a 64-bit value.
+    is_too_wide = jax.dtypes.canonicalize_dtype(tensor.dtype) != tensor.dtype
+    if is_too_wide or (sharding is None and tensor.kind in ("numpy", "scalar")):
+        return array[()] if tensor.kind == "scalar" else np.array(array)
+    # Copies, or a CPU device might go on using the file's own pages.
+    x = _assemble(tensor.shape, sharding, lambda index: np.array(array[index]))
+    if tensor.kind.startswith("key:"):
+        return jax.random.wrap_key_data(x, impl=tensor.kind.removeprefix("key:"))
+    if tensor.kind == "weak":
+        return jnp.vectorize(partial(jax.lax.full_like, np.zeros((), x.dtype).item()))(x)
+    return x
+
+
+def _weight(plain: Plain, sharding: Any) -> QArray:
+    """Takes the sharding of the float weight, or a `QArray` that has one for each part."""
+    skeleton = plain.skeleton()
+    names = jax.tree.leaves(skeleton)
+    shardings = [sharding] * len(names)
+    if isinstance(sharding, QArray):
+        shardings, skeleton = jax.tree.leaves(sharding), _unsplit(skeleton, sharding.unsplit)
+    elif isinstance(sharding, NamedSharding):
+        sharding.check_compatible_aval(plain.shape)
+        shardings = [_part_sharding(plain, name, sharding) for name in names]
+        skeleton = _unsplit(skeleton, _lost_axes(plain, sharding, shardings[0]))
+    return jax.tree.unflatten(
+        jax.tree.structure(skeleton),
+        (
+            _assemble(
+                plain.tiled_shape(name), s, partial(plain.tiled, name, plain.parts[name].read())
+            )
+            for name, s in zip(names, shardings, strict=True)
+        ),
+    )
+
+
+def _unsplit(q: QArray, axes: tuple[Any, ...]) -> QArray:
+    return dataclasses.replace(q, unsplit=axes)
+
+
+def _part_sharding(plain: Plain, name: str, weight: NamedSharding) -> NamedSharding:
+    if name not in (*BY_COLUMN, "unit"):
+        return weight.update(spec=PartitionSpec())
+    return weight.update(spec=part_spec(weight, plain.layout, plain.tiled_shape(name)))
+
+
+def _lost_axes(plain: Plain, weight: NamedSharding, codes: NamedSharding) -> tuple[Any, ...]:
+    """What `QArray.unsplit` should be."""
+    wanted = (*weight.spec, *[None] * len(plain.shape))[: len(plain.shape)]
+    is_kept = not weight.mesh.explicit_axes or tuple(weight_spec(codes, plain.layout)) == wanted
+    return () if is_kept else wanted[::-1]
+
+
+def _assemble(shape: tuple[int, ...], sharding: Any, block: Any) -> jax.Array:
+    if sharding is None:
+        return jax.device_put(block((slice(None),) * len(shape)))
+    if not isinstance(sharding, Sharding):
+        raise TypeError(f"expected a sharding or None, got {sharding!r}.")
+    return jax.make_array_from_callback(shape, sharding, block)

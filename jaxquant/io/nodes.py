@@ -1,0 +1,58 @@
+"""One level of a tree. Unlike JAX's flattening, it keeps a dict's order and takes any keys."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxquant.arrays import QArray
+
+
+class Node(NamedTuple):
+    children: dict[Any, Any]
+    rebuild: Callable[[Sequence[Any]], Any]
+    # NNX variables and Linen's partitioning boxes only wrap a value, and add nothing to its path.
+    is_box: bool = False
+
+
+@dataclass(frozen=True)
+class Unsaved:
+    """Stands for a module's leaf that is not data, such as a function."""
+
+    name: str
+
+
+def open_node(tree: Any) -> Node | None:
+    """None for a leaf, which None and a `QArray` are too."""
+    if type(tree) in (dict, OrderedDict):
+        return Node(tree, lambda values: type(tree)(zip(tree, values)))
+    if tree is None or isinstance(tree, QArray) or jax.tree_util.all_leaves([tree]):
+        return None
+    items, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda x: x is not tree)
+    keys = [key for (key,), _ in items]
+    children = {_label(key): child for (key,), child in items}
+    return Node(
+        children,
+        partial(jax.tree.unflatten, structure),
+        keys == [jax.tree_util.GetAttrKey("value")],
+    )
+
+
+def walk(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each leaf and its path."""
+    if (node := open_node(tree)) is None:
+        yield path, tree
+        return
+    for key, child in node.children.items():
+        yield from walk(child, join(path, key))
+
+
+def join(path: str, key: Any) -> str:
+    return f"{path}/{key}" if path else str(key)
+
+
+def _label(key: Any) -> Any:
+    return next((getattr(key, name) for name in ("key", "name", "idx") if hasattr(key, name)), key)

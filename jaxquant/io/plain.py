@@ -1,0 +1,170 @@
+"""A quantized weight as files hold it: one row for each output column, with no tiles."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxquant.arrays import Layout, QArray, Spec, packing
+from jaxquant.arrays.basis import Basis
+from jaxquant.arrays.packing import QUAD, TILE
+from jaxquant.arrays.qarray import Adapter
+from jaxquant.io.tensors import Tensor
+
+BY_COLUMN = ("codes", "scale", "zero_point")
+# What fills a last tile affects no value. It is kept apart, so that even those bits come back.
+SPARE = ".spare"
+
+
+@dataclass(frozen=True, eq=False)
+class Plain:
+    """A `QArray`'s static fields, and its arrays in the shapes that `part_shapes` lists.
+
+    Attributes:
+        leading: The axes that its arrays have before those of `Matrices`.
+        basis_block: None if it has no basis.
+    """
+
+    spec: Spec
+    item_layout: Layout
+    dtype: np.dtype
+    parts: Mapping[str, Tensor]
+    leading: tuple[int, ...] = ()
+    basis_block: int | None = None
+    unsplit: tuple[Any, ...] = ()
+
+    def __post_init__(self) -> None:
+        layout, shapes = self.layout, self.part_shapes()
+        if math.prod(layout.matrices_shape) != math.prod(layout.shape):
+            raise ValueError(f"the shape {layout.shape} contradicts its layout.")
+        needed = ["codes", "scale", *["zero_point"] * (not self.spec.symmetric)]
+        for name in (*needed, *self.parts):
+            if (shape := self.parts[name].shape) != shapes[name]:
+                raise ValueError(f"{name} should have the shape {shapes[name]}, but has {shape}.")
+        if self.parts["codes"].dtype != np.uint8:
+            raise ValueError(f"codes should be uint8, but are {self.parts['codes'].dtype}.")
+
+    @property
+    def layout(self) -> Layout:
+        return self.item_layout.stacked(self.leading)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.shape
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts.values())
+
+    def part_shapes(self) -> dict[str, tuple[int, ...]]:
+        count, depth, columns = self.layout.matrices_shape
+        groups = math.ceil(depth / self.spec.group_length(depth))
+        grid = (count, 1, 1) if self.spec.per_tensor else (count, columns, groups)
+        rank = self.parts["adapter.down"].shape[-1] if "adapter.down" in self.parts else 0
+        shapes = {
+            "codes": (count, columns, math.ceil(depth * self.spec.bits / 8)),
+            "scale": grid,
+            "zero_point": grid,
+            "unit": (count,),
+            "adapter.down": (count, depth, rank),
+            "adapter.up": (count, rank, columns),
+            "basis.scale": (count, depth),
+            "basis.order": (count, depth),
+        }
+        spare = -columns % min(columns, TILE)
+        return shapes | {name + SPARE: (count, spare, shapes[name][2]) for name in BY_COLUMN}
+
+    def skeleton(self) -> QArray:
+        """The `QArray`, with the name of a part in place of each array."""
+        name: Any = {name: name for name in self.parts}.get
+        adapter = name("adapter.down") and Adapter(name("adapter.down"), name("adapter.up"))
+        basis = None
+        if self.basis_block is not None:
+            basis = Basis(name("basis.scale"), name("basis.order"), self.basis_block)
+        codes, scale, zero_point, unit = map(name, (*BY_COLUMN, "unit"))
+        static = self.spec, self.item_layout, self.dtype
+        return QArray(codes, scale, zero_point, unit, *static, adapter, self.unsplit, basis)
+
+    def tiled_shape(self, name: str) -> tuple[int, ...]:
+        """The shape of a part in the `QArray`."""
+        stack = (*self.leading, self.item_layout.matrices_shape[0])
+        _, *shape = self.parts[name].shape
+        if name not in BY_COLUMN:
+            return (*stack, *(shape or (1, 1, 1)))
+        columns, length = shape
+        width = min(columns, TILE)
+        tiles = math.ceil(columns / width)
+        if name != "codes":
+            return (*stack, tiles, length, width)
+        _, lines = packing.pack_shape(self.spec.bits)
+        return (*stack, tiles, math.ceil(length / (lines * QUAD)) * lines, width * QUAD)
+
+    def tiled(self, name: str, array: np.ndarray, index: tuple[slice, ...]) -> Any:
+        """One block of a part of the `QArray`. It touches only that block of the plain `array`."""
+        shape = self.tiled_shape(name)
+        if name not in BY_COLUMN:
+            return np.array(array.reshape(shape)[index])
+        tiles, rows = (range(*at.indices(n)) for at, n in zip(index[-3:-1], shape[-3:-1]))
+        # Codes are read in whole packs. A line holds as many bytes of a column as a quad has codes.
+        lines, size = (packing.pack_shape(self.spec.bits)[1], QUAD) if name == "codes" else (1, 1)
+        skip, width = rows.start % lines, shape[-1] // size
+        span = slice((rows.start - skip) * size, math.ceil(rows.stop / lines) * lines * size)
+
+        def crop(x: np.ndarray, columns: slice) -> np.ndarray:
+            return x.reshape(*shape[:-3], *x.shape[1:])[(*index[:-3], columns, span)]
+
+        known = crop(array, slice(tiles.start * width, tiles.stop * width))
+        *stack, columns, length = known.shape
+        block = np.zeros((*stack, len(tiles) * width, span.stop - span.start), array.dtype)
+        block[..., :columns, :length] = known
+        if columns % width and name + SPARE in self.parts:
+            block[..., columns:, :length] = crop(self.parts[name + SPARE].read(), slice(None))
+        block = block.reshape(*stack, len(tiles), width, -1)
+        if name == "codes":
+            return _tile(block, self.spec.bits, skip, len(rows))[..., index[-1]]
+        return block.mT[..., index[-1]]
+
+
+def to_plain(q: QArray) -> Plain:
+    count, depth, columns = q.layout.matrices_shape
+    parts = {}
+    for keys, part in jax.tree.leaves_with_path(q):
+        name = jax.tree_util.keystr(keys, simple=True, separator=".")
+        x = np.asarray(part).reshape(count, *part.shape[q.codes.ndim - 3 :])
+        if name in BY_COLUMN:
+            x = np.asarray(_untile(x, q.spec.bits, depth)) if name == "codes" else x.mT
+            x, spare = np.split(x.reshape(count, -1, x.shape[-1]), [columns], axis=1)
+            if spare.size:
+                parts[name + SPARE] = Tensor.of(spare)
+        parts[name] = Tensor.of(x.ravel() if name == "unit" else x)
+    block = q.basis.block if q.basis else None
+    dtype = np.dtype(q.dtype)
+    return Plain(q.spec, q.item_layout, dtype, parts, q.codes.shape[:-4], block, q.unsplit)
+
+
+def refield(x: Any, old_width: int, new_width: int) -> Any:
+    """`packing.recut` along the last axis of a NumPy or JAX array, which it pads with zeros."""
+    xp, count = x.__array_namespace__(), math.lcm(old_width, new_width) // old_width
+    if spare := -x.shape[-1] % count:
+        x = xp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, spare)])
+    runs = x.reshape(*x.shape[:-1], -1, count)
+    fields = packing.recut([runs[..., i] for i in range(count)], old_width, new_width)
+    return xp.stack(fields, axis=-1).reshape(*x.shape[:-1], -1)
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3))
+def _tile(strings: Array, bits: int, skip: int, lines: int) -> Array:
+    codes = refield(strings.astype(jnp.uint8 if bits <= 8 else jnp.uint16), 8, bits)
+    return packing.pack(codes.mT, bits)[..., skip : skip + lines, :]
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _untile(tiles: Array, bits: int, depth: int) -> Array:
+    strings = refield(packing.unpack(tiles, bits, depth).mT, bits, 8)
+    return strings[..., : math.ceil(depth * bits / 8)].astype(jnp.uint8)

@@ -1,0 +1,117 @@
+"""Safetensors files, read one tensor at a time and written atomically."""
+
+import contextlib
+import json
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import jax.numpy as jnp
+import numpy as np
+
+PathLike = str | os.PathLike[str]
+
+DTYPES: dict[str, np.dtype] = {
+    "BOOL": np.dtype(bool),
+    **{f"{kind.upper()}{8 * n}": np.dtype(f"{kind}{n}") for kind in "iu" for n in (1, 2, 4, 8)},
+    **{f"F{8 * n}": np.dtype(f"f{n}") for n in (2, 4, 8)},
+    "C64": np.dtype(np.complex64),
+    "BF16": np.dtype(jnp.bfloat16),
+    "F8_E4M3": np.dtype(jnp.float8_e4m3fn),
+    "F8_E5M2": np.dtype(jnp.float8_e5m2),
+    "F8_E8M0": np.dtype(jnp.float8_e8m0fnu),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """An array that takes no memory until it is read.
+
+    Attributes:
+        kind: What it loads as: `"jax"`, `"weak"` (weakly typed), `"numpy"`, `"scalar"` (NumPy's),
+            or `"key:"` and the name of a random number generator.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[], np.ndarray]
+    kind: str = "jax"
+
+    @classmethod
+    def of(cls, x: Any, kind: str = "jax") -> "Tensor":
+        return cls(x.shape, x.dtype, partial(np.asarray, x), kind)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@contextlib.contextmanager
+def blaming(subject: str) -> Iterator[None]:
+    """Turns whatever bad contents raise into a `ValueError` that starts with `subject`."""
+    try:
+        yield
+    except KeyError as error:
+        raise ValueError(f"{subject}: {error} is missing.") from error
+    except (ValueError, TypeError, IndexError, AttributeError, ArithmeticError) as error:
+        raise ValueError(f"{subject}: {error}") from error
+
+
+@contextlib.contextmanager
+def open_tensors(path: PathLike) -> Iterator[tuple[dict[str, Tensor], dict[str, str]]]:
+    """A file's tensors and metadata. It stays open, so a save meanwhile cannot mix two files."""
+    from safetensors import SafetensorError, safe_open
+
+    with open(path, "rb") as file:
+        try:
+            safe_open(path, "numpy")  # Checks every size and offset against the file's length.
+        except SafetensorError as error:
+            raise ValueError(f"it is truncated, or is not a safetensors file ({error}).") from None
+        # The library's NumPy reader has no 8-bit floats, and keeps what it has read resident.
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+        metadata = header.pop("__metadata__", None) or {}
+        yield {name: _tensor(file, 8 + length, name, header[name]) for name in header}, metadata
+
+
+def _tensor(file: IO[bytes], start: int, name: str, entry: dict[str, Any]) -> Tensor:
+    if entry["dtype"] not in DTYPES:
+        raise ValueError(f"the tensor {name!r} has the unsupported type {entry['dtype']}.")
+    shape, dtype = tuple(entry["shape"]), DTYPES[entry["dtype"]]
+
+    def read() -> np.ndarray:
+        if 0 in shape:
+            return np.empty(shape, dtype)
+        return np.asarray(np.memmap(file, dtype, "r", start + entry["data_offsets"][0], shape))
+
+    return Tensor(shape, dtype, read)
+
+
+def write_tensors(
+    path: PathLike, arrays: Mapping[str, np.ndarray], metadata: dict[str, str]
+) -> None:
+    """Replaces `path` only once the whole new file is on disk."""
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    target = Path(path).resolve()
+    contiguous = {name: np.asarray(x, order="C") for name, x in arrays.items()}
+    try:
+        with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as folder:
+            draft, blank = Path(folder, "draft"), Path(folder, "blank")
+            save_file(contiguous, draft, metadata)
+            with draft.open("r+b") as file:
+                os.fsync(file.fileno())
+            blank.touch()  # The library makes its files private, whatever the umask says.
+            shutil.copymode(target if target.is_file() else blank, draft)
+            draft.replace(target)
+    except SafetensorError as error:
+        raise OSError(f"Cannot write {path}: {error}") from error
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from error
