@@ -11,6 +11,7 @@ from pathlib import Path
 import platformdirs
 from llvmlite import binding as llvm
 from llvmlite import ir
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
@@ -21,16 +22,19 @@ DIGEST_SIZE = hashlib.sha256().digest_size
 
 @functools.cache
 def host_features() -> frozenset[str]:
-    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    found = {name for name, present in llvm.get_host_cpu_features().items() if present}
+    # LLVM does not look for Arm's dot product, but NumPy does.
+    return frozenset(found | ({"dotprod"} if __cpu_features__.get("ASIMDDP") else set()))
 
 
-def machine(features: frozenset[str] | None = None) -> llvm.TargetMachine:
-    """This processor, or one of its architecture with other features."""
+def machine(features: frozenset[str] | None = None, triple: str = "") -> llvm.TargetMachine:
+    """This processor, or one with other features."""
     cpu = llvm.get_host_cpu_name() if features is None else ""
-    flags = llvm.get_host_cpu_features().flatten() if features is None else ""
-    flags += ",".join(f"+{name}" for name in sorted(features or ()))
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(cpu=cpu, features=flags, opt=3, jit=True)
+    # A processor's name implies features that a virtual machine may lack, so those are listed.
+    flags = [llvm.get_host_cpu_features().flatten()] if features is None else []
+    flags += [f"+{name}" for name in sorted(host_features() if features is None else features)]
+    target = llvm.Target.from_triple(triple or llvm.get_process_triple())
+    return target.create_target_machine(cpu, ",".join(filter(None, flags)), opt=3, jit=True)
 
 
 def optimize(write: Callable[[ir.Module], None], target: llvm.TargetMachine) -> llvm.ModuleRef:

@@ -65,6 +65,14 @@ class Plan:
             i: w for i, w in self.weights.items() if w.spec and w.spec.learn and not w.is_stored
         }
 
+    def site_weights(self, site: Site) -> dict[int, Weight]:
+        """The weights that a site reads. A scale table may have changed their inputs' format."""
+        weights = {piece.leaf: self.weights[piece.leaf] for piece in site.view.pieces()}
+        if not self.recipe.static:
+            return weights
+        spec = self.static.inputs[site].spec if site in self.static.inputs else None
+        return {i: replace(w, activations=w.activations and spec) for i, w in weights.items()}
+
     def range_shapes(self) -> dict[str, tuple[int, ...]]:
         """The ranges that a call needs."""
         learned = {w.path: range_shape(w.spec, w.layout) for w in self.learned_weights().values()}

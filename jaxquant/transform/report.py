@@ -1,24 +1,15 @@
-"""Says what is quantized, what is not, and why."""
+"""What a report holds, and how it reads in a terminal or a notebook."""
 
-from collections import Counter, defaultdict
+import html
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any
 
-import jax
+import numpy as np
 
-from jaxquant import kernels
 from jaxquant.arrays import Spec
-from jaxquant.arrays.qarray import stored_shapes
-from jaxquant.ranges import Ranges
-from jaxquant.transform.plan import Plan
-from jaxquant.transform.quantized import Quantized, plan_call
-from jaxquant.transform.sites import Convolution, Lookup, Site
-from jaxquant.transform.static import Static
-from jaxquant.transform.static.chains import UNBOUNDED
-from jaxquant.transform.tracking import range_of
-from jaxquant.transform.views import Piece
-from jaxquant.tree import is_float, is_stored
+
+Table = list[tuple[str, ...]]
 
 
 @dataclass(frozen=True)
@@ -44,13 +35,47 @@ class RangeRow:
     bounds: tuple[float, float] | None
 
 
+@dataclass(frozen=True)
+class SiteRow:
+    """What one site does to the float model's values.
+
+    Attributes:
+        position: Its turn in the model.
+        snr: Of its result, in decibels.
+        clipped_weights: The share that lies beyond the outermost levels.
+        effect: An estimate of the report's `divergence` if only this site were quantized.
+        histogram: The values that its inputs take, to within 1%, and how often.
+        bounds: The inputs' range, if it is static.
+    """
+
+    name: str
+    position: int
+    weights: Spec | None
+    activations: Spec | None
+    nbytes: int
+    snr: float
+    clipped_weights: float
+    clipped_inputs: float
+    effect: float
+    histogram: tuple[np.ndarray, np.ndarray] | None = field(repr=False, compare=False)
+    bounds: tuple[float, float] | None
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Prints as a table. `float_products` tells of the matmuls that have no weight to quantize."""
+    """Prints as tables.
+
+    Attributes:
+        float_products: Tells of the matmuls that have no weight to quantize.
+        sites: If it was made with data, the worst first.
+        divergence: If so, the whole output's: KL for logits, else the relative squared error.
+    """
 
     rows: tuple[Row, ...]
     ranges: tuple[RangeRow, ...]
     float_products: tuple[str, ...]
+    sites: tuple[SiteRow, ...] = ()
+    divergence: float | None = None
 
     @property
     def nbytes(self) -> int:
@@ -62,117 +87,62 @@ class Report:
         return 8 * self.nbytes / sum(row.size for row in self.rows)
 
     def __repr__(self) -> str:
+        tables, notes = self._content()
+        return "\n\n".join([*map(_as_text, tables), "\n".join(notes)])
+
+    def _repr_html_(self) -> str:
+        tables, notes = self._content()
+        return "\n".join([*map(_as_html, tables), *(_element("p", note) for note in notes)])
+
+    def _content(self) -> tuple[list[Table], list[str]]:
         shown = [row for row in self.rows if row.weights or row.activations or len(row.shape) > 1]
-        table = [("weight", "shape", "format", "inputs", "bytes", "use")] + [
-            (
-                row.path,
-                "x".join(map(str, row.shape)),
-                str(row.weights or "float"),
-                str(row.activations or "float"),
-                f"{row.nbytes:,}",
-                row.note,
-            )
-            for row in shown
+        measures = ("SNR", "clipped weights", "clipped inputs", "effect")
+        tables: list[Table] = [
+            [("site", "format", "inputs", "bytes", *measures), *map(_site_cells, self.sites)],
+            [("weight", "shape", "format", "inputs", "bytes", "use"), *map(_weight_cells, shown)],
+            [("range", "format", "algorithm", "bounds"), *map(_range_cells, self.ranges)],
         ]
-        lines = _tabulate(table)
-        if self.ranges:
-            lines += [
-                "",
-                *_tabulate([("range", "format", "algorithm", "bounds"), *map(_cells, self.ranges)]),
-            ]
         count = sum(row.weights is not None for row in self.rows)
-        lines += [
-            "",
+        notes = [
             f"{count} quantized and {len(self.rows) - count} float leaves, of which "
             f"{len(self.rows) - len(shown)} vectors are not listed: "
-            f"{self.nbytes:,} bytes, {self.bits_per_weight:.2f} bits a weight.",
+            f"{self.nbytes:,} bytes, {self.bits_per_weight:.2f} bits a weight."
         ]
-        return "\n".join([*lines, *self.float_products])
+        if self.divergence is not None:
+            notes.append(f"The output's divergence from float is {self.divergence:.3g}.")
+        return [table for table in tables if len(table) > 1], [*notes, *self.float_products]
 
 
-def _cells(row: RangeRow) -> tuple[str, ...]:
+def _formats(row: Any) -> tuple[str, ...]:
+    return str(row.weights or "float"), str(row.activations or "float"), f"{row.nbytes:,}"
+
+
+def _site_cells(row: SiteRow) -> tuple[str, ...]:
+    clipped = (f"{share:.3%}" for share in (row.clipped_weights, row.clipped_inputs))
+    return row.name, *_formats(row), f"{row.snr:.1f} dB", *clipped, f"{row.effect:.2e}"
+
+
+def _weight_cells(row: Row) -> tuple[str, ...]:
+    return row.path, "x".join(map(str, row.shape)), *_formats(row), row.note
+
+
+def _range_cells(row: RangeRow) -> tuple[str, ...]:
     bounds = "{:.4g} to {:.4g}".format(*row.bounds) if row.bounds else "not given"
     return row.name, str(row.spec), row.algorithm, bounds
 
 
-def _tabulate(table: Sequence[Sequence[str]]) -> list[str]:
+def _as_text(table: Table) -> str:
     widths = [max(map(len, column)) for column in zip(*table)]
-    return ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+    return "\n".join("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table)
 
 
-def report(apply: Quantized, params: Any, /, *args: Any, **kwargs: Any) -> Report:
-    """What `apply` does with each weight in this call, float or stored. Nothing is run.
+def _as_html(table: Table) -> str:
+    def line(tag: str, cells: Sequence[str]) -> str:
+        return f"<tr>{''.join(_element(tag, cell) for cell in cells)}</tr>"
 
-    Pass `ranges=` to see each static site's bounds too.
-    """
-    plan = plan_call(apply, (params, *args), kwargs)
-    uses = defaultdict(list)
-    for site in plan.walk.sites:
-        for piece in site.view.pieces():
-            uses[piece.leaf].append((site, piece))
-    leaves = [i for i in range(len(plan.paths)) if is_float(plan.arrays[i])]
-    return Report(
-        tuple(_row(plan, i, uses[i]) for i in leaves),
-        tuple(_range_row(static, kwargs.get("ranges")) for static in plan.static.kept.values()),
-        tuple(
-            f"{count} x {primitive} in float: {reason}."
-            for (primitive, reason), count in plan.walk.float_products.items()
-        ),
-    )
+    body = "\n".join(line("td", cells) for cells in table[1:])
+    return f"<table><thead>{line('th', table[0])}</thead><tbody>{body}</tbody></table>"
 
 
-def _range_row(static: Static, ranges: Ranges | None) -> RangeRow:
-    kept = range_of(static.name, static.shape, ranges) if ranges else None
-    bounds = (float(kept.lower.min()), float(kept.upper.max())) if kept else None
-    return RangeRow(
-        static.name, static.spec, static.algo.name if static.algo else "calibrated", bounds
-    )
-
-
-def _row(plan: Plan, i: int, uses: list[tuple[Site, Piece]]) -> Row:
-    leaf, weight = plan.arrays[i], plan.weights.get(i)
-    if weight and weight.spec and not weight.is_stored:
-        leaf = stored_shapes(leaf, weight.spec, weight.layout)
-    others = ", ".join(sorted(plan.walk.dead_ends.get(i, ())))
-    if is_stored(leaf):
-        counts = Counter(_use(plan, site, piece, leaf) for site, piece in uses)
-        notes = [use if count == 1 else f"{count} x {use}" for use, count in counts.items()]
-        notes += [f"dequantized for {others}"] if others else []
-    elif weight:
-        notes = ["left float by the recipe"]
-    else:
-        notes = [f"not quantized: reaches {others}, not a matmul, conv or lookup"] if others else []
-    multiplies = weight and not all(isinstance(site, Lookup) for site, _ in uses)
-    return Row(
-        plan.paths[i],
-        leaf.shape,
-        leaf.size,
-        leaf.nbytes if is_stored(leaf) else leaf.size * leaf.dtype.itemsize,
-        leaf.spec if is_stored(leaf) else None,
-        weight.activations if weight and multiplies else None,
-        "; ".join(notes) or "not used in this call",
-    )
-
-
-def _use(plan: Plan, site: Site, piece: Piece, leaf: Any) -> str:
-    weight = plan.weights[piece.leaf]
-    chains = (chain for flow in plan.static.flows.values() for chain in flow.chains.values())
-    stored = replace(weight, is_stored=True)
-    if chain := next((c for c in chains if c.site is site and site.form(stored)), None):
-        links = {
-            "scale and shift": chain.affine,
-            "residual": chain.residual,
-            "clamp": chain.bounds != UNBOUNDED,
-        }
-        return " + ".join([site.kind, *filter(links.get, links)]) + ", fused"
-    if isinstance(site, Convolution):
-        return "conv" if site.kernel_form(stored) else "conv in plain JAX, dequantized"
-    if not piece.exact or (isinstance(site, Lookup) and site.view is not piece):
-        return f"{site.kind}, dequantized: which part is used is not known when tracing"
-    if site.place(piece, weight) is None:
-        return f"{site.kind}, dequantized: stored for other contracted axes"
-    if isinstance(site, Lookup):
-        return site.kind
-    matrices = jax.eval_shape(lambda q: q.matrices(), leaf)
-    kernel = kernels.matmul_kernel_name(matrices, weight.activations, site in plan.static.inputs)
-    return f"matmul ({kernel})"
+def _element(tag: str, text: str) -> str:
+    return f'<{tag} style="text-align: left">{html.escape(text)}</{tag}>'

@@ -1,7 +1,6 @@
 """Depthwise convolutions and pooling, which combine a window within each channel."""
 
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,11 +14,22 @@ MOST_TAPS, MOST_CHANNELS = 64, 8192
 # One tap of one channel costs about as much as this many integer products.
 TAP_COST = 4
 
+# For each line of a window, the address of the pixel at each offset along it.
+Taps = list[dict[int, Value]]
+
 
 @dataclass(frozen=True)
 class Channelwise(LayerKernel):
     operation: str
     size: tuple[int, ...]
+    # Along a line: the distance between windows, and between a window's taps.
+    stride: int
+    step: int
+
+    @property
+    def pixels_at_once(self) -> int:
+        """Neighbouring windows share the work of reading their inputs and weights."""
+        return 4 if 1 < self.size[0] * self.size[1] <= 25 else 1
 
     def __call__(self, o: Any, window: Any, results: Any) -> Any:
         if o.weights is None:
@@ -57,44 +67,56 @@ class Channelwise(LayerKernel):
             with f.loop(start // p.out_width, ceil_div(stop, p.out_width)) as line:
                 top = (line - example * p.out_height) * p.stride_y - p.top
                 line_start = line * p.out_width
-                with f.loop(
-                    f.maximum(start, line_start), f.minimum(stop, line_start + p.out_width)
-                ) as pixel:
-                    left = (pixel - line_start) * p.stride_x - p.left
+                line_end = f.minimum(stop, line_start + p.out_width)
+                with f.loop(f.maximum(start, line_start), line_end, self.pixels_at_once) as pixel:
+                    left = (pixel - line_start) * self.stride - p.left
                     taps = self._taps(p, example, top, left, outside)
 
                     def write(channel: Value, mask: Value | None) -> None:
-                        y = self._combine(p, taps, channel, mask, zero)
-                        at = pixel * p.columns + channel
-                        self.finish(p, y, at, mask, self.channel_terms(p, channel, mask), terms)
+                        ys = self._combine(p, taps, channel, mask, zero)
+                        finish = self.finisher(p, terms, channel, mask)
+                        for i, y in enumerate(ys):
+                            with f.when(pixel + i < line_end):
+                                finish(y, (pixel + i) * p.columns + channel)
 
                     f.over_lanes(f.value(0), p.channels, LANES, write)
 
-    def _taps(self, p: Any, example: Value, top: Value, left: Value, outside: Value) -> list[Value]:
-        taps = []
-        for y in (top + i * p.step_y for i in range(self.size[0])):
-            for x in (left + i * p.step_x for i in range(self.size[1])):
-                pixel = (
-                    p.x + ((example * p.height + y) * p.width + x) * p.channels * self.item_bytes
-                )
-                is_inside = (y >= 0) & (y < p.height) & (x >= 0) & (x < p.width)
-                taps.append(p.f.select(is_inside, pixel, outside))
-        return taps
+    def _offsets(self, pixel: int) -> range:
+        """Where along a line a pixel's taps lie."""
+        first = pixel * self.stride
+        return range(first, first + self.size[1] * self.step, self.step)
 
-    def _combine(self, p: Any, taps: list[Value], channel: Value, mask: Any, zero: Any) -> Value:
-        f, is_coded = p.f, self.ends.is_coded
-        values = [
-            (tap + channel * self.item_bytes).load(BYTES if is_coded else FLOATS, mask)
-            for tap in taps
-        ]
-        if self.operation == "max":
-            largest = "umax" if is_coded else "maximum"
-            values = [reduce(lambda a, b: f.intrinsic(largest, a.type, a, b), values)]
-        if is_coded:
-            values = [(codes.to(i32, signed=False) - zero).to(f32) for codes in values]
-        if self.operation != "conv":
-            return reduce(Value.__add__, values)
-        y = f.value(0, FLOATS)
-        for i, x in enumerate(values):
-            y = f.multiply_add(x, (p.weights + (i * p.columns + channel) * 4).load(FLOATS, mask), y)
-        return y
+    def _taps(self, p: Any, example: Value, top: Value, left: Value, outside: Value) -> Taps:
+        def address(y: Value, x: Value) -> Value:
+            pixel = p.x + ((example * p.height + y) * p.width + x) * p.channels * self.item_bytes
+            return p.f.select((y >= 0) & (y < p.height) & (x >= 0) & (x < p.width), pixel, outside)
+
+        offsets = sorted({x for i in range(self.pixels_at_once) for x in self._offsets(i)})
+        lines = (top + i * p.step_y for i in range(self.size[0]))
+        return [{x: address(y, left + x) for x in offsets} for y in lines]
+
+    def _combine(self, p: Any, taps: Taps, channel: Value, mask: Any, zero: Any) -> list[Value]:
+        """The result for each of the pixels."""
+        f, is_coded, is_max = p.f, self.ends.is_coded, self.operation == "max"
+        ys: list[Any] = [None] * self.pixels_at_once
+
+        def centred(x: Value) -> Value:
+            return (x.to(i32, signed=False) - zero).to(f32) if is_coded else x
+
+        for row, line in enumerate(taps):
+            for offset, tap in line.items():
+                x = (tap + channel * self.item_bytes).load(BYTES if is_coded else FLOATS, mask)
+                x = x if is_max else centred(x)
+                for i, y in enumerate(ys):
+                    if offset not in self._offsets(i):
+                        continue
+                    if self.operation == "conv":
+                        number = row * self.size[1] + self._offsets(i).index(offset)
+                        w = (p.weights + (number * p.columns + channel) * 4).load(FLOATS, mask)
+                        ys[i] = x * w if y is None else f.multiply_add(x, w, y)
+                    elif y is None:
+                        ys[i] = x
+                    else:
+                        largest = "umax" if is_coded else "maximum"
+                        ys[i] = f.intrinsic(largest, x.type, x, y) if is_max else x + y
+        return list(map(centred, ys)) if is_max else ys

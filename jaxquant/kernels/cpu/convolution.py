@@ -92,18 +92,18 @@ class Convolution(LayerKernel):
         self, p: Any, sums: Value, first: Value, count: Value, column: Value, mask: Value | None
     ) -> None:
         f, pixels, stride = p.f, p.out_height * p.out_width, self.product.step_columns * 4
-        channel = self.channel_terms(p, column, mask)
         with f.loop(first // pixels, ceil_div(first + count, pixels)) as example:
             terms = self.example_terms(p, example)
+            finish = self.finisher(p, terms, column, mask)
             start, stop = (
                 f.maximum(example * pixels, first),
                 f.minimum((example + 1) * pixels, first + count),
             )
+            if self.is_offset:
+                offset = (sums + MOST_ROWS * stride).load(FLOATS) * (BYTE_CENTRE - terms["x_zero"])
             with f.loop(start, stop) as row:
                 y = (sums + (row - first) * stride).load(FLOATS)
-                if self.is_offset:
-                    y += (sums + MOST_ROWS * stride).load(FLOATS) * (BYTE_CENTRE - terms["x_zero"])
-                self.finish(p, y, row * p.columns + column, mask, channel, terms)
+                finish(y + offset if self.is_offset else y, row * p.columns + column)
 
     def _unfold(
         self, p: Any, panel: Value, first: Value, count: Value, part: Value, ones: Value

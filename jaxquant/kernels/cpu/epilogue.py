@@ -1,6 +1,6 @@
 """What every layer kernel shares: its operands, and the end of each output pixel's way."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -16,6 +16,7 @@ from jaxquant.native.kernel import Kernel
 
 LANES = 16
 FLOATS, BYTES = vector(f32, LANES), vector(i8, LANES)
+EMPTY_RANGE_SCALE = 2.0**-100
 GEOMETRY = ("taps_y", "taps_x", "stride_y", "stride_x", "step_y", "step_x", "top", "left", "parts")
 
 
@@ -73,11 +74,6 @@ class LayerKernel(Kernel):
     def item_bytes(self) -> int:
         return 1 if self.ends.is_coded else 4
 
-    def channel_terms(self, p: Any, column: Value, mask: Value | None) -> list[Value]:
-        """The scale, shift and bounds, for the channels from `column`."""
-        affine = [(p.affine + (row * p.columns + column) * 4).load(FLOATS, mask) for row in (0, 1)]
-        return affine + [(p.bounds + 4 * i).load(f32).splat(LANES) for i in (0, 1)]
-
     def example_terms(self, p: Any, example: Value) -> dict[str, Value]:
         """The scales and zero points of one example."""
         ends, terms = self.ends, {"example": example}
@@ -86,35 +82,59 @@ class LayerKernel(Kernel):
             grid = getattr(p, f"{name}_grids") + example * 8
             terms[f"{name}_scale"], terms[f"{name}_zero"] = grid.load(f32), (grid + 4).load(f32)
         if ends.codes:
-            terms["inverse"] = 1 / terms["given_scale"]
+            # In an empty range any code means zero, and its true inverse would overflow.
+            scale = terms["given_scale"]
+            terms["inverse"] = 1 / p.f.select(scale < EMPTY_RANGE_SCALE, 1, scale)
         return terms
 
-    def finish(
-        self,
-        p: Any,
-        y: Value,
-        at: Value,
-        mask: Value | None,
-        channel: list[Value],
-        terms: dict[str, Value],
-    ) -> None:
-        """Stores the outputs from flat position `at`. `y` is in units of the input's scale."""
-        f, ends, (scale, shift, lower, upper) = p.f, self.ends, channel
-        y = f.multiply_add(y, scale * terms["x_scale"] if ends.is_coded else scale, shift)
-        if ends.residual_is_coded:
-            codes = (p.residual + at).load(BYTES, mask).to(i32, signed=False).to(f32)
-            y = f.multiply_add(codes - terms["residual_zero"], terms["residual_scale"], y)
-        elif ends.residual_is_coded is not None:
-            y += (p.residual + at * 4).load(FLOATS, mask)
-        y = f.minimum(upper, f.maximum(lower, y))
-        if ends.as_float:
-            (p.y + at * 4).store(y, mask)
-        if ends.codes:
+    def finisher(
+        self, p: Any, terms: dict[str, Value], column: Value, mask: Value | None
+    ) -> Callable[[Value, Value], None]:
+        """For one example's channels from `column`, a function that stores outputs.
+
+        It takes them in units of the input's scale, and their flat position.
+        """
+        f, ends = p.f, self.ends
+        # With no floats to store, all arithmetic is in steps of the output's grid.
+        unit = 1 if ends.as_float else terms["inverse"]
+        scale, shift = (
+            (p.affine + (row * p.columns + column) * 4).load(FLOATS, mask) * unit for row in (0, 1)
+        )
+        lower, upper = ((p.bounds + 4 * i).load(f32) * unit for i in (0, 1))
+        scale = scale * terms["x_scale"] if ends.is_coded else scale
+        residual_scale = terms["residual_scale"] * unit if ends.residual_is_coded else unit
+        # No code is NaN, so with only codes for inputs these terms alone can bring one.
+        has_float_input = not ends.is_coded or ends.residual_is_coded is False
+
+        def note_nan(y: Value) -> None:
             is_nan = f.emit("fcmp_unordered", "uno", y, y)
             with f.when((is_nan if mask is None else is_nan & mask).reduce("or")):
                 (p.y_grids + terms["example"] * 8).store(f.value(float("nan"), f32))
+
+        if ends.codes:
             low, high = (code - terms["given_zero"] for code in ends.codes)
-            steps = f.minimum(f.maximum(y * terms["inverse"], low), high)
-            # The low byte of this float is the code.
-            codes = (steps + ROUNDER).view(i32) + f.emit("fptosi", terms["given_zero"], i32)
-            (p.y_codes + at).store(codes.to(i8), mask)
+            zero = f.emit("fptosi", terms["given_zero"], i32)
+            if not ends.as_float:
+                lower, upper = (f.minimum(f.maximum(b, low), high) for b in (lower, upper))
+            if not has_float_input:
+                note_nan((scale + residual_scale) * 0 + shift)
+
+        def finish(y: Value, at: Value) -> None:
+            y = f.multiply_add(y, scale, shift)
+            if ends.residual_is_coded:
+                codes = (p.residual + at).load(BYTES, mask).to(i32, signed=False).to(f32)
+                y = f.multiply_add(codes - terms["residual_zero"], residual_scale, y)
+            elif ends.residual_is_coded is not None:
+                y = f.multiply_add((p.residual + at * 4).load(FLOATS, mask), residual_scale, y)
+            if ends.codes and has_float_input:
+                note_nan(y)
+            y = f.minimum(upper, f.maximum(lower, y))
+            if ends.as_float:
+                (p.y + at * 4).store(y, mask)
+            if ends.codes:
+                if ends.as_float:
+                    y = f.minimum(f.maximum(y * terms["inverse"], low), high)
+                # The low byte of this float is the code.
+                (p.y_codes + at).store(((y + ROUNDER).view(i32) + zero).to(i8), mask)
+
+        return finish

@@ -20,7 +20,9 @@ def choose_layer(
     )
     is_channelwise = weights is None or (weights.depth == taps and window.groups > 1)
     if is_channelwise and taps <= MOST_TAPS and operands.affine.shape[1] <= MOST_CHANNELS:
-        return Channelwise(ends, window.operation, window.size)
+        return Channelwise(
+            ends, window.operation, window.size, window.strides[1], window.dilation[1]
+        )
     product = weights and Product.choose(
         weights, Spec("int8") if ends.is_coded else None, False, False
     )

@@ -78,7 +78,7 @@ class Product:
         span = math.gcd(LONGEST_SPAN, group or 0, weight_group or 0)
         if span % math.lcm(LANES, pack_depth(spec.bits)):
             return None
-        sum_factor = -zero if spec.symmetric else 1
+        sum_factor = dot.weight_offset - zero if spec.symmetric else 1
         clips_to = activations if static else None
         records = Records(dot, span, group, largest_code, digits, sum_factor, clips_to)
         grid = weights.scale.dtype.name, spec.symmetric, weights.has_float_zero_point
@@ -149,9 +149,8 @@ class Product:
             start = record + span * self.span_bytes
             rows = [start + i * records.size for i in range(count * records.digits)]
             code_sums = [(row + SUM_AT).load(i32) for row in rows]
-            block = Block(
-                f, dot, self.bits, code_sums if self.symmetric else [0] * len(rows), table
-            )
+            starts = code_sums if self.symmetric else [s * dot.weight_offset for s in code_sums]
+            block = Block(f, dot, self.bits, starts, table)
             weights = [column + packed_bytes(span * records.span, self.bits) for column in codes]
             block.accumulate([row + CODES_AT for row in rows], weights, depth)
             group = span // (self.weight_group // records.span) if self.weight_group else 0

@@ -75,16 +75,22 @@ def test_extreme_codes_do_not_saturate_and_bad_rows_stay_apart(instruction_set, 
     assert jnp.isnan(y[3]).all() and not jnp.isfinite(y[4]).any()
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="these instruction sets are x86's")
 @pytest.mark.parametrize(
-    ("name", "instruction"),
-    [("avx512-vnni", "vpdpbusd\t%zmm"), ("avx-vnni", "{vex}\tvpdpbusd"), ("avx2", "vpmaddubsw")],
+    ("name", "architecture", "multiply", "look_up"),
+    [
+        ("avx512-vnni", "x86_64", "vpdpbusd\t%zmm", "vpshufb"),
+        ("avx-vnni", "x86_64", "{vex}\tvpdpbusd", "vpshufb"),
+        ("avx2", "x86_64", "vpmaddubsw", "vpshufb"),
+        ("neon", "aarch64", "sdot", "tbl"),
+    ],
 )
-def test_each_instruction_set_compiles(monkeypatch, name, instruction):
+def test_each_instruction_set_compiles(monkeypatch, name, architecture, multiply, look_up):
+    if architecture == "x86_64" != platform.machine():
+        pytest.skip("only an x86 build of LLVM reads x86 assembly")
     (chosen,) = (each for each in isa.ALL if each.name == name)
     monkeypatch.setattr(isa, "current", lambda: chosen)
-    machine = compiler.machine(chosen.features)
-    for spec, expected in ((W4, instruction), (Spec("mxfp4"), "vpshufb")):
+    machine = compiler.machine(chosen.features, f"{architecture}-unknown-linux-gnu")
+    for spec, expected in ((W4, multiply), (Spec("mxfp4"), look_up)):
         kernel = choose_matmul(quantize(normal(0, 1, 64, 16), spec), A8, False)
         assert expected in machine.emit_assembly(compiler.optimize(kernel.write, machine))
 

@@ -84,6 +84,15 @@ def test_batch_norm_in_training_is_left_alone_and_observing_starts_every_range(r
     )
 
 
+def test_a_layer_that_calibration_never_saw_fire_gives_zeros():
+    def fn(w, x):
+        return jax.nn.relu(x @ w[0] - 50) @ w[1]
+
+    apply, w, x = jq.quantized(fn, "w8a8-static"), [normal(0, 8, 8)] * 2, normal(1, 4, 8)
+    y = apply(jq.convert(apply, w, x), x, ranges=jq.calibrate(apply, w, [x]))
+    assert (abs(y) < 1e-20).all()
+
+
 @pytest.mark.parametrize("recipe", ["w8", "w4a8", "w8a8-static"])
 def test_channels_first_runs_on_the_kernel(recipe):
     first, second = eqx.nn.Conv2d(3, 8, 3, padding=1, key=KEY), eqx.nn.Conv1d(8, 6, 2, key=KEY)

@@ -5,6 +5,7 @@ import os
 from jaxquant._errors import unknown
 from jaxquant.kernels.cpu.isa.avx2 import AVX2
 from jaxquant.kernels.cpu.isa.base import Dot, InstructionSet
+from jaxquant.kernels.cpu.isa.neon import NEON
 from jaxquant.kernels.cpu.isa.portable import PORTABLE
 from jaxquant.kernels.cpu.isa.vnni import AVX512_VNNI, AVX_VNNI
 from jaxquant.native import compiler
@@ -12,7 +13,7 @@ from jaxquant.native import compiler
 __all__ = ["ALL", "Dot", "InstructionSet", "available", "current"]
 
 # Fastest first.
-ALL = (AVX512_VNNI, AVX_VNNI, AVX2, PORTABLE)
+ALL = (AVX512_VNNI, AVX_VNNI, AVX2, NEON, PORTABLE)
 
 
 def available() -> dict[str, InstructionSet]:

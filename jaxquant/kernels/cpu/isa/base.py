@@ -21,6 +21,8 @@ class Dot:
     vectors: ClassVar[int]
     # The width of an activation code.
     code_bytes: ClassVar[int] = 1
+    # What `weights` takes from each code.
+    weight_offset: ClassVar[int] = 0
 
     def weights(self, quads: Value) -> Sequence[Value]:
         """Prepares weight bytes: one operand for each 32 bits of an activation quad."""

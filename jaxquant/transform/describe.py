@@ -1,0 +1,95 @@
+"""Says what is quantized, what is not, and why."""
+
+from collections import Counter, defaultdict
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from jaxquant import kernels
+from jaxquant.arrays.qarray import stored_shapes
+from jaxquant.ranges import Ranges
+from jaxquant.transform.plan import Plan
+from jaxquant.transform.quantized import Quantized, plan_call
+from jaxquant.transform.report import RangeRow, Report, Row
+from jaxquant.transform.sites import Convolution, Lookup, Site
+from jaxquant.transform.static import Static
+from jaxquant.transform.static.chains import UNBOUNDED
+from jaxquant.transform.tracking import range_of
+from jaxquant.transform.views import Piece
+from jaxquant.tree import is_float, is_stored
+
+
+def describe(apply: Quantized, params: Any, /, *args: Any, **kwargs: Any) -> Report:
+    """The part of a report that needs no data."""
+    plan = plan_call(apply, (params, *args), kwargs)
+    uses = defaultdict(list)
+    for site in plan.walk.sites:
+        for piece in site.view.pieces():
+            uses[piece.leaf].append((site, piece))
+    chains = {c.site: c for flow in plan.static.flows.values() for c in flow.chains.values()}
+    leaves = [i for i in range(len(plan.paths)) if is_float(plan.arrays[i])]
+    return Report(
+        tuple(_row(plan, chains, i, uses[i]) for i in leaves),
+        tuple(_range_row(static, kwargs.get("ranges")) for static in plan.static.kept.values()),
+        tuple(
+            f"{count} x {primitive} in float: {reason}."
+            for (primitive, reason), count in plan.walk.float_products.items()
+        ),
+    )
+
+
+def _range_row(static: Static, ranges: Ranges | None) -> RangeRow:
+    kept = range_of(static.name, static.shape, ranges) if ranges else None
+    bounds = (float(kept.lower.min()), float(kept.upper.max())) if kept else None
+    return RangeRow(
+        static.name, static.spec, static.algo.name if static.algo else "calibrated", bounds
+    )
+
+
+def _row(plan: Plan, chains: dict, i: int, uses: list[tuple[Site, Piece]]) -> Row:
+    leaf, weight = plan.arrays[i], plan.weights.get(i)
+    if weight and weight.spec and not weight.is_stored:
+        leaf = stored_shapes(leaf, weight.spec, weight.layout)
+    others = ", ".join(sorted(plan.walk.dead_ends.get(i, ())))
+    if is_stored(leaf):
+        counts = Counter(_use(plan, site, chains, piece, leaf) for site, piece in uses)
+        notes = [use if count == 1 else f"{count} x {use}" for use, count in counts.items()]
+        notes += [f"dequantized for {others}"] if others else []
+    elif weight:
+        notes = ["left float by the recipe"]
+    else:
+        notes = [f"not quantized: reaches {others}, not a matmul, conv or lookup"] if others else []
+    multiplies = weight and not all(isinstance(site, Lookup) for site, _ in uses)
+    return Row(
+        plan.paths[i],
+        leaf.shape,
+        leaf.size,
+        leaf.nbytes if is_stored(leaf) else leaf.size * leaf.dtype.itemsize,
+        leaf.spec if is_stored(leaf) else None,
+        weight.activations if weight and multiplies else None,
+        "; ".join(notes) or "not used in this call",
+    )
+
+
+def _use(plan: Plan, site: Site, chains: dict, piece: Piece, leaf: Any) -> str:
+    weight = plan.weights[piece.leaf]
+    stored, chain = replace(weight, is_stored=True), chains.get(site)
+    if chain and site.form(stored):
+        links = {
+            "scale and shift": chain.affine,
+            "residual": chain.residual,
+            "clamp": chain.bounds != UNBOUNDED,
+        }
+        return " + ".join([site.kind, *filter(links.get, links)]) + ", fused"
+    if isinstance(site, Convolution):
+        return "conv" if site.kernel_form(stored) else "conv in plain JAX, dequantized"
+    if not piece.exact or (isinstance(site, Lookup) and site.view is not piece):
+        return f"{site.kind}, dequantized: which part is used is not known when tracing"
+    if site.place(piece, weight) is None:
+        return f"{site.kind}, dequantized: stored for other contracted axes"
+    if isinstance(site, Lookup):
+        return site.kind
+    matrices = jax.eval_shape(lambda q: q.matrices(), leaf)
+    kernel = kernels.matmul_kernel_name(matrices, weight.activations, site in plan.static.inputs)
+    return f"matmul ({kernel})"

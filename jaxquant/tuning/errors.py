@@ -1,0 +1,187 @@
+"""Reports with data: how much error each site makes, and how much of it reaches the output."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from tqdm import tqdm
+
+from jaxquant.arrays import QArray, dequantize
+from jaxquant.arrays.formats import Integer
+from jaxquant.arrays.matrices import group
+from jaxquant.ranges import Seen
+from jaxquant.transform import Quantized, Report, convert
+from jaxquant.transform.describe import describe
+from jaxquant.transform.plan import Plan, Skeleton
+from jaxquant.transform.quantized import plan_call
+from jaxquant.transform.report import SiteRow
+from jaxquant.transform.sites import Context, Lookup
+from jaxquant.transform.sites.base import bind
+from jaxquant.transform.stepwise import Pause, steps
+from jaxquant.transform.tracking import Controls, Tracker
+from jaxquant.tree import is_stored
+from jaxquant.tuning.batches import calls
+from jaxquant.tuning.clipping import Distribution
+from jaxquant.tuning.outputs import divergence, first_output, probe
+
+# Each is one backward pass. This many tell an effect to within about a quarter.
+PROBES = 32
+
+
+def report(
+    apply: Quantized,
+    params: Any,
+    /,
+    *args: Any,
+    batches: Iterable[Any] | None = None,
+    stored: Any = None,
+    outputs: str = "logits",
+    **kwargs: Any,
+) -> Report:
+    """What `apply` does with each weight in a call, float or stored.
+
+    Without `batches` nothing is run. Pass `ranges=` to see each static site's bounds too.
+
+    Args:
+        batches: As for `calibrate`, in the place of the example call. Each site's error is then
+            measured on them, for which `params` must be float.
+        stored: The weights to measure, such as `tune`'s. By default, `convert`'s.
+        outputs: What the function's first output is: `"logits"` or `"values"`.
+    """
+    if batches is None:
+        return describe(apply, params, *args, **kwargs)
+    if any(map(is_stored, Skeleton.split(params)[1])):
+        raise ValueError("Measuring needs the float weights. Pass the stored ones as stored=.")
+    inputs = [call[1:] for call in calls(params, batches, "The report")]
+    stored = convert(apply, params, *inputs[0], **kwargs) if stored is None else stored
+    described = describe(apply, stored, *inputs[0], **kwargs)
+    floats, sites = Skeleton.split(params)[1], dict[str, _Site]()
+
+    @partial(jax.jit, static_argnums=0)
+    def measure(skeleton: Skeleton, arrays: list[Any], floats: list[Any], key: Array) -> Any:
+        args, keywords = skeleton.fill(arrays)
+        plan = plan_call(apply, args, keywords)
+        count = sum(math.prod(n for _, n in site.view.indexed()) for site in plan.walk.sites)
+        tracker = Tracker.start(plan, Controls(keywords.get("ranges")))
+        run = partial(_run_with_errors, plan, tracker, floats, sites, outputs)
+        exact, pull_back, sums = jax.vjp(run, jnp.zeros(count, jnp.float32), has_aux=True)
+        gradient = jax.grad(partial(probe, kind=outputs))
+        keys = jax.random.split(key, math.ceil(PROBES / len(inputs)))
+        effects = lax.map(lambda key: pull_back(gradient(exact, key))[0] ** 2, keys).mean(0)
+        actual = first_output(apply(*args, **keywords), outputs)
+        return divergence(exact, actual, outputs), effects, sums
+
+    totals: Any = None
+    for number, call in enumerate(tqdm(inputs, "Measuring", delay=1, leave=False)):
+        split = Skeleton.split(((stored, *call), kwargs))
+        new = jax.tree.map(
+            np.float64, jax.device_get(measure(*split, floats, jax.random.key(number)))
+        )
+        totals = new if totals is None else jax.tree.map(np.add, totals, new)
+    overall, effects, sums = totals
+    leaves = Skeleton.split(stored)[1]
+    rows = [
+        _row(name, site, sums[name], effects[site.position] / len(inputs), leaves, floats)
+        for name, site in sites.items()
+    ]
+    rows.sort(key=lambda row: -row.effect)
+    return replace(described, sites=tuple(rows), divergence=float(overall / len(inputs)))
+
+
+class _Site(NamedTuple):
+    position: int
+    leaves: tuple[int, ...]
+    # How many layers of a scan share those leaves.
+    layers: int
+    activations: Any
+
+
+def _run_with_errors(
+    plan: Plan, tracker: Tracker, floats: list, sites: dict, outputs: str, gains: Array
+) -> tuple[Array, dict[str, Any]]:
+    """The float model, with each site's error added to its result times its gain, which is zero."""
+    given = plan.arrays[: len(floats)]
+    rounded = [dequantize(x) if is_stored(x) else x for x in given]
+    runs = [
+        steps(plan.walk.root, [*own, *plan.arrays[len(floats) :]], {}) for own in (floats, rounded)
+    ]
+    sums: dict[str, Any] = {}
+    y: Any = None
+    while True:
+        try:
+            pause, rounded_pause = [run.send(y) for run in runs]
+        except StopIteration as end:
+            return first_output(plan.results.fill(end.value), outputs), sums
+        site = pause.site
+        y = bind(site.eqn, [pause.operand(i) for i in range(len(site.eqn.invars))])
+        leaves = tuple(dict.fromkeys(piece.leaf for piece in site.view.pieces()))
+        if not any(plan.weights[i].spec or plan.weights[i].activations for i in leaves):
+            continue
+        actual, spec, terms = _run_quantized(plan, tracker, rounded_pause)
+        exact = lax.stop_gradient(y).astype(jnp.float32)
+        error = actual - exact
+        layers = {k: n for k, n in site.view.indexed() if isinstance(pause.indices[k], int)}
+        place = "".join(f"[{pause.indices[key]}]" for key in layers)
+        name = f"{plan.paths[leaves[0]]}{place}:{site.kind}"
+        own = sites.setdefault(name, _Site(len(sites), leaves, math.prod(layers.values()), spec))
+        terms |= {"signal": (exact**2).sum(), "noise": (error**2).sum(), "turns": 1}
+        sums[name] = jax.tree.map(jnp.add, sums[name], terms) if name in sums else terms
+        y += (gains[own.position] * error).astype(y.dtype)
+
+
+def _run_quantized(plan: Plan, tracker: Tracker, pause: Pause) -> tuple[Array, Any, dict[str, Any]]:
+    """The site's result, its inputs' format, and sums that describe those inputs."""
+    site, terms, kept = pause.site, dict[str, Any](), None
+    operands = lax.stop_gradient([pause.operand(i) for i in range(len(site.eqn.invars))])
+    static, x = plan.static.inputs.get(site), operands[1 - site.operand]
+    weights = plan.site_weights(site)
+    if not isinstance(site, Lookup):
+        terms |= {"histogram": Seen.of(x, with_histogram=True).histogram, "count": float(x.size)}
+    if static:
+        kept = tracker.current(static, pause.indices, {}, True)
+        lower, upper = terms["bounds"] = kept.bounds(static.spec)
+        terms["clipped"] = ((x < lower) | (x > upper)).sum()
+    codes = {i: plan.arrays[i] for i in weights}
+    y = site.run(Context(weights, codes, pause.indices, kept, None, None), operands)
+    spec = None if isinstance(site, Lookup) else next(iter(weights.values())).activations
+    return y, spec, terms
+
+
+def _row(name: str, site: _Site, sums: Any, effect: float, stored: list, floats: list) -> SiteRow:
+    q, histogram, bounds = stored[site.leaves[0]], None, None
+    if "histogram" in sums:
+        seen = Distribution.of(sums["histogram"], -np.inf, np.inf)
+        histogram = seen.values, seen.counts
+    if "bounds" in sums:
+        bounds = float(sums["bounds"][0] / sums["turns"]), float(sums["bounds"][1] / sums["turns"])
+    shares = [_clipped_share(stored[i], floats[i]) for i in site.leaves if is_stored(stored[i])]
+    return SiteRow(
+        name,
+        site.position,
+        q.spec if is_stored(q) else None,
+        site.activations,
+        sum(stored[i].nbytes for i in site.leaves) // site.layers,
+        10 * math.log10(max(sums["signal"], 1e-300) / sums["noise"]) if sums["noise"] else math.inf,
+        float(np.mean(shares or 0)),
+        float(sums.get("clipped", 0) / (sums.get("count") or 1)),
+        float(effect),
+        histogram,
+        bounds,
+    )
+
+
+@jax.jit
+def _clipped_share(q: QArray, w: Array) -> Array:
+    spec, (_, grid), basis = q.spec, q.matrices().unpack(), q.flat_basis()
+    exact = q.layout.to_matrices(w.astype(jnp.float32))
+    steps = group(basis.to_stored(exact) if basis else exact, spec) / grid.scale
+    if not isinstance(spec.levels, Integer):
+        return (abs(steps) > 1.001 * spec.levels.largest).sum() / w.size
+    codes = jnp.round(steps + grid.zero_point)
+    return ((codes < spec.lowest_code) | (codes >= 2**spec.bits)).sum() / w.size
