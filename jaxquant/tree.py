@@ -1,17 +1,18 @@
 """Quantizes the weights in a pytree, with no model at hand."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 from numpy.lib.array_utils import normalize_axis_tuple
 from tqdm import tqdm
 
 from jaxquant.arrays import Layout, QArray, Spec, dequantize
 from jaxquant.arrays.layout import Axes
-from jaxquant.arrays.qarray import store
+from jaxquant.arrays.qarray import place, store
 from jaxquant.recipe import Recipe, as_recipe
 
 FLAX_WEIGHT_NAMES = ("kernel", "embedding")
@@ -23,6 +24,7 @@ def quantize_tree(
     recipe: Recipe | str,
     *,
     contract_axes: Axes | Callable[[str, Any], Axes | None] | None = None,
+    shardings: Any = None,
 ) -> Any:
     """The same tree with each weight as a `QArray`. Stored weights are kept as they are.
 
@@ -32,6 +34,8 @@ def quantize_tree(
     Args:
         contract_axes: The axes that each weight's product sums over, or a function of the path
             and the leaf that returns them, or None to leave it float. By default, Flax's layouts.
+        shardings: A `NamedSharding` for each float leaf, or one for a whole subtree. A leaf with
+            None keeps its own. Codes and scales are split like their weight.
     """
     recipe = as_recipe(recipe)
     paths, leaves, tree = flatten(params)
@@ -52,7 +56,7 @@ def quantize_tree(
             axes = contract_axes(path, leaf) if callable(contract_axes) else contract_axes
         if spec is not None and axes is not None:
             formats[i] = path, spec, _layout(path, leaf.shape, axes)
-    return tree.unflatten(store_leaves(leaves, formats))
+    return tree.unflatten(store_leaves(leaves, formats, leaf_shardings(params, shardings)))
 
 
 def dequantize_tree(params: Any) -> Any:
@@ -60,16 +64,41 @@ def dequantize_tree(params: Any) -> Any:
     return jax.tree.map(lambda x: dequantize(x) if is_stored(x) else x, params, is_leaf=is_stored)
 
 
-def store_leaves(leaves: list[Any], formats: Mapping[int, tuple[str, Spec, Layout]]) -> list[Any]:
-    """Quantizes the leaves that have a format. An array that appears twice is stored once."""
-    result, stored = list(leaves), {}
+def store_leaves(
+    leaves: list[Any],
+    formats: Mapping[int, tuple[str, Spec, Layout]],
+    shardings: Sequence[NamedSharding | None] = (),
+) -> list[Any]:
+    """Quantizes the leaves that have a format. An array that appears twice is stored once.
+
+    Leaves go to their `shardings` one at a time, so the floats never fill the devices.
+    """
+    result, stored, targets = list(leaves), {}, dict(enumerate(shardings))
     for i, (path, spec, layout) in tqdm(formats.items(), "Quantizing", delay=2, leave=False):
         if not is_stored(leaves[i]):
-            key = id(leaves[i]), spec, layout
+            target = targets.pop(i, None)
+            key = id(leaves[i]), spec, layout, target
             if key not in stored:
-                stored[key] = store(leaves[i], spec, layout, f"The weight {path!r}")
+                stored[key] = store(put(leaves[i], target), spec, layout, f"The weight {path!r}")
             result[i] = stored[key]
-    return result
+    return [put(leaf, targets.get(i)) for i, leaf in enumerate(result)]
+
+
+def leaf_shardings(params: Any, shardings: Any) -> list[NamedSharding | None]:
+    """A prefix of `params` as a sharding for each leaf of `flatten`."""
+    prefix: Any
+    given, prefix = jax.tree.flatten(shardings, is_leaf=lambda node: node is None)
+    for sharding in given:
+        if not isinstance(sharding, NamedSharding | None):
+            raise TypeError(f"shardings must hold NamedSharding or None, got {sharding!r}.")
+    subtrees = (jax.tree.leaves(each, is_leaf=is_stored) for each in prefix.flatten_up_to(params))
+    return [sharding for sharding, leaves in zip(given, subtrees) for _ in leaves]
+
+
+def put(leaf: Any, sharding: NamedSharding | None) -> Any:
+    if sharding is None or not is_array(leaf):
+        return leaf
+    return place(leaf, sharding) if is_stored(leaf) else jax.device_put(leaf, sharding)
 
 
 def flatten(params: Any) -> tuple[list[str], list[Any], Any]:

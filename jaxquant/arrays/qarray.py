@@ -1,6 +1,7 @@
 """The stored form of a quantized weight."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,14 +9,22 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxquant.arrays.basis import Basis
 from jaxquant.arrays.layout import Axes, Layout
 from jaxquant.arrays.matrices import Matrices
+from jaxquant.arrays.packing import QUAD, TILE, pack_depth, pack_shape
 from jaxquant.arrays.rounding import saturate
-from jaxquant.arrays.sharding import auto_sharded, part_spec, weight_spec
+from jaxquant.arrays.sharding import (
+    auto_sharded,
+    can_split_depth,
+    explicit_spec,
+    part_spec,
+    shard_layout,
+    weight_spec,
+)
 from jaxquant.arrays.spec import Spec
 
 
@@ -35,6 +44,7 @@ class QArray:
     matrices, so that `vmap` and `scan` can map over them. `item_layout` describes the other axes.
     With a `basis`, the codes stand for the matrices in that basis.
     An `adapter` is added to the values; see `jaxquant.lora`.
+    Inside a `shard_map` that splits the arrays, it stands for the device's block of the weight.
     """
 
     codes: Array
@@ -61,7 +71,9 @@ class QArray:
 
     @property
     def layout(self) -> Layout:
-        return self.item_layout.stacked(self.codes.shape[:-4])
+        is_per_device = jax.sharding.get_abstract_mesh().manual_axes
+        item = self._held_layout() if is_per_device else self.item_layout
+        return item.stacked(self.codes.shape[:-4])
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -82,7 +94,7 @@ class QArray:
 
     def __repr__(self) -> str:
         # Tree maps put shardings, booleans and the like in the fields.
-        shape = self.shape if hasattr(self.codes, "shape") else self.item_layout.shape
+        shape = (*getattr(self.codes, "shape", ())[:-4], *self.item_layout.shape)
         return f"QArray({self.spec}, shape={shape}, dtype={self.dtype})"
 
     def frozen(self) -> "QArray":
@@ -100,8 +112,50 @@ class QArray:
         """The same codes, as kernels take them."""
         parts = (self.codes, self.scale, self.zero_point, self.unit)
         flat = jax.tree.map(lambda part: part.reshape(-1, *part.shape[-3:]), parts)
-        _, depth, columns = self.item_layout.matrices_shape
+        _, depth, columns = self._held_layout().matrices_shape
         return Matrices(flat[0], flat[1], flat[2], flat[3], self.spec, depth, columns)
+
+    def _held_layout(self) -> Layout:
+        """`item_layout`, less what `shard_map` has given to other devices."""
+        whole, held = _codes_shape(self.item_layout, self.spec), self.codes.shape[-4:]
+        if held == whole:
+            return self.item_layout
+        shards = [max(all_of_it // own, 1) for all_of_it, own in zip(whole, held)]
+        layout = shard_layout(self.item_layout, shards)
+        if layout is None or not self._is_block(layout):
+            raise ValueError(
+                f"{self!r} has codes {list(held)} of {list(whole)} and scales "
+                f"{list(self.scale.shape[-4:])}, which are no block of the weight. A shard needs "
+                f"whole tiles of {TILE} columns and whole groups, each with its own scales and "
+                "adapter. jit, or a shard_map inside the quantized function, takes any split."
+            )
+        return layout
+
+    def _is_block(self, layout: Layout) -> bool:
+        """Whether all the arrays describe `layout`, a shard of `item_layout`."""
+        count, depth, columns = layout.matrices_shape
+        _, all_depth, all_columns = self.item_layout.matrices_shape
+        codes, groups = _codes_shape(layout, self.spec), -(-depth // self.spec.group_length(depth))
+        grid = (count, 1, 1) if self.spec.per_tensor else (*codes[:2], groups)
+        fits = [
+            self.codes.shape[-4:] == codes,
+            columns == all_columns or columns % TILE == 0,
+            depth == all_depth or can_split_depth(self.spec, all_depth, all_depth // depth),
+            depth == all_depth or self.basis is None,
+            *(part.shape[-4:-1] == grid for part in jax.tree.leaves((self.scale, self.zero_point))),
+            *(part.shape[-2] == count for part in jax.tree.leaves(self.basis)),
+            self.unit is None or self.unit.shape[-4] == count,
+        ]
+        if self.adapter:
+            down, up = self.adapter
+            fits += [down.shape[-3:-1] == (count, depth), up.shape[-3::2] == (count, columns)]
+        return all(fits)
+
+
+def _codes_shape(layout: Layout, spec: Spec) -> tuple[int, ...]:
+    count, depth, columns = layout.matrices_shape
+    lines = -(-depth // pack_depth(spec.bits)) * pack_shape(spec.bits)[1]
+    return count, -(-columns // TILE), lines, min(columns, TILE) * QUAD
 
 
 def quantize(w: ArrayLike, spec: Spec, contract_axes: Axes = 0, *, stack_axes: Axes = ()) -> QArray:
@@ -127,10 +181,10 @@ def store(w: ArrayLike, spec: Spec, layout: Layout, name: str, seed: Array | Non
     w = jnp.asarray(w)
     if not jnp.issubdtype(w.dtype, jnp.floating) or w.size == 0:
         raise ValueError(f"{name} must be a non-empty float array, got {w.dtype}{list(w.shape)}.")
-    q, finite = _store(w, spec, layout, seed)
+    q, finite = _store(w, spec, layout, seed, _known_sharding(w))
     if not isinstance(finite, jax.core.Tracer) and not finite:
         check_finite(w, name)
-    return q
+    return split_like(q, w)
 
 
 def check_finite(w: Array, name: str) -> None:
@@ -140,28 +194,71 @@ def check_finite(w: Array, name: str) -> None:
         raise ValueError(f"{name} holds {cause}, so it cannot be quantized.")
 
 
-@partial(jax.jit, static_argnums=(1, 2))
-def _store(w: Array, spec: Spec, layout: Layout, seed: Array | None) -> tuple[QArray, Array]:
+@partial(jax.jit, static_argnums=(1, 2, 4))
+def _store(
+    w: Array, spec: Spec, layout: Layout, seed: Array | None, sharding: NamedSharding | None
+) -> tuple[QArray, Array]:
     def pack(w: Array, seed: Array | None) -> QArray:
         return QArray.of(Matrices.quantize(layout.to_matrices(w), spec, seed), layout, w.dtype)
 
-    q = auto_sharded(pack, lambda: _specs_like(w, spec, layout), w, seed)
-    wanted = jax.typeof(w).sharding.spec
-    if any(wanted) and weight_spec(jax.typeof(q.codes).sharding, layout) != wanted:
-        q = replace(q, unsplit=tuple(wanted)[::-1])
+    q = pack_sharded(pack, layout, w, seed)
+    if sharding and not sharding.mesh.explicit_axes:  # Or XLA may make them whole on each device.
+        q = jax.lax.with_sharding_constraint(q, part_shardings(q, sharding))
     return q, jnp.isfinite(q.scale.astype(jnp.float32)).all()
 
 
 def stored_shapes(w: Any, spec: Spec, layout: Layout) -> QArray:
     """What `store` returns, with only a shape and dtype in each field."""
-    return _store.eval_shape(jax.ShapeDtypeStruct(w.shape, w.dtype), spec, layout, None)[0]
+    return _store.eval_shape(jax.ShapeDtypeStruct(w.shape, w.dtype), spec, layout, None, None)[0]
 
 
-def _specs_like(w: Array, spec: Spec, layout: Layout) -> QArray:
+def pack_sharded(pack: Callable[..., QArray], layout: Layout, w: Array, *others: Any) -> QArray:
+    """`pack(w, *others)`, split over the explicit mesh axes of `w`."""
     sharding = jax.typeof(w).sharding
-    return jax.tree.map(
-        lambda p: part_spec(sharding, layout, p.shape), stored_shapes(w, spec, layout)
+
+    def specs() -> QArray:
+        whole = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (w, *others))
+        parts = jax.eval_shape(pack, *whole)
+        return jax.tree.map(lambda part: part_spec(sharding, layout, part.shape), parts)
+
+    return _noting_split(auto_sharded(pack, specs, w, *others), sharding)
+
+
+def part_shardings(q: QArray, weight: NamedSharding) -> QArray:
+    """A sharding for each array of `q`, given the weight's. Adapters and bases are replicated."""
+    if len(weight.spec) > q.ndim:
+        raise ValueError(f"{weight.spec} has more axes than {q!r}.")
+
+    def own(part: Any) -> NamedSharding:
+        is_split = part.ndim == q.codes.ndim
+        spec = part_spec(weight, q.layout, part.shape) if is_split else PartitionSpec()
+        return weight.update(spec=spec)
+
+    return jax.tree.map(own, q)
+
+
+def place(q: QArray, weight: NamedSharding) -> QArray:
+    """`jax.device_put` for a stored weight, given the sharding that it would have as floats."""
+    return _noting_split(jax.device_put(q, part_shardings(q, weight)), weight)
+
+
+def split_like(q: QArray, w: Array) -> QArray:
+    """`q` with the sharding of `w`, unless that is still for the compiler to choose."""
+    return place(q, sharding) if (sharding := _known_sharding(w)) else q
+
+
+def _known_sharding(w: Array) -> NamedSharding | None:
+    sharding = None if isinstance(w, jax.core.Tracer) else w.sharding
+    return (
+        sharding if isinstance(sharding, NamedSharding) and not sharding.mesh.manual_axes else None
     )
+
+
+def _noting_split(q: QArray, weight: NamedSharding) -> QArray:
+    """Sets `unsplit`, so that `dequantize` gives back the weight's type."""
+    wanted = explicit_spec(weight.mesh, (*weight.spec, *[None] * q.ndim)[: q.ndim])
+    is_implied = not any(wanted) or weight_spec(jax.typeof(q.codes).sharding, q.layout) == wanted
+    return replace(q, unsplit=() if is_implied else tuple(wanted)[::-1])
 
 
 def dequantize(q: QArray) -> Array:
@@ -182,8 +279,9 @@ def _dequantize(q: QArray) -> Array:
         return q.layout.from_matrices(saturate(values, q.dtype))
 
     def spec() -> PartitionSpec:
+        codes = jax.typeof(q.codes).sharding
         if q.unsplit:
-            return PartitionSpec(*(*q.unsplit, *[None] * q.ndim)[: q.ndim][::-1])
-        return weight_spec(jax.typeof(q.codes).sharding, q.layout)
+            return explicit_spec(codes.mesh, (*q.unsplit, *[None] * q.ndim)[: q.ndim][::-1])
+        return weight_spec(codes, q.layout)
 
     return auto_sharded(unpack, spec, q)

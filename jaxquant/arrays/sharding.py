@@ -1,13 +1,22 @@
 """Carries a weight's sharding over to its codes and scales, and back."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxquant.arrays.layout import Layout, Role
+from jaxquant.arrays.packing import pack_depth
+from jaxquant.arrays.spec import Spec
+
+# What the first three axes of codes and scales run over.
+PART_ROLES = (Role.STACK, Role.OUTPUT, Role.CONTRACT)
+
+# For each axis of an array, the mesh axes that split it.
+Splits = list[tuple[str, ...]]
 
 
 def auto_sharded(fn: Callable[..., Any], out_specs: Callable[[], Any], *operands: Any) -> Any:
@@ -24,13 +33,25 @@ def auto_sharded(fn: Callable[..., Any], out_specs: Callable[[], Any], *operands
         return auto(*operands)
 
 
+def replicate(x: Any) -> Any:
+    """`x`, gathered over the explicit mesh axes that split it."""
+    sharding = jax.typeof(x).sharding
+    return jax.reshard(x, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else x
+
+
 def part_spec(weight: NamedSharding, layout: Layout, part_shape: tuple[int, ...]) -> PartitionSpec:
     """How to split codes or scales like the weight. What does not divide evenly is replicated."""
     entries: list[Any] = [None] * len(part_shape)
     for axis, part_axis in _matching_axes(layout).items():
         names = weight.spec[axis] if axis < len(weight.spec) else None
-        if names and part_shape[part_axis] % _device_count(weight, names) == 0:
+        if names and part_shape[part_axis] % device_count(weight.mesh, names) == 0:
             entries[part_axis] = names
+    # A split that the stored order cannot follow still saves its memory, along the tiles.
+    tiles, followed = len(part_shape) - 3, _matching_axes(layout)
+    for axis, names in enumerate(weight.spec):
+        fits = names and part_shape[tiles] % device_count(weight.mesh, names) == 0
+        if axis not in followed and fits and entries[tiles] is None:
+            entries[tiles] = names
     return PartitionSpec(*entries)
 
 
@@ -39,22 +60,94 @@ def weight_spec(codes: NamedSharding, layout: Layout) -> PartitionSpec:
     entries: list[Any] = [None] * len(layout.shape)
     for axis, part_axis in _matching_axes(layout).items():
         names = codes.spec[part_axis] if part_axis < len(codes.spec) else None
-        if names and layout.shape[axis] % _device_count(codes, names) == 0:
+        if names and layout.shape[axis] % device_count(codes.mesh, names) == 0:
             entries[axis] = names
     return PartitionSpec(*entries)
+
+
+def explicit_spec(mesh: Any, entries: Sequence[Any]) -> PartitionSpec:
+    """What an array's type shows of a spec: only the mesh's explicit axes."""
+    shown = ([n for n in jax.tree.leaves(names) if n in mesh.explicit_axes] for names in entries)
+    return PartitionSpec(*(tuple(names) or None for names in shown))
+
+
+def shard_layout(layout: Layout, counts: Sequence[int]) -> Layout | None:
+    """What is left of an unstacked layout when its parts' axes are cut into `counts` shards.
+
+    None if that is no block of the weight.
+    """
+    shape, runs = list(layout.shape), list(layout.runs)
+    axes = {PART_ROLES[part_axis]: axis for axis, part_axis in _matching_axes(layout).items()}
+    for role, count in zip(PART_ROLES, counts):
+        if count == 1:
+            continue
+        if role not in axes or shape[axes[role]] % count:
+            return None
+        # The axis is cut into blocks of the stored order only if it leads its role.
+        stride, size = math.prod(layout.shape[axes[role] + 1 :]), shape[axes[role]]
+        if layout.locate(stride, size) != (role, layout.size(role) // size):
+            return None
+        shape[axes[role]] //= count
+        first = [own for own, _ in runs].index(role)
+        runs[first] = role, runs[first][1] // count
+    return Layout.from_runs(shape, runs, layout.taps)
+
+
+def cuts_groups(spec: Spec, depth: int, shards: int) -> bool:
+    """Whether a boundary between equal shards of `depth` lies inside one of several groups."""
+    group = spec.group_length(depth)
+    return group < depth and depth % (shards * group) != 0
+
+
+def can_split_depth(spec: Spec, depth: int, shards: int) -> bool:
+    """Whether equal shards of a matrix's lines and groups are matrices themselves."""
+    return depth % (shards * pack_depth(spec.bits)) == 0 and not cuts_groups(spec, depth, shards)
+
+
+def device_count(mesh: Any, names: str | tuple[str, ...]) -> int:
+    return math.prod(mesh.shape[name] for name in jax.tree.leaves(names))
+
+
+def read_splits(arrays: Sequence[Any]) -> tuple[Mesh, list[Splits]]:
+    """A mesh, and how the compiler has split each array over it, as nearly as that can be said.
+
+    The compiler may use part of one of the user's mesh axes, so these axes have prime sizes.
+    """
+    devices = np.array(list(arrays[0].sharding.devices_indices_map((0,) * arrays[0].ndim)))
+    for sizes in _factorings(len(devices)):
+        mesh = Mesh(devices.reshape(sizes), tuple(f"factor{i}" for i in range(len(sizes))))
+        splits = [_splits(x, mesh) for x in arrays]
+        read = (NamedSharding(mesh, PartitionSpec(*each)) for each in splits)
+        if all(x.sharding.is_equivalent_to(own, x.ndim) for x, own in zip(arrays, read)):
+            break
+    return mesh, splits
+
+
+def _splits(x: Any, mesh: Mesh) -> Splits:
+    """A mesh axis splits the axis in which one step along it starts another block."""
+    blocks = x.sharding.devices_indices_map((mesh.size,) * x.ndim)
+    steps = np.eye(len(mesh.axis_names), dtype=int)
+    starts = {
+        name: [cut.start or 0 for cut in blocks[mesh.devices[tuple(step)]]]
+        for name, step in zip(mesh.axis_names, steps)
+    }
+    moving = sorted((name for name in starts if any(starts[name])), key=starts.__getitem__)[::-1]
+    return [tuple(n for n in moving if np.argmax(starts[n]) == axis) for axis in range(x.ndim)]
+
+
+def _factorings(n: int) -> list[tuple[int, ...]]:
+    """The prime factors, in every order."""
+    primes = [p for p in range(2, n + 1) if n % p == 0 and all(p % d for d in range(2, p))]
+    return [(p, *rest) for p in primes for rest in _factorings(n // p)] or [()]
 
 
 def _matching_axes(layout: Layout) -> dict[int, int]:
     """For the weight's leading axes and the outermost of each role, the axis of a stored part."""
     leading, item = layout.unstacked()
-    unmatched = {Role.STACK: 0, Role.OUTPUT: 1, Role.CONTRACT: 2}
+    unmatched = {role: axis for axis, role in enumerate(PART_ROLES)}
     matches = {axis: axis for axis in range(len(leading))}
     for axis, size in enumerate(item.shape):
         place = size > 1 and item.locate(math.prod(item.shape[axis + 1 :]), size)
         if place and place[0] in unmatched:
             matches[len(leading) + axis] = len(leading) + unmatched.pop(place[0])
     return matches
-
-
-def _device_count(sharding: NamedSharding, names: str | tuple[str, ...]) -> int:
-    return math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(names))

@@ -32,6 +32,11 @@ def matmul(
     return jnp.einsum("bmk,bkn->bmn", x, weights.dequantize(), precision=precision)
 
 
+def transposed(g: Array, weights: Matrices) -> Array:
+    """`g[b] @ weights[b].T`: the gradient of `matmul`'s `x`."""
+    return jnp.einsum("bmn,bkn->bmk", g, weights.dequantize(after=g).astype(g.dtype))
+
+
 def has_narrow_dot(weights: Matrices, activations: Spec | None) -> bool:
     dtypes: list[Any] = [spec and spec.levels.dot_dtype for spec in (activations, weights.spec)]
     fits = all(dtypes) and not weights.has_float_zero_point

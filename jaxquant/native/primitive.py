@@ -1,5 +1,6 @@
 """Makes a kernel a JAX primitive, whose tuned form is chosen when lowering."""
 
+import dataclasses
 import functools
 import os
 import re
@@ -27,22 +28,28 @@ def define(
     plain: Callable[..., Any],
     choose_tuned: Chooser | None,
     choose_for_cuda: Chooser | None = None,
+    by_shard: Callable[..., Any] | None = None,
 ) -> Primitive:
     """A primitive that means `plain`, which returns a sequence of arrays.
 
     `choose_tuned` takes the operands' types and the parameters, and returns a CPU kernel that
     takes the operands, or None if none fits. `choose_for_cuda` takes the lowering's context first,
-    since it may also answer with JAX code. Transformations use `plain` unless given own rules.
+    since it may also answer with JAX code. `by_shard` takes the place of all three in a program
+    that XLA partitions, and may use `custom_partitioning`. Transformations use `plain` unless given
+    own rules.
     """
     primitive = Primitive(name)
     primitive.multiple_results = True
 
-    def lower_on_cpu(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-        tuned = choose_tuned and can_call_out(context) and choose_tuned(*context.avals_in, **params)
-        return mlir.lower_fun(tuned or partial(plain, **params))(context, *operands)
+    def choose_for_cpu(context: mlir.LoweringRuleContext, *avals: Any, **params: Any) -> Any:
+        return choose_tuned and can_call_out(context) and choose_tuned(*avals, **params)
 
-    def lower_on_cuda(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-        tuned = choose_for_cuda and choose_for_cuda(context, *context.avals_in, **params)
+    def lower(
+        choose: Chooser | None, context: mlir.LoweringRuleContext, *operands: Any, **params: Any
+    ) -> Any:
+        if by_shard and _can_partition(context):
+            return mlir.lower_fun(partial(by_shard, **params))(_with_devices(context), *operands)
+        tuned = choose and choose(context, *context.avals_in, **params)
         return mlir.lower_fun(tuned or partial(plain, **params))(context, *operands)
 
     @functools.cache
@@ -65,9 +72,9 @@ def define(
     primitive.def_abstract_eval(result_types)
     ad.primitive_jvps[primitive] = jvp
     batching.primitive_batchers[primitive] = batch_by(plain)
-    mlir.register_lowering(primitive, mlir.lower_fun(plain))
-    mlir.register_lowering(primitive, lower_on_cpu, platform="cpu")
-    mlir.register_lowering(primitive, lower_on_cuda, platform="cuda")
+    mlir.register_lowering(primitive, partial(lower, None))
+    mlir.register_lowering(primitive, partial(lower, choose_for_cpu), platform="cpu")
+    mlir.register_lowering(primitive, partial(lower, choose_for_cuda), platform="cuda")
     return primitive
 
 
@@ -111,3 +118,23 @@ def can_call_out(context: mlir.LoweringRuleContext) -> bool:
     if isinstance(devices, mlir.SPMDAxisContext):
         return all(n == 1 or axis in devices.manual_axes for axis, n in devices.mesh.shape.items())
     return devices.num_devices == 1
+
+
+def _can_partition(context: mlir.LoweringRuleContext) -> bool:
+    """Whether XLA will spread the program over devices, and can call us back while it does."""
+    devices, backend = context.module_context.axis_context, context.module_context.backend
+    if is_exporting(context) or isinstance(devices, mlir.SPMDAxisContext) or backend is None:
+        return False
+    has_rules = getattr(jax.config, "jax_use_shardy_partitioner", True)
+    return has_rules and 1 < devices.num_devices <= backend.device_count()
+
+
+def _with_devices(context: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    """JAX lists the devices only if it saw `custom_partitioning` when tracing.
+
+    Any will do, since shardings reach the compiler as positions in the list.
+    """
+    module: Any = context.module_context
+    devices = tuple(module.backend.devices()[: module.axis_context.num_devices])
+    listed = dataclasses.replace(module.axis_context, device_assignment=devices)
+    return context.replace(module_context=module.replace(axis_context=listed))

@@ -15,6 +15,7 @@ from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxquant._compat import open_jaxpr, scan_counts
+from jaxquant.arrays.sharding import replicate
 from jaxquant.ops.numerics import straight_through
 from jaxquant.transform.sites.base import bind
 from jaxquant.transform.tracking import Sightings, gather, spread
@@ -110,10 +111,6 @@ class ShardMap(Construct):
     def run_sharing(self, shared: Any, body: Body, seen: Sightings, operands: list) -> Result:
         """Passes `shared` to every device: a body cannot close over explicitly sharded arrays."""
         names, whole = self.params["newly_manual_axes"], PartitionSpec()
-
-        def replicate(x: Array) -> Array:
-            sharding = jax.typeof(x).sharding
-            return jax.reshard(x, sharding.update(spec=whole)) if any(sharding.spec) else x
 
         def on_device(shared: Any, *inputs: Any) -> tuple[Sightings, tuple]:
             nothing = spread({name: each.cleared() for name, each in seen.items()})

@@ -1,22 +1,22 @@
 """`quantized`, `observe` and `convert`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import NamedSharding
 
-from jaxquant.arrays.qarray import check_finite
+from jaxquant.arrays.qarray import check_finite, split_like
 from jaxquant.ranges import Observer, Range, Ranges
-from jaxquant.ranges.weights import store_in_range
 from jaxquant.recipe import Recipe, as_recipe
 from jaxquant.transform.plan import Plan, Skeleton, make_plan, refuse_modules
-from jaxquant.transform.run import run
+from jaxquant.transform.run import run, store_kept
 from jaxquant.transform.sites import Weight
 from jaxquant.transform.static import Static
 from jaxquant.transform.tracking import Controls, Sightings, weight_range
-from jaxquant.tree import is_float, is_stored, store_leaves
+from jaxquant.tree import flatten, is_array, is_float, is_stored, leaf_shardings, put, store_leaves
 
 CONTROL_KEYWORDS = ("ranges", "quantize", "rounding_key")
 
@@ -134,27 +134,42 @@ def observe(apply: Quantized, method: str = "moving_average", **options: Any) ->
 
 
 def convert(
-    apply: Quantized, params: Any, /, *args: Any, ranges: Ranges | None = None, **kwargs: Any
+    apply: Quantized,
+    params: Any,
+    /,
+    *args: Any,
+    ranges: Ranges | None = None,
+    shardings: Any = None,
+    **kwargs: Any,
 ) -> Any:
     """`params` with each weight stored as a `QArray`, in the layout that `apply` uses it in.
 
     The other arguments are an example call, of which only the shapes matter. `ranges` is needed
-    only for weights that learn theirs.
+    only for weights that learn theirs. Each weight keeps its sharding, or takes one from
+    `shardings`, as in `quantize_tree`.
     """
     plan = plan_call(apply, (params, *args), kwargs)
     skeleton, leaves = Skeleton.split(params)
-    return skeleton.fill(store_weights(leaves, plan.weights, ranges or {}))
+    each = zip(flatten(params)[1], leaf_shardings(params, shardings))
+    targets = [sharding for leaf, sharding in each if is_array(leaf)]
+    return skeleton.fill(store_weights(leaves, plan.weights, ranges or {}, targets))
 
 
-def store_weights(leaves: list[Any], weights: Mapping[int, Weight], ranges: Ranges) -> list[Any]:
+def store_weights(
+    leaves: list[Any],
+    weights: Mapping[int, Weight],
+    ranges: Ranges,
+    shardings: Sequence[NamedSharding | None] = (),
+) -> list[Any]:
     """Stores the leaves at the positions that `weights` gives a format."""
     given = list(leaves)
     formats = {i: (w.path, w.spec, w.layout) for i, w in sorted(weights.items()) if w.spec}
-    for i, (path, spec, layout) in formats.items():
+    for i, (path, _, _) in formats.items():
         if not is_stored(leaves[i]) and (kept := weight_range(i, weights, leaves, ranges)):
-            check_finite(leaves[i], f"The weight {path!r}")
-            given[i] = store_in_range(jnp.asarray(leaves[i]), kept, spec, layout)
-    return store_leaves(given, formats)
+            w = jnp.asarray(put(leaves[i], shardings[i] if shardings else None))
+            check_finite(w, f"The weight {path!r}")
+            given[i] = split_like(store_kept(w, kept, weights[i]), w)
+    return store_leaves(given, formats, shardings)
 
 
 def plan_call(apply: Quantized, args: tuple, kwargs: dict[str, Any]) -> Plan:

@@ -18,9 +18,9 @@ from jax.extend.core import Literal
 
 from jaxquant._compat import open_jaxpr, type_of
 from jaxquant.arrays import QArray, dequantize
-from jaxquant.arrays.qarray import store
+from jaxquant.arrays.qarray import pack_sharded, store
 from jaxquant.arrays.rounding import Grid
-from jaxquant.arrays.sharding import auto_sharded
+from jaxquant.arrays.sharding import auto_sharded, replicate
 from jaxquant.ops.numerics import straight_through
 from jaxquant.ranges import Range, weights
 from jaxquant.transform.control import Construct, ShardMap
@@ -28,6 +28,7 @@ from jaxquant.transform.plan import Plan
 from jaxquant.transform.sites import Context, Site, Weight
 from jaxquant.transform.sites.base import bind
 from jaxquant.transform.static import Flow, Static
+from jaxquant.transform.static.chains import Chain
 from jaxquant.transform.static.fused import Fuser
 from jaxquant.transform.tracking import Controls, Sightings, Tracker, manual_axes, weight_range
 from jaxquant.transform.views import Piece
@@ -37,7 +38,10 @@ from jaxquant.tree import is_stored
 
 def run(plan: Plan, controls: Controls) -> tuple[list[Any], dict[str, Range], Sightings]:
     """The arrays of the function's result, the ranges after the call, and what its sites saw."""
-    tracker = Tracker.start(plan, controls)
+    # A learned range starts from reshapes that explicit axes cannot type. Later calls drop this.
+    learned = plan.learned_weights()
+    whole = [replicate(x) if i in learned else x for i, x in enumerate(plan.arrays)]
+    tracker = Tracker.start(replace(plan, arrays=whole), controls)
 
     def evaluate(quantize: bool) -> tuple[Sightings, list[Any]]:
         codes = {i: x for i, x in enumerate(plan.arrays) if is_stored(x)}
@@ -66,16 +70,38 @@ def run(plan: Plan, controls: Controls) -> tuple[list[Any], dict[str, Range], Si
     return results, *tracker.finish(seen)
 
 
+def store_kept(w: Array, kept: Range, weight: Weight) -> QArray:
+    """A weight's codes in a range that is learned or shared."""
+    pack = partial(weights.store_in_range, spec=weight.spec, layout=weight.layout)
+    return pack_sharded(pack, weight.layout, w, kept)
+
+
 def _round_weight(w: Array, weight: Weight, kept: Range | None) -> tuple[QArray, Array]:
     """A weight in training: its codes, and their values with a straight-through gradient."""
     assert weight.spec
+    split = jax.typeof(w).sharding.spec
     if kept is None:
         codes = store(w, weight.spec, weight.layout, f"The weight {weight.path!r}")
     else:
-        codes = weights.store_in_range(w, kept, weight.spec, weight.layout)
-        w = weights.with_gradients(w, kept, weight.spec, weight.layout) if weight.spec.learn else w
-    values = auto_sharded(dequantize, lambda: jax.typeof(w).sharding.spec, codes)
-    return codes, straight_through(values, w)
+        codes = store_kept(w, kept, weight)
+    if kept is not None and weight.spec.learn:
+        learning = partial(weights.with_gradients, spec=weight.spec, layout=weight.layout)
+        w = auto_sharded(learning, lambda: split, w, kept)
+    return codes, straight_through(auto_sharded(dequantize, lambda: split, codes), w)
+
+
+def _unsharded(site: Site) -> Site:
+    """A site runs on automatic axes, where its equation may not name explicit ones."""
+    if site.eqn.params.get("out_sharding") is None:
+        return site
+    return replace(site, eqn=site.eqn.replace(params={**site.eqn.params, "out_sharding": None}))
+
+
+def _fuses(chain: Chain) -> bool:
+    """Where XLA partitions the program, the matmul runs by shard but the layer kernel cannot."""
+    mesh = type_of(chain.result).sharding.mesh
+    is_partitioned = any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+    return chain.form is not None and not (chain.form.is_dense and is_partitioned)
 
 
 @dataclass(frozen=True)
@@ -115,7 +141,7 @@ class _Evaluator:
                     results = results if eqn.primitive.multiple_results else [results]
                 values.update(zip(eqn.outvars, results))
                 seen = self._round_points(flow, eqn.outvars, values, seen)
-                if fuser and (chain := fuser.flow.chains.get(position)) and chain.form:
+                if fuser and (chain := fuser.flow.chains.get(position)) and _fuses(chain):
                     values[chain.result] = fuser.run(chain)
         return seen, [read(var) for var in jaxpr.outvars]
 
@@ -152,14 +178,17 @@ class _Evaluator:
 
         return Fuser(self.plan.static, flow, self.codes, self.indices, read, grid)
 
+    def _visit(self, static: Static, x: Array, seen: Sightings) -> tuple[Range, Sightings]:
+        # Explicit axes cannot type the histogram of a split array.
+        x = replicate(x) if self.tracker.controls.calibrating else x
+        return self.tracker.visit(static, x, self.indices, seen, self.in_step)
+
     def _round_points(
         self, flow: Flow | None, made: Any, values: dict, seen: Sightings
     ) -> Sightings:
         for var in made if flow else ():
             if flow and (static := flow.points.get(var)):
-                kept, seen = self.tracker.visit(
-                    static, values[var], self.indices, seen, self.in_step
-                )
+                kept, seen = self._visit(static, values[var], seen)
                 values[var] = (
                     kept.fake_quantize(values[var], static.spec) if self.quantize else values[var]
                 )
@@ -170,9 +199,7 @@ class _Evaluator:
     ) -> tuple[Sightings, Any]:
         kept, side = None, 1 - site.operand
         if static := self.plan.static.inputs.get(site):
-            kept, seen = self.tracker.visit(
-                static, operands[side], self.indices, seen, self.in_step
-            )
+            kept, seen = self._visit(static, operands[side], seen)
         if not self.quantize:
             return seen, [bind(site.eqn, operands)]
         weights = {piece.leaf: self.plan.weights[piece.leaf] for piece in site.view.pieces()}
@@ -187,7 +214,8 @@ class _Evaluator:
             if static:
                 operands[side] = kept.with_gradients(operands[side], static.spec)
             by_key, gradients = dict(zip(keys, indices)), self.plan.recipe.gradients
-            return site.run(Context(weights, codes, by_key, kept, gradients, seed), operands)
+            context = Context(weights, codes, by_key, kept, gradients, seed)
+            return _unsharded(site).run(context, operands)
 
         codes = {leaf: self.codes.get(leaf) for leaf in weights}
         seed = self._seed(site, path) if any(w.spec for w in weights.values()) else None

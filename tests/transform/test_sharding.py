@@ -1,4 +1,6 @@
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
@@ -60,15 +62,62 @@ def test_shard_map_outside_runs_the_tuned_kernel():
     assert "jaxquant_" in f.lower(stored, X).as_text()
 
 
+def specs_of(tree):
+    return jax.tree.map(lambda part: part.sharding.spec, tree)
+
+
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("specs", [(P(), P("d")), (P(None, "d"), P())], ids=["data", "model"])
-def test_sharded_arguments(kind, specs):
-    apply = jq.quantized(product, "w4a8")
-    expected = apply(W, X)
-    with jax.set_mesh(make_mesh(kind)):
-        w, x = jax.device_put((W, X), specs)
-        assert_close(apply(w, x), expected)
-        assert_close(apply(jq.convert(apply, w, x), x), expected)
+def test_a_stored_tree_enters_shard_map_by_its_own_specs(kind):
+    def mlp(p, x):
+        return jnp.tanh(x @ p["up"]) @ p["down"].T
+
+    apply, mesh = jq.quantized(mlp, "w4a8"), make_mesh(kind)
+    params = {"up": normal(2, 80, 128) / 9, "down": normal(3, 24, 128)}
+    stored = jq.convert(apply, params, X, shardings=NamedSharding(mesh, P(None, "d")))
+    on_device = jax.shard_map(
+        lambda p, x: lax.psum(apply(p, x), "d"),
+        mesh=mesh,
+        in_specs=(specs_of(stored), P()),
+        out_specs=P(),
+    )
+    assert_close(jax.jit(on_device)(stored, np.asarray(X)), apply(params, X))
+    assert "jaxquant_" in jax.jit(on_device).lower(stored, np.asarray(X)).as_text()
+
+
+def test_shard_map_outside_can_gather_the_codes():
+    apply, mesh, w = jq.quantized(product, "w4a8"), make_mesh(), normal(2, 80, 64)
+    stored = jq.convert(apply, w, X, shardings=NamedSharding(mesh, P(None, "d")))
+
+    def on_device(q, x):
+        return apply(jax.tree.map(lambda part: lax.all_gather(part, "d", axis=1, tiled=True), q), x)
+
+    f = jax.shard_map(on_device, mesh=mesh, in_specs=(specs_of(stored), P("d")), out_specs=P("d"))
+    assert_close(jax.jit(f)(stored, np.asarray(X)), apply(w, X))
+
+
+@pytest.mark.parametrize(
+    ("preset", "shape", "spec", "rank", "message"),
+    [
+        ("w4", (64, 16), P("d"), 0, "no block of the weight"),
+        ("w8", (16, 56), P(None, "d"), 0, "no block of the weight"),
+        ("w8", (64, 16), P("d"), 2, "no block of the weight"),
+        ("w8a8", (64, 16), P("d"), 0, "32 of them share a scale"),
+    ],
+    ids=["cut group", "cut tile", "whole adapter", "cut group of inputs"],
+)
+def test_shard_map_outside_refuses_what_one_device_would_not_compute(
+    preset, shape, spec, rank, message
+):
+    apply, mesh, x = jq.quantized(product, preset), make_mesh(), normal(0, 2, shape[0])
+    stored = jq.convert(apply, normal(1, *shape), x, shardings=NamedSharding(mesh, spec))
+    if rank:
+        stored = jq.lora.attach(stored, jq.lora.init(stored, jax.random.key(0), rank))
+    specs = (
+        jax.tree.map(lambda a: a.sharding.spec if a.ndim == 4 else P(), stored),
+        P(None, spec[0]),
+    )
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(jax.shard_map(apply, mesh=mesh, in_specs=specs, out_specs=P("d")), stored, x)
 
 
 def test_an_inner_jit_keeps_its_shardings():

@@ -126,6 +126,18 @@ class _Product:
 
         q = self.context.codes[piece.leaf]
         matrices, adapter, basis = q.matrices(), q.flat_adapter(), q.flat_basis()
+        whole = q.item_layout.size(Role.CONTRACT)
+        if (
+            spec
+            and not grid
+            and matrices.depth < whole
+            and matrices.depth % spec.group_length(whole)
+        ):
+            raise ValueError(
+                f"A shard_map leaves this device {matrices.depth} of the {whole} inputs of "
+                f"{weight.path!r}, but {spec.group_length(whole)} of them share a scale. Use jit, "
+                "or put the shard_map inside the quantized function."
+            )
         outputs = placement.by_role[Role.OUTPUT] + placement.fixed
         used = range(matrices.depth) if basis else _span(placement.rows)
         depths, columns = matrices.cover(used, _span(outputs[:, Role.OUTPUT]))
@@ -134,13 +146,19 @@ class _Product:
             placement.by_role[Role.OUTPUT][:, Role.STACK], return_inverse=True
         )
         index = placement.by_role[Role.STACK][:, Role.STACK, None] + others
-        index = index.ravel() + placement.first_matrix(self.context.indices)
+        is_known = not placement.picks
+        first = (
+            placement.fixed[Role.STACK]
+            if is_known
+            else placement.first_matrix(self.context.indices)
+        )
+        index = index.ravel() + first
         basis = basis and basis.take(index)
         if adapter:
             down = adapter.down[index, depths.start : depths.stop]
             up = adapter.up[index, :, columns.start : columns.stop]
         if (len(depths), len(columns)) != (matrices.depth, matrices.columns):
-            matrices, index = matrices.take(index).block(depths, columns), jnp.arange(len(index))
+            matrices, index = matrices.take(index).block(depths, columns), np.arange(len(index))
 
         rows = placement.rows - depths.start
         padded = spread(x, rows, len(depths))
