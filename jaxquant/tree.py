@@ -13,6 +13,7 @@ from tqdm import tqdm
 from jaxquant.arrays import Layout, QArray, Spec, dequantize
 from jaxquant.arrays.layout import Axes
 from jaxquant.arrays.qarray import place, store
+from jaxquant.arrays.sharding import where_it_fits
 from jaxquant.recipe import Recipe, as_recipe
 
 FLAX_WEIGHT_NAMES = ("kernel", "embedding")
@@ -24,7 +25,7 @@ def quantize_tree(
     recipe: Recipe | str,
     *,
     contract_axes: Axes | Callable[[str, Any], Axes | None] | None = None,
-    shardings: Any = None,
+    sharding: Any = None,
 ) -> Any:
     """The same tree with each weight as a `QArray`. Stored weights are kept as they are.
 
@@ -34,8 +35,8 @@ def quantize_tree(
     Args:
         contract_axes: The axes that each weight's product sums over, or a function of the path
             and the leaf that returns them, or None to leave it float. By default, Flax's layouts.
-        shardings: A `NamedSharding` for each float leaf, or one for a whole subtree. A leaf with
-            None keeps its own. Codes and scales are split like their weight.
+        sharding: A `NamedSharding` or a tree of them, as for the float leaves. One for a whole
+            branch replicates what it cannot split, and with None a leaf keeps its own.
     """
     recipe = as_recipe(recipe)
     paths, leaves, tree = flatten(params)
@@ -56,7 +57,7 @@ def quantize_tree(
             axes = contract_axes(path, leaf) if callable(contract_axes) else contract_axes
         if spec is not None and axes is not None:
             formats[i] = path, spec, _layout(path, leaf.shape, axes)
-    return tree.unflatten(store_leaves(leaves, formats, leaf_shardings(params, shardings)))
+    return tree.unflatten(store_leaves(leaves, formats, leaf_shardings(params, sharding)))
 
 
 def dequantize_tree(params: Any) -> Any:
@@ -84,15 +85,18 @@ def store_leaves(
     return [put(leaf, targets.get(i)) for i, leaf in enumerate(result)]
 
 
-def leaf_shardings(params: Any, shardings: Any) -> list[NamedSharding | None]:
+def leaf_shardings(params: Any, sharding: Any) -> list[NamedSharding | None]:
     """A prefix of `params` as a sharding for each leaf of `flatten`."""
     prefix: Any
-    given, prefix = jax.tree.flatten(shardings, is_leaf=lambda node: node is None)
-    for sharding in given:
-        if not isinstance(sharding, NamedSharding | None):
-            raise TypeError(f"shardings must hold NamedSharding or None, got {sharding!r}.")
-    subtrees = (jax.tree.leaves(each, is_leaf=is_stored) for each in prefix.flatten_up_to(params))
-    return [sharding for sharding, leaves in zip(given, subtrees) for _ in leaves]
+    given, prefix = jax.tree.flatten(sharding, is_leaf=lambda node: node is None)
+    result = []
+    for own, branch in zip(given, prefix.flatten_up_to(params)):
+        if not isinstance(own, NamedSharding | None):
+            raise TypeError(f"sharding must hold NamedSharding or None, got {own!r}.")
+        for leaf in jax.tree.leaves(branch, is_leaf=is_stored):
+            is_shared = leaf is not branch and is_array(leaf)
+            result.append(where_it_fits(own, leaf.shape) if own and is_shared else own)
+    return result
 
 
 def put(leaf: Any, sharding: NamedSharding | None) -> Any:

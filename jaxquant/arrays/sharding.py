@@ -39,6 +39,13 @@ def replicate(x: Any) -> Any:
     return jax.reshard(x, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else x
 
 
+def where_it_fits(sharding: NamedSharding, shape: tuple[int, ...]) -> NamedSharding:
+    """`sharding`, or a replicated one if it cannot split this shape."""
+    counts = [device_count(sharding.mesh, names) for names in sharding.spec]
+    fits = len(counts) <= len(shape) and all(size % n == 0 for size, n in zip(shape, counts))
+    return sharding if fits else sharding.update(spec=PartitionSpec())
+
+
 def part_spec(weight: NamedSharding, layout: Layout, part_shape: tuple[int, ...]) -> PartitionSpec:
     """How to split codes or scales like the weight. What does not divide evenly is replicated."""
     entries: list[Any] = [None] * len(part_shape)

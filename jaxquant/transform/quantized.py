@@ -139,19 +139,19 @@ def convert(
     /,
     *args: Any,
     ranges: Ranges | None = None,
-    shardings: Any = None,
+    sharding: Any = None,
     **kwargs: Any,
 ) -> Any:
     """`params` with each weight stored as a `QArray`, in the layout that `apply` uses it in.
 
     The other arguments are an example call, of which only the shapes matter. `ranges` is needed
     only for weights that learn theirs. Each weight keeps its sharding, or takes one from
-    `shardings`, as in `quantize_tree`.
+    `sharding`, as in `quantize_tree`.
     """
     plan = plan_call(apply, (params, *args), kwargs)
     skeleton, leaves = Skeleton.split(params)
-    each = zip(flatten(params)[1], leaf_shardings(params, shardings))
-    targets = [sharding for leaf, sharding in each if is_array(leaf)]
+    each = zip(flatten(params)[1], leaf_shardings(params, sharding))
+    targets = [target for leaf, target in each if is_array(leaf)]
     return skeleton.fill(store_weights(leaves, plan.weights, ranges or {}, targets))
 
 

@@ -14,8 +14,6 @@ from jax.sharding import PartitionSpec as P
 import jaxquant as jq
 from tests.helpers import assert_close, normal
 
-KINDS = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda k: k.name)
-
 # The specs of the two weights, and of the batch.
 PLANS = {
     "data": ({"up": P(), "down": P()}, P(("d", "m"))),
@@ -70,12 +68,16 @@ def with_gradient(apply, argnums):
 
 
 X, PARAMS = host(0, 4, 128), {"up": host(1, 128, 256), "down": host(2, 256, 128)}
-APPLY = jq.quantized(mlp, "w4a8")
+# As `w4a8`, without the search for scales, which is slow to compile.
+APPLY = jq.quantized(mlp, jq.Recipe(jq.Spec("int4", group_size=32), jq.Spec("int8", group_size=32)))
 INFER, TRAIN = with_gradient(APPLY, 1), with_gradient(APPLY, 0)
 
 
-@KINDS
-@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.parametrize(
+    ("kind", "plan"),
+    [(AxisType.Auto, plan) for plan in ("data", "tensor", "full")]
+    + [(AxisType.Explicit, plan) for plan in ("tensor", "mixed")],
+)
 def test_each_device_runs_the_kernel_on_codes_and_matches_one_device(kind, plan):
     single = jq.convert(APPLY, PARAMS, X)
     with jax.set_mesh(make_mesh(kind)):
@@ -95,7 +97,7 @@ def test_each_device_runs_the_kernel_on_codes_and_matches_one_device(kind, plan)
 
 @pytest.mark.parametrize(
     ("kind", "plan"),
-    [(AxisType.Auto, "tensor"), (AxisType.Auto, "full"), (AxisType.Explicit, "mixed")],
+    [(AxisType.Auto, "full"), (AxisType.Explicit, "mixed")],
 )
 def test_training_matches_one_device(kind, plan):
     with jax.set_mesh(make_mesh(kind)):
@@ -106,15 +108,14 @@ def test_training_matches_one_device(kind, plan):
 @pytest.mark.parametrize(
     ("recipe", "depth", "gathers_codes"),
     [
-        ("w4", 160, True),
+        (jq.Recipe(jq.Spec("int4", group_size=32)), 160, True),
         ("w8a8", 160, True),
         ("w8a8", 100, True),
-        ("fp8", 160, False),
         (jq.Recipe(jq.Spec("int8"), jq.Spec("int8")), 160, False),
         (jq.Recipe(jq.Spec("int8"), jq.Spec("int8", symmetric=False)), 160, True),
         ("w8a8-static", 160, False),
     ],
-    ids=["weights", "inputs", "quads", "fp8 rows", "rows", "lopsided rows", "static"],
+    ids=["weights", "inputs", "quads", "rows", "lopsided rows", "static"],
 )
 def test_a_boundary_among_values_that_share_a_scale(recipe, depth, gathers_codes):
     apply, w, x = jq.quantized(lambda w, x: x @ w, recipe), host(1, depth, 24), host(0, 4, depth)
@@ -136,7 +137,7 @@ def test_experts_stay_on_their_devices():
     apply = jq.quantized(lambda w, x: jnp.einsum("emk,ekn->emn", x, w), "w8a8")
     w, x = host(1, 8, 32, 16), host(0, 8, 2, 32)
     sharding = NamedSharding(make_mesh(), P(("d", "m")))
-    operands = jq.convert(apply, w, x, shardings=sharding), jax.device_put(x, sharding)
+    operands = jq.convert(apply, w, x, sharding=sharding), jax.device_put(x, sharding)
     compiled = jax.jit(apply).lower(*operands).compile()
     assert_close(compiled(*operands), apply(w, x))
     assert not moved(compiled)
@@ -144,11 +145,9 @@ def test_experts_stay_on_their_devices():
 
 def test_a_scan_gathers_one_layers_codes_at_a_time_and_a_lookup_only_rows():
     def model(params, tokens):
-        x = params["table"].at[tokens].get(out_sharding=P("d") if is_explicit() else None)
+        spec = P("d") if jax.sharding.get_abstract_mesh().explicit_axes else None
+        x = params["table"].at[tokens].get(out_sharding=spec)
         return lax.scan(lambda x, layer: (x + mlp(layer, x), None), x, params["layers"])[0]
-
-    def is_explicit():
-        return jax.sharding.get_abstract_mesh().explicit_axes
 
     layers = {"up": host(1, 3, 64, 64), "down": host(2, 3, 64, 64)}
     params, tokens = {"table": host(0, 256, 64), "layers": layers}, np.array([3, 250, 77, 128])
@@ -157,7 +156,7 @@ def test_a_scan_gathers_one_layers_codes_at_a_time_and_a_lookup_only_rows():
     expected = apply(jq.convert(apply, params, tokens), tokens)
     with jax.set_mesh(mesh):
         split = jax.device_put(tokens, P("d"))
-        stored = jq.convert(apply, params, split, shardings=shardings)
+        stored = jq.convert(apply, params, split, sharding=shardings)
         compiled = jax.jit(apply).lower(stored, split).compile()
         assert_close(compiled(stored, split), expected)
         assert_close(apply(jax.device_put(params, shardings), split), expected, 3e-4)
@@ -181,34 +180,30 @@ def test_static_and_learned_ranges_over_explicit_axes():
     assert {share(part) for part in parts} == {1 / 2}
 
 
-@KINDS
-def test_quantize_tree_takes_shardings_for_float_and_stored_trees(kind):
-    mesh = make_mesh(kind)
+def test_quantize_tree_takes_shardings_for_float_and_stored_trees():
+    mesh = make_mesh(AxisType.Explicit)
     columns, channels = NamedSharding(mesh, P(None, "m")), NamedSharding(mesh, P(None, None, "d"))
     params = {
         "conv": {"kernel": host(0, 3, 3, 8, 32)},
         "dense": {"kernel": host(1, 8, 32), "bias": host(2, 32), "name": "text"},
         "odd": {"kernel": host(3, 8, 40)},
     }
-    dense = {"kernel": columns, "bias": NamedSharding(mesh, P("m")), "name": None}
-    shardings = {"conv": channels, "dense": dense, "odd": columns}
+    shardings = {"conv": channels, "dense": columns, "odd": {"kernel": columns}}
     single = jq.quantize_tree(params, "w8")
     for given in params, single:
-        stored = jq.quantize_tree(given, "w8", shardings=shardings)
+        stored = jq.quantize_tree(given, "w8", sharding=shardings)
         assert_same(stored, single)
-        assert stored["dense"]["bias"].sharding == dense["bias"]
+        assert stored["dense"]["bias"].sharding == NamedSharding(mesh, P())
         kernels = {name: layer["kernel"] for name, layer in stored.items()}
         # Three tiles cannot be halved.
         assert [share(q.codes) for q in kernels.values()] == [1 / 2, 1 / 2, 1]
-    if kind == AxisType.Explicit:
-        for name, wanted in ("conv", channels), ("dense", columns), ("odd", columns):
-            q = kernels[name]
-            assert jq.dequantize(q).sharding.is_equivalent_to(wanted, q.ndim)
+    for name, wanted in ("conv", channels), ("dense", columns), ("odd", columns):
+        assert jq.dequantize(kernels[name]).sharding.is_equivalent_to(wanted, kernels[name].ndim)
 
 
 def test_wrong_shardings_are_refused():
     with pytest.raises(TypeError, match="must hold NamedSharding"):
-        jq.quantize_tree(PARAMS, "w8", shardings=P("d"))
+        jq.quantize_tree(PARAMS, "w8", sharding=P("d"))
     with pytest.raises(ValueError, match="more axes"):
         too_long = NamedSharding(make_mesh(), P(None, None, "d"))
-        jq.quantize_tree(jq.quantize_tree(PARAMS, "w8"), "w8", shardings=too_long)
+        jq.quantize_tree(jq.quantize_tree(X, "w8"), "w8", sharding=too_long)

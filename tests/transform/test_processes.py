@@ -44,7 +44,7 @@ def work(address, number):
         return apply(stored, x), jax.grad(lambda w: (apply(w, x) ** 2).sum())(w)
 
     rows = NamedSharding(mesh, P("d"))
-    stored = jq.convert(apply, w, x, shardings=rows)
+    stored = jq.convert(apply, w, x, sharding=rows)
     assert sum(shard.data.size for shard in stored.codes.addressable_shards) == w.size // 2
     results = jax.jit(step, out_shardings=NamedSharding(mesh, P()))(
         stored, jax.device_put(w, rows), x

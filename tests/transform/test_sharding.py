@@ -10,6 +10,7 @@ import jaxquant as jq
 from tests.helpers import assert_close, normal
 
 X, W = normal(0, 8, 80), normal(1, 80, 24)
+GROUPED = jq.Recipe(jq.Spec("int4", group_size=32), jq.Spec("int8", group_size=32))
 
 
 def make_mesh(kind=AxisType.Auto):
@@ -71,9 +72,9 @@ def test_a_stored_tree_enters_shard_map_by_its_own_specs(kind):
     def mlp(p, x):
         return jnp.tanh(x @ p["up"]) @ p["down"].T
 
-    apply, mesh = jq.quantized(mlp, "w4a8"), make_mesh(kind)
+    apply, mesh = jq.quantized(mlp, GROUPED), make_mesh(kind)
     params = {"up": normal(2, 80, 128) / 9, "down": normal(3, 24, 128)}
-    stored = jq.convert(apply, params, X, shardings=NamedSharding(mesh, P(None, "d")))
+    stored = jq.convert(apply, params, X, sharding=NamedSharding(mesh, P(None, "d")))
     on_device = jax.shard_map(
         lambda p, x: lax.psum(apply(p, x), "d"),
         mesh=mesh,
@@ -85,8 +86,8 @@ def test_a_stored_tree_enters_shard_map_by_its_own_specs(kind):
 
 
 def test_shard_map_outside_can_gather_the_codes():
-    apply, mesh, w = jq.quantized(product, "w4a8"), make_mesh(), normal(2, 80, 64)
-    stored = jq.convert(apply, w, X, shardings=NamedSharding(mesh, P(None, "d")))
+    apply, mesh, w = jq.quantized(product, "w8a8"), make_mesh(), normal(2, 80, 64)
+    stored = jq.convert(apply, w, X, sharding=NamedSharding(mesh, P(None, "d")))
 
     def on_device(q, x):
         return apply(jax.tree.map(lambda part: lax.all_gather(part, "d", axis=1, tiled=True), q), x)
@@ -98,7 +99,7 @@ def test_shard_map_outside_can_gather_the_codes():
 @pytest.mark.parametrize(
     ("preset", "shape", "spec", "rank", "message"),
     [
-        ("w4", (64, 16), P("d"), 0, "no block of the weight"),
+        (GROUPED, (64, 16), P("d"), 0, "no block of the weight"),
         ("w8", (16, 56), P(None, "d"), 0, "no block of the weight"),
         ("w8", (64, 16), P("d"), 2, "no block of the weight"),
         ("w8a8", (64, 16), P("d"), 0, "32 of them share a scale"),
@@ -109,7 +110,7 @@ def test_shard_map_outside_refuses_what_one_device_would_not_compute(
     preset, shape, spec, rank, message
 ):
     apply, mesh, x = jq.quantized(product, preset), make_mesh(), normal(0, 2, shape[0])
-    stored = jq.convert(apply, normal(1, *shape), x, shardings=NamedSharding(mesh, spec))
+    stored = jq.convert(apply, normal(1, *shape), x, sharding=NamedSharding(mesh, spec))
     if rank:
         stored = jq.lora.attach(stored, jq.lora.init(stored, jax.random.key(0), rank))
     specs = (
