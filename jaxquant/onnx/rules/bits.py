@@ -1,0 +1,77 @@
+"""Logic, shifts and reading one dtype's bits as another's."""
+
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import JaxprEqn
+
+from jaxquant.onnx.graph import CONSTANT, Node, Value, carrier, cast, onnx_type, op
+from jaxquant.onnx.translate import Unsupported, result_type, rule, trace
+
+FLOAT8 = (jnp.float8_e4m3fn, jnp.float8_e5m2)
+
+
+@rule("and", "not", "or", "xor")
+def _logic(eqn: JaxprEqn, *operands: Value) -> Node:
+    prefix = "" if operands[0].dtype == bool else "Bitwise"
+    return op(prefix + eqn.primitive.name.capitalize(), *operands)
+
+
+@rule("shift_left", "shift_right_logical")
+def _shift(eqn: JaxprEqn, x: Value, count: Value) -> Node:
+    """ONNX shifts only unsigned integers."""
+    unsigned = f"u{x.dtype.itemsize}"
+    direction = "LEFT" if eqn.primitive.name == "shift_left" else "RIGHT"
+    shifted = op("BitShift", cast(x, unsigned), cast(count, unsigned), direction=direction)
+    return cast(shifted, x.dtype)
+
+
+@rule("shift_right_arithmetic")
+def _signed_shift(eqn: JaxprEqn, x: Value, count: Value) -> Value:
+    def shift(x: Array, count: Array) -> Array:
+        signs = -lax.shift_right_logical(x, np.array(8 * x.dtype.itemsize - 1, x.dtype))
+        return lax.shift_right_logical(x ^ signs, count) ^ signs
+
+    return trace(shift, x, count)
+
+
+@rule("bitcast_convert_type")
+def _bitcast(eqn: JaxprEqn, x: Value) -> Node:
+    dtype = result_type(eqn).dtype
+    if dtype.itemsize != x.dtype.itemsize:
+        raise Unsupported("dtypes of different widths")
+    if all(jnp.issubdtype(each, jnp.integer) for each in (dtype, x.dtype)):
+        return cast(x, dtype)
+    if jnp.issubdtype(dtype, jnp.floating) and (largest := _largest_magnitude(x.node, dtype)):
+        return largest
+    if x.dtype in FLOAT8:
+        return trace(lambda x: _float8_bits(x).astype(dtype), x).node
+    if dtype in FLOAT8:
+        levels = np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32)
+        return op("Gather", levels, cast(x, np.int32))
+    if any(carrier(each) != each for each in (dtype, x.dtype)):
+        raise Unsupported(f"{x.dtype} to {dtype}")
+    return op("BitCast", x, to=onnx_type(dtype))
+
+
+def _float8_bits(x: Array) -> Array:
+    """At a power of two, the exponent may be found one too low. The sum is then the same."""
+    info, x = jnp.finfo(x.dtype), x.astype(jnp.float32)
+    exponent = jnp.floor(jnp.log2(jnp.maximum(abs(x), 2.0**info.minexp))).clip(info.minexp)
+    bits = jnp.round((exponent - info.minexp + abs(x) / 2**exponent) * 2**info.nmant)
+    bits = jnp.where(jnp.isinf(x), 2**7 - 2**info.nmant, bits)
+    return jnp.where(x == x, bits + 128 * (x + 1 / x < 0), 127)
+
+
+def _largest_magnitude(bits: Node, dtype: np.dtype) -> Node | None:
+    """`numerics.largest_magnitude` compares bits. Comparing floats needs no recent opset."""
+    recur = partial(_largest_magnitude, dtype=dtype)
+    if bits.op == "BitCast":
+        return bits.inputs[0] if bits.inputs[0].op == "Abs" and dtype == np.float32 else None
+    if bits.op == "Max" and bits.inputs[0].op == CONSTANT and not bits.inputs[0].data().any():
+        return recur(bits.inputs[1])
+    if bits.op in ("ReduceMax", "Reshape") and (floats := recur(bits.inputs[0])):
+        return op(bits.op, floats, *bits.inputs[1:], **bits.attributes)
+    return None

@@ -1,0 +1,115 @@
+"""Primitives that only move elements, to places that are known ahead."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import JaxprEqn
+
+from jaxquant.onnx.graph import Node, Value, carrier, cast, op, reshape, transpose
+from jaxquant.onnx.translate import result_type, rule, trace
+
+
+@rule("copy", "mesh_cast", "name", "pvary", "reshard", "sharding_constraint", "stop_gradient")
+def _identity(eqn: JaxprEqn, x: Value) -> Value:
+    return x
+
+
+@rule("device_put", "optimization_barrier")
+def _identities(eqn: JaxprEqn, *operands: Value) -> tuple[Value, ...]:
+    return operands
+
+
+@rule("reshape", "squeeze")
+def _reshape(eqn: JaxprEqn, x: Value) -> Node:
+    order = eqn.params["dimensions"] if eqn.primitive.name == "reshape" else None
+    return reshape(transpose(x, order or ()) if order else x, result_type(eqn).shape)
+
+
+@rule("transpose")
+def _transpose(eqn: JaxprEqn, x: Value) -> Node:
+    return transpose(x, eqn.params["permutation"])
+
+
+@rule("broadcast_in_dim")
+def _broadcast(eqn: JaxprEqn, x: Value) -> Node:
+    sizes, shape = dict(zip(eqn.params["broadcast_dimensions"], x.shape)), result_type(eqn).shape
+    return _expand(x, tuple(sizes.get(axis, 1) for axis in range(len(shape))), shape)
+
+
+@rule("iota")
+def _iota(eqn: JaxprEqn) -> Node:
+    result, axis = result_type(eqn), eqn.params["dimension"]
+    count = op("Range", *np.array([0, result.shape[axis], 1], np.int64))
+    aligned = tuple(n if i == axis else 1 for i, n in enumerate(result.shape))
+    return _expand(cast(count, carrier(result.dtype)), aligned, result.shape)
+
+
+def _expand(x: Any, aligned: tuple[int, ...], shape: tuple[int, ...]) -> Node:
+    x = reshape(x, aligned)
+    return x if aligned == shape else op("Expand", x, shape)
+
+
+@rule("tile")
+def _tile(eqn: JaxprEqn, x: Value) -> Node:
+    return op("Tile", x, eqn.params["reps"])
+
+
+@rule("concatenate")
+def _concatenate(eqn: JaxprEqn, *parts: Value) -> Node:
+    return op("Concat", *parts, axis=eqn.params["dimension"])
+
+
+@rule("stack")
+def _stack(eqn: JaxprEqn, *parts: Value) -> Node:
+    axis = eqn.params["axis"]
+    return op("Concat", *(op("Unsqueeze", part, [axis]) for part in parts), axis=axis)
+
+
+@rule("split")
+def _split(eqn: JaxprEqn, x: Value) -> list[Node]:
+    bounds = itertools.pairwise(itertools.accumulate(eqn.params["sizes"], initial=0))
+    return [op("Slice", x, [start], [stop], [eqn.params["axis"]]) for start, stop in bounds]
+
+
+@rule("unstack")
+def _unstack(eqn: JaxprEqn, x: Value) -> list[Node]:
+    return [op("Gather", x, np.int64(i), axis=eqn.params["axis"]) for i in range(len(eqn.outvars))]
+
+
+@rule("slice")
+def _slice(eqn: JaxprEqn, x: Value) -> Node:
+    p = eqn.params
+    spans = zip(p["start_indices"], p["limit_indices"], range(x.ndim), p["strides"] or [1] * x.ndim)
+    cuts = [span for span, n in zip(spans, x.shape) if span != (0, n, span[2], 1)]
+    return op("Slice", x, *zip(*cuts)) if cuts else x.node
+
+
+@rule("rev")
+def _reverse(eqn: JaxprEqn, x: Value) -> Node:
+    cuts = [(-1, np.iinfo(np.int64).min, axis, -1) for axis in eqn.params["dimensions"]]
+    return op("Slice", x, *zip(*cuts)) if cuts else x.node
+
+
+@rule("pad")
+def _pad(eqn: JaxprEqn, x: Value, fill: Value) -> Node | Value:
+    config = eqn.params["padding_config"]
+
+    def spread_then_pad(x: Array, fill: Array) -> Array:
+        for axis, (_, _, gap) in enumerate(config):
+            if gap and x.shape[axis]:
+                after = [(0, gap * (i == axis + 1), 0) for i in range(x.ndim + 1)]
+                x = lax.pad(lax.expand_dims(x, [axis + 1]), fill, after)
+                x = lax.slice_in_dim(lax.collapse(x, axis, axis + 2), 0, -gap, axis=axis)
+        return lax.pad(x, fill, [(low, high, 0) for low, high, _ in config])
+
+    if any(gap for _, _, gap in config):
+        return trace(spread_then_pad, x, fill)
+    # Cutting comes last, since it may cut into the padding of the other side.
+    widths = np.array([(low, high) for low, high, _ in config], np.int64).reshape(-1, 2)
+    padded = op("Pad", x, widths.clip(0).T.ravel(), fill) if (widths > 0).any() else x.node
+    if (widths >= 0).all():
+        return padded
+    starts = (-widths[:, 0]).clip(0)
+    return op("Slice", padded, starts, starts + result_type(eqn).shape)

@@ -1,0 +1,115 @@
+"""Turns a jaxpr into nodes.
+
+A quantized call's jaxpr is mostly dead: it also holds the float model, for gradients. So constants
+are computed only when asked for, and a primitive with no rule is an error only if it is needed.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxquant._compat import open_jaxpr, type_of
+from jaxquant.onnx.graph import UNSUPPORTED, Node, Value
+from jaxquant.transform.sites.base import bind
+
+# A rule takes an equation and its operands, and returns a node or value for each result.
+Rule = Callable[..., Any]
+RULES: dict[str, Rule] = {}
+
+# Never computed whole, since that would compute the dead code inside them.
+HOLD_JAXPRS: set[str] = set()
+
+
+class Unsupported(Exception):
+    """A rule cannot export this use of its primitive. The message completes "... with"."""
+
+
+def rule(*names: str, holds_jaxprs: bool = False) -> Callable[[Rule], Rule]:
+    def register(fn: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, fn))
+        HOLD_JAXPRS.update(names if holds_jaxprs else ())
+        return fn
+
+    return register
+
+
+def translate(closed: Any, inputs: Sequence[Value]) -> list[Value]:
+    jaxpr, consts = open_jaxpr(closed)
+    values = dict(zip(jaxpr.invars, inputs))
+    values.update((var, _constant(x, var)) for var, x in zip(jaxpr.constvars, consts))
+
+    def read(var: Any) -> Value:
+        return _constant(var.val, var) if isinstance(var, Literal) else values[var]
+
+    for eqn in jaxpr.eqns:
+        values.update(zip(eqn.outvars, _equation(eqn, [read(var) for var in eqn.invars])))
+    return [read(var) for var in jaxpr.outvars]
+
+
+def trace(fn: Callable[..., Any], *operands: Any) -> Any:
+    """Applies a JAX function to pytrees of values, so that a rule can be written in JAX."""
+    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
+    jaxpr, result = jax.make_jaxpr(fn, return_shape=True)(*types)
+    return jax.tree.unflatten(
+        jax.tree.structure(result), translate(jaxpr, jax.tree.leaves(operands))
+    )
+
+
+def result_type(eqn: JaxprEqn) -> Any:
+    return type_of(eqn.outvars[0])
+
+
+def all_known(tree: Any) -> bool:
+    return all(value.known for value in jax.tree.leaves(tree))
+
+
+def _constant(x: Any, var: Any) -> Value:
+    like = type_of(var)
+    return Value.folded(lambda: x if isinstance(x, jax.Array) else np.asarray(x, like.dtype), like)
+
+
+def _equation(eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    types = [type_of(var) for var in eqn.outvars]
+    known: list[Any] = [None] * len(types)
+    if all_known(operands) and eqn.primitive.name not in HOLD_JAXPRS:
+        compute = functools.cache(functools.partial(_compute, eqn, operands))
+        known = [lambda i=i: compute()[i] for i in range(len(types))]
+        # What grows is left to the runtime: it would swell the file, or depend on the batch size.
+        shrinks = all(x.is_folded for x in operands) and _bytes(types) <= _bytes(operands)
+        if shrinks or all(like.size == 1 for like in types):
+            return [Value.folded(make, like) for make, like in zip(known, types)]
+
+    values = []
+    for made, like, make in zip(_apply_rule(eqn, operands), types, known, strict=True):
+        if isinstance(made, Node):
+            made = Value(made, like.shape, like.dtype, make)
+        made.node.shape = like.shape
+        values.append(made)
+    return values
+
+
+def _apply_rule(eqn: JaxprEqn, operands: list[Value]) -> Sequence[Node | Value]:
+    name = eqn.primitive.name
+    message = f"The primitive {name!r} cannot be exported to ONNX"
+    if name in RULES:
+        try:
+            made = RULES[name](eqn, *operands)
+            return made if eqn.primitive.multiple_results else [made]
+        except Unsupported as cause:
+            message += f" with {cause}"
+    return [Node(UNSUPPORTED, data=message + ".") for _ in eqn.outvars]
+
+
+def _compute(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+    with eqn.ctx.manager:
+        made = bind(eqn, [x.known() for x in operands])
+    return made if eqn.primitive.multiple_results else [made]
+
+
+def _bytes(arrays: Sequence[Any]) -> int:
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays)

@@ -1,0 +1,93 @@
+"""The call's arguments, the dynamic batch, and what happens when it fails."""
+
+import importlib
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+import jaxquant as jq
+from tests.helpers import assert_close, normal
+
+W, X = jq.quantize(normal(0, 64, 32), jq.Spec("int8")), normal(1, 4, 64)
+
+
+def test_arrays_become_inputs_and_other_arguments_stay_fixed(export):
+    def model(w, pair, *, gain, mode):
+        return {"b": pair[0] @ w * gain, "a": pair[1] + len(mode), "c": mode}
+
+    apply, gain = jq.quantized(model, "w8a8"), jnp.float32(2)
+    exported = export(apply, W, (X, X[0]), gain=gain, mode="abc")
+    expected = apply(W, (-X, X[1]), gain=gain + 1, mode="abc")
+    assert_close(exported(-X, X[1], gain + 1), [expected["a"], expected["b"]])
+
+
+def test_the_batch_size_may_be_counted_scanned_over_and_indexed_by(export):
+    def model(_, x, gain):
+        rows = lax.map(lambda row: row * x.mean(0), x)
+        return [x[jnp.arange(len(x)), x.argmax(1)] * gain, rows.T, jnp.concatenate([x, x]), x @ x.T]
+
+    gain = jnp.float32(3)
+    exported = export(model, None, X[:2], gain, dynamic_batch=True)
+    for x in (X[:1], X):
+        assert_close(exported(x, gain), jax.jit(model)(None, x, gain))
+    assert [y.shape for y in exported.session.get_inputs()] == [["batch", 64], []]
+
+
+@pytest.mark.parametrize(
+    ("fn", "cause"),
+    [
+        (lambda x: jnp.sin(x) if len(x) > 16 else x, "different operations"),
+        (lambda x: x * len(x) ** -0.5, "not linear"),
+        (lambda x: x[: len(x) // 2], "not linear"),
+    ],
+)
+def test_a_function_that_changes_with_the_batch_size_is_refused(export, fn, cause):
+    with pytest.raises(ValueError, match=f"cannot be dynamic.*{cause}"):
+        export(lambda _, x: fn(x), None, X, dynamic_batch=True)
+
+
+def test_bad_arguments_are_named(export):
+    with pytest.raises(ValueError, match=r"first axes.*\(4, 64\), \(64,\)"):
+        export(lambda _, x, y: x + y, None, X, X[0], dynamic_batch=True)
+    with pytest.raises(TypeError, match="must be in params"):
+        export(lambda x, w: x @ jq.dequantize(w), X, W)
+    apply = jq.quantized(lambda p, x: x @ p["w"], "w8a8-static")
+    with pytest.raises(ValueError, match="got no ranges"):
+        export(apply, {"w": W}, X)
+    with pytest.raises(NotImplementedError, match="range that has never seen a value"):
+        export(apply, {"w": W}, X, ranges={"w:matmul": jq.Range.empty()})
+
+
+def test_an_unsupported_primitive_is_named_and_the_old_file_is_kept(tmp_path):
+    path = tmp_path / "model.onnx"
+    jq.export_onnx(path, lambda _, x: (lax.lgamma(x), x)[1], None, X)  # Unused, it is no error.
+    before = path.read_bytes()
+    with pytest.raises(NotImplementedError, match="'lgamma'"):
+        jq.export_onnx(path, lambda _, x: lax.map(lax.lgamma, x), None, X)
+    with pytest.raises(NotImplementedError, match=r"'sort' .* with several keys"):
+        jq.export_onnx(path, lambda _, x: jnp.lexsort(x), None, X)
+    assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
+
+
+def test_a_write_that_fails_half_way_leaves_the_old_file(tmp_path, monkeypatch):
+    def fill_the_disk(model, path, format):
+        path.write_bytes(b"half")
+        raise OSError("No space left on device")
+
+    path = tmp_path / "model.onnx"
+    path.write_bytes(b"old")
+    monkeypatch.setattr("onnx.save_model", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        jq.export_onnx(path, lambda _, x: -x, None, X)
+    assert path.read_bytes() == b"old" and list(tmp_path.iterdir()) == [path]
+
+
+def test_a_large_model_keeps_its_weights_in_a_second_file(export, tmp_path, monkeypatch):
+    monkeypatch.setattr(importlib.import_module("jaxquant.onnx.export"), "MOST_INLINE_BYTES", 2000)
+    monkeypatch.chdir(tmp_path)
+    apply = jq.quantized(lambda w, x: [x @ w], "w8a8")
+    for _ in range(2):  # The second replaces the first.
+        assert_close(export(apply, W, X)(X), apply(W, X))
+        assert (tmp_path / "model.onnx.data").stat().st_size == W.size
