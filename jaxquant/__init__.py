@@ -3,9 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxquant import lora, ops
+from jaxquant import io, lora, ops
 from jaxquant.arrays import QArray, Spec, dequantize, quantize
-from jaxquant.io import load, save
+from jaxquant.io import load, load_pretrained, quantize_file, save
 from jaxquant.ops import fake_quant, nudge
 from jaxquant.ranges import Observer, Range, with_range_optimizer
 from jaxquant.recipe import Recipe, Rule
@@ -33,14 +33,17 @@ __all__ = [
     "dequantize",
     "dequantize_tree",
     "fake_quant",
+    "io",
     "linen",
     "load",
+    "load_pretrained",
     "lora",
     "nnx",
     "nudge",
     "observe",
     "ops",
     "quantize",
+    "quantize_file",
     "quantize_tree",
     "quantized",
     "report",

@@ -50,6 +50,12 @@ def walk(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield from walk(child, join(path, key))
 
 
+def map_leaves(fn: Callable[[str, Any], Any], tree: Any, path: str = "") -> Any:
+    if (node := open_node(tree)) is None:
+        return fn(path, tree)
+    return node.rebuild([map_leaves(fn, x, join(path, key)) for key, x in node.children.items()])
+
+
 def join(path: str, key: Any) -> str:
     return f"{path}/{key}" if path else str(key)
 

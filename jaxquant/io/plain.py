@@ -40,7 +40,8 @@ class Plain:
     unsplit: tuple[Any, ...] = ()
 
     def __post_init__(self) -> None:
-        layout, shapes = self.layout, self.part_shapes()
+        rank = self.parts["adapter.down"].shape[-1] if "adapter.down" in self.parts else 0
+        layout, shapes = self.layout, part_shapes(self.spec, self.layout, rank)
         if math.prod(layout.matrices_shape) != math.prod(layout.shape):
             raise ValueError(f"the shape {layout.shape} contradicts its layout.")
         needed = ["codes", "scale", *["zero_point"] * (not self.spec.symmetric)]
@@ -59,26 +60,12 @@ class Plain:
         return self.layout.shape
 
     @property
+    def format(self) -> str:
+        return str(self.spec)
+
+    @property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.parts.values())
-
-    def part_shapes(self) -> dict[str, tuple[int, ...]]:
-        count, depth, columns = self.layout.matrices_shape
-        groups = math.ceil(depth / self.spec.group_length(depth))
-        grid = (count, 1, 1) if self.spec.per_tensor else (count, columns, groups)
-        rank = self.parts["adapter.down"].shape[-1] if "adapter.down" in self.parts else 0
-        shapes = {
-            "codes": (count, columns, math.ceil(depth * self.spec.bits / 8)),
-            "scale": grid,
-            "zero_point": grid,
-            "unit": (count,),
-            "adapter.down": (count, depth, rank),
-            "adapter.up": (count, rank, columns),
-            "basis.scale": (count, depth),
-            "basis.order": (count, depth),
-        }
-        spare = -columns % min(columns, TILE)
-        return shapes | {name + SPARE: (count, spare, shapes[name][2]) for name in BY_COLUMN}
 
     def skeleton(self) -> QArray:
         """The `QArray`, with the name of a part in place of each array."""
@@ -129,6 +116,25 @@ class Plain:
         if name == "codes":
             return _tile(block, self.spec.bits, skip, len(rows))[..., index[-1]]
         return block.mT[..., index[-1]]
+
+
+def part_shapes(spec: Spec, layout: Layout, rank: int = 0) -> dict[str, tuple[int, ...]]:
+    """Every part that a weight may have. `rank` is its adapter's."""
+    count, depth, columns = layout.matrices_shape
+    groups = math.ceil(depth / spec.group_length(depth))
+    grid = (count, 1, 1) if spec.per_tensor else (count, columns, groups)
+    shapes = {
+        "codes": (count, columns, math.ceil(depth * spec.bits / 8)),
+        "scale": grid,
+        "zero_point": grid,
+        "unit": (count,),
+        "adapter.down": (count, depth, rank),
+        "adapter.up": (count, rank, columns),
+        "basis.scale": (count, depth),
+        "basis.order": (count, depth),
+    }
+    spare = -columns % min(columns, TILE)
+    return shapes | {name + SPARE: (count, spare, shapes[name][2]) for name in BY_COLUMN}
 
 
 def to_plain(q: QArray) -> Plain:

@@ -28,6 +28,9 @@ DTYPES: dict[str, np.dtype] = {
     "F8_E8M0": np.dtype(jnp.float8_e8m0fnu),
 }
 
+# Smaller tensors are copied, since each mapping holds one of the process's few file descriptors.
+SMALLEST_MAPPED = 2**22
+
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
@@ -46,6 +49,10 @@ class Tensor:
     @classmethod
     def of(cls, x: Any, kind: str = "jax") -> "Tensor":
         return cls(x.shape, x.dtype, partial(np.asarray, x), kind)
+
+    @property
+    def format(self) -> str:
+        return self.dtype.name
 
     @property
     def nbytes(self) -> int:
@@ -88,7 +95,8 @@ def _tensor(file: IO[bytes], start: int, name: str, entry: dict[str, Any]) -> Te
     def read() -> np.ndarray:
         if 0 in shape:
             return np.empty(shape, dtype)
-        return np.asarray(np.memmap(file, dtype, "r", start + entry["data_offsets"][0], shape))
+        mapped = np.memmap(file, dtype, "r", start + entry["data_offsets"][0], shape)
+        return np.array(mapped) if mapped.nbytes < SMALLEST_MAPPED else np.asarray(mapped)
 
     return Tensor(shape, dtype, read)
 

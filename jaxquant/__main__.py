@@ -1,0 +1,98 @@
+"""The `jaxquant` command."""
+
+import argparse
+import dataclasses
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from jaxquant.io import quantize_file
+from jaxquant.io.checkpoints import open_checkpoint
+from jaxquant.io.nodes import walk
+from jaxquant.io.plain import Plain
+from jaxquant.io.tensors import Tensor
+from jaxquant.recipe import PRESETS, Recipe, Rule, as_recipe
+
+CHECKPOINT = "a safetensors file, an index or folder of them, or a GGUF file"
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("jaxquant", description="Quantize and inspect checkpoints.")
+    commands = parser.add_subparsers(required=True)
+
+    quantize = commands.add_parser("quantize", help="quantize weights, one tensor at a time")
+    quantize.set_defaults(run=_quantize)
+    quantize.add_argument("source", type=Path, help=CHECKPOINT)
+    quantize.add_argument("target", type=Path, help="the safetensors file to write")
+    quantize.add_argument(
+        "-r", "--recipe", default="w4", help=f"one of {', '.join(PRESETS)} (default: %(default)s)"
+    )
+    quantize.add_argument(
+        "--skip",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="leave matching tensors float, as in 'lm_head.*'; may be repeated",
+    )
+    quantize.add_argument(
+        "--input-first",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="matching matrices are [input, output], as GPT-2's '*.c_*' are; may be repeated",
+    )
+
+    inspect = commands.add_parser("inspect", help="list tensors with their formats and sizes")
+    inspect.set_defaults(run=_inspect)
+    inspect.add_argument("source", type=Path, help=CHECKPOINT)
+
+    options = parser.parse_args(arguments)
+    try:
+        options.run(options)
+    except (OSError, ValueError) as error:
+        sys.exit(f"jaxquant: {error}")
+
+
+def _quantize(options: argparse.Namespace) -> None:
+    rules = [Rule(pattern, None) for pattern in options.skip]
+    recipe = dataclasses.replace(as_recipe(options.recipe), rules=rules)
+    quantize_file(options.source, options.target, recipe, input_first=options.input_first)
+    print(f"Wrote {options.target}: {_size(options.target.stat().st_size)}")
+
+
+def _inspect(options: argparse.Namespace) -> None:
+    with open_checkpoint(options.source, "read", others_as_float=True) as tree:
+        leaves = list(walk(tree))
+    rows, first = [("tensor", "format", "shape", "size", "bits")], dict[Any, str]()
+    for path, leaf in leaves:
+        if not isinstance(leaf, Tensor | Plain):
+            continue
+        kind, cost = leaf.format, _cost([leaf])
+        if first.setdefault(leaf, path) != path:
+            kind, cost = f"tied to {first[leaf]}", ("", "")
+        rows.append((path, kind, str(list(leaf.shape)), *cost))
+    values = sum(math.prod(leaf.shape) for leaf in first)
+    rows.append(("total", "", f"{values:,} values", *_cost(list(first))))
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    for row in rows:
+        print("  ".join(f"{x:{side}{n}}" for x, side, n in zip(row, "<<<>>", widths)).rstrip())
+    for path, leaf in leaves:
+        if isinstance(leaf, Recipe):
+            print(f"{path}: {leaf}")
+
+
+def _cost(leaves: list[Tensor | Plain]) -> tuple[str, str]:
+    size, values = sum(x.nbytes for x in leaves), sum(math.prod(x.shape) for x in leaves)
+    return _size(size), f"{8 * size / values:.2f}" if values else ""
+
+
+def _size(count: int) -> str:
+    return f"{count}B" if count < 1000 else tqdm.format_sizeof(count, "B")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,127 @@
+"""Layers of compressed-tensors, which llm-compressor writes."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant.io.plain import Plain, refield
+from jaxquant.io.published.weights import as_bytes, unsigned, weight
+from jaxquant.io.tensors import Tensor
+
+PARTS = (
+    "weight_scale",
+    "weight",
+    "weight_packed",
+    "weight_shape",
+    "weight_zero_point",
+    "weight_g_idx",
+    "weight_global_scale",
+)
+FORMATS = (
+    *(f"{kind}-quantized" for kind in ("int", "float", "naive", "pack", "mxfp8")),
+    *(f"{kind}-pack-quantized" for kind in ("nvfp4", "mxfp4")),
+    "mixed-precision",
+)
+
+
+def check_config(config: dict[str, Any]) -> None:
+    if config.get("transform_config"):
+        raise ValueError("compressed-tensors' transforms (transform_config) are not supported.")
+    sparse = (config.get("sparsity_config") or {}).get("format", "dense")
+    formats = [group.get("format") for group in (config, *_groups(config))]
+    for name in filter(None, (*formats, sparse != "dense" and sparse)):
+        if name not in FORMATS:
+            raise ValueError(f"compressed-tensors' {name!r} format is not supported.")
+
+
+def read(layer: dict[str, Tensor], config: dict[str, Any]) -> Plain:
+    codes = layer.get("weight_packed") or layer["weight"]
+    small = {n: np.array(t.read()) for n, t in layer.items() if t is not codes}
+    scale = small["weight_scale"]
+    if len(codes.shape) != 2:
+        raise ValueError(f"only matrices are supported, got the shape {codes.shape}.")
+    columns, depth = codes.shape
+    if codes.dtype == np.int32:
+        columns, depth = small["weight_shape"].tolist()
+    elif "weight_packed" in layer:
+        depth *= 2
+    scheme = _scheme(config, codes, (columns, depth), scale, "weight_zero_point" in layer)
+    bits, (rows, group_size) = scheme["num_bits"], _block(scheme)
+    if rows:
+        scale = scale[np.arange(columns) // rows]
+    groups = small.get("weight_g_idx")
+    options: dict[str, Any] = {
+        "group_size": group_size,
+        "groups": None if groups is None or (groups < 0).all() else groups,
+    }
+
+    if scheme["type"] == "int":
+        name = f"int{bits}"
+        if "weight_zero_point" in small:
+            options["zero_point"] = _zero_point(small["weight_zero_point"], bits, columns)
+    elif scale.dtype == np.uint8:
+        name, scale = f"mxfp{bits}", scale.view(jnp.float8_e8m0fnu)
+    elif bits == 4:
+        name, options["unit"] = "nvfp4", 1 / small["weight_global_scale"].astype(np.float32).ravel()
+    else:
+        name = "fp8_e5m2" if codes.dtype == jnp.float8_e5m2 else "fp8_e4m3"
+
+    def strings() -> np.ndarray:
+        if codes.dtype == np.int8:
+            return refield(unsigned(codes.read(), bits), bits, 8)
+        return as_bytes(codes.read())
+
+    dtype = scale.dtype if scale.itemsize > 1 else jnp.bfloat16
+    return weight(name, (columns, depth), dtype, strings, scale, **options)
+
+
+def _groups(config: dict[str, Any]) -> list[dict[str, Any]]:
+    return list((config.get("config_groups") or {}).values())
+
+
+def _scheme(
+    config: dict[str, Any],
+    codes: Tensor,
+    shape: tuple[int, int],
+    scale: np.ndarray,
+    has_zero_point: bool,
+) -> dict[str, Any]:
+    """The one that fits the tensors. Targets cannot tell, since they may name PyTorch classes."""
+    columns, depth = shape
+
+    def fits(scheme: dict[str, Any]) -> bool:
+        bits, is_integer = scheme["num_bits"], scheme["type"] == "int"
+        rows, length = _block(scheme)
+        grid = math.ceil(columns / (rows or columns)), math.ceil(depth / (length or depth))
+        words = math.ceil(depth * bits / (8 * codes.dtype.itemsize))
+        return (
+            is_integer == (codes.dtype.kind == "i")
+            and bits in (range(2, 9) if is_integer else (4, 8))
+            and (codes.dtype == np.int8 or codes.shape[1] == words)
+            and (scale.shape == grid or scale.size == math.prod(grid) == 1)
+            and (scheme["symmetric"] or has_zero_point)
+        )
+
+    schemes = [group["weights"] for group in _groups(config) if group.get("weights")]
+    if not (fitting := list(filter(fits, schemes))):
+        described = ", ".join(f"{s['type']}{s['num_bits']} by {s['strategy']}" for s in schemes)
+        raise ValueError(f"its tensors fit no supported scheme of the config ({described}).")
+    # Unpacked integers do not show their width, and the widest loses nothing.
+    return max(fitting, key=lambda scheme: scheme["num_bits"])
+
+
+def _block(scheme: dict[str, Any]) -> tuple[int | None, int | None]:
+    """How many outputs and inputs share a scale. None means all."""
+    if scheme["strategy"] == "block":
+        return tuple(scheme["block_structure"])
+    if scheme["strategy"] == "tensor":
+        return None, None
+    return 1, scheme["group_size"] if "group" in scheme["strategy"] else None
+
+
+def _zero_point(stored: np.ndarray, bits: int, columns: int) -> np.ndarray:
+    if stored.dtype == np.int32:  # Packed along the outputs.
+        return refield(as_bytes(stored.T), 8, bits)[:, :columns].T
+    return unsigned(stored.astype(np.int8), bits)
