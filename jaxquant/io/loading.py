@@ -8,13 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.sharding import NamedSharding, Sharding
 from tqdm import tqdm
 
 from jaxquant.arrays import QArray
-from jaxquant.arrays.sharding import part_spec, weight_spec
+from jaxquant.arrays.qarray import part_shardings, place
+from jaxquant.arrays.sharding import where_it_fits
 from jaxquant.io.nodes import Unsaved, join, open_node, walk
-from jaxquant.io.plain import BY_COLUMN, Plain
+from jaxquant.io.plain import Plain
 from jaxquant.io.tensors import Tensor, blaming
 from jaxquant.tree import is_array
 
@@ -59,12 +60,12 @@ def materialize(saved: Any, like: Any, sharding: Any) -> Any:
         with blaming(f"at {path!r}"):
             if callable(sharding):
                 sharding = sharding(path, jax.ShapeDtypeStruct(saved.shape, saved.dtype))
-            elif is_shared:
-                sharding = _where_it_fits(sharding, saved.shape)
+            elif is_shared and isinstance(sharding, NamedSharding):
+                sharding = where_it_fits(sharding, saved.shape)
             key = id(saved), *jax.tree.leaves(sharding)
             if key not in placed:
-                place: Any = _weight if isinstance(saved, Plain) else _array
-                placed[key] = place(saved, sharding)
+                read: Any = _weight if isinstance(saved, Plain) else _array
+                placed[key] = read(saved, sharding)
         progress.update(saved.nbytes)
         return placed[key]
 
@@ -93,18 +94,6 @@ def _check_keys(saved: Mapping[Any, Any], given: Mapping[Any, Any], path: str, n
             raise ValueError(f"it {ours} {join(path, key)!r}, which {name}= {theirs}.")
 
 
-def _where_it_fits(sharding: Any, shape: tuple[int, ...]) -> Any:
-    """One sharding for many arrays: those that it cannot split are replicated."""
-    if not isinstance(sharding, NamedSharding):
-        return sharding
-    try:
-        sharding.check_compatible_aval(shape)
-        sharding.shard_shape(shape)
-    except ValueError:
-        return sharding.update(spec=PartitionSpec())
-    return sharding
-
-
 def _array(tensor: Tensor, sharding: Any) -> Any:
     array = tensor.read()
     # Without x64, JAX would drop half of a 64-bit value.
@@ -122,41 +111,22 @@ def _array(tensor: Tensor, sharding: Any) -> Any:
 
 def _weight(plain: Plain, sharding: Any) -> QArray:
     """Takes the sharding of the float weight, or a `QArray` that has one for each part."""
-    skeleton = plain.skeleton()
-    names = jax.tree.leaves(skeleton)
-    shardings = [sharding] * len(names)
+    names = plain.skeleton()
     if isinstance(sharding, QArray):
-        shardings, skeleton = jax.tree.leaves(sharding), _unsplit(skeleton, sharding.unsplit)
+        names, shardings = dataclasses.replace(names, unsplit=sharding.unsplit), sharding
     elif isinstance(sharding, NamedSharding):
-        sharding.check_compatible_aval(plain.shape)
-        shardings = [_part_sharding(plain, name, sharding) for name in names]
-        skeleton = _unsplit(skeleton, _lost_axes(plain, sharding, shardings[0]))
-    return jax.tree.unflatten(
-        jax.tree.structure(skeleton),
-        (
-            _assemble(
-                plain.tiled_shape(name), s, partial(plain.tiled, name, plain.parts[name].read())
-            )
-            for name, s in zip(names, shardings, strict=True)
-        ),
-    )
+        shapes = jax.tree.map(lambda n: jax.ShapeDtypeStruct(plain.tiled_shape(n), "u1"), names)
+        shardings = part_shardings(shapes, sharding)
+    else:
+        shardings = jax.tree.map(lambda _: sharding, names)
 
+    def part(name: str, own: Any) -> jax.Array:
+        block = partial(plain.tiled, name, plain.parts[name].read())
+        return _assemble(plain.tiled_shape(name), own, block)
 
-def _unsplit(q: QArray, axes: tuple[Any, ...]) -> QArray:
-    return dataclasses.replace(q, unsplit=axes)
-
-
-def _part_sharding(plain: Plain, name: str, weight: NamedSharding) -> NamedSharding:
-    if name not in (*BY_COLUMN, "unit"):
-        return weight.update(spec=PartitionSpec())
-    return weight.update(spec=part_spec(weight, plain.layout, plain.tiled_shape(name)))
-
-
-def _lost_axes(plain: Plain, weight: NamedSharding, codes: NamedSharding) -> tuple[Any, ...]:
-    """What `QArray.unsplit` should be."""
-    wanted = (*weight.spec, *[None] * len(plain.shape))[: len(plain.shape)]
-    is_kept = not weight.mesh.explicit_axes or tuple(weight_spec(codes, plain.layout)) == wanted
-    return () if is_kept else wanted[::-1]
+    q = jax.tree.map(part, names, shardings)
+    # The parts are already in place, but the weight's type may have more to record.
+    return place(q, sharding) if isinstance(sharding, NamedSharding) else q
 
 
 def _assemble(shape: tuple[int, ...], sharding: Any, block: Any) -> jax.Array:
