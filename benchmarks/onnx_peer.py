@@ -108,8 +108,44 @@ def quantize(source: Path, photos: np.ndarray, method: str, reduce_range: bool) 
         activation_type=quantization.QuantType.QUInt8,
         calibrate_method=quantization.CalibrationMethod[method],
     )
+    return start(target)
+
+
+def start(model: Path | bytes) -> Any:
+    """A function from the input `x` to the first output."""
     options = onnxruntime.SessionOptions()
     # Otherwise its threads go on spinning, on the cores that the next rival needs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(target, options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     return lambda x: session.run(None, {"x": x})[0]
+
+
+def matmul_chain(shapes: list[tuple[int, int]], recipe: str) -> Any:
+    """Its own fused operators for a preset, with random codes: only their speed counts."""
+    rng, bits, nodes, tensors = np.random.default_rng(0), int(recipe[1]), [], []
+    for i, (depth, columns) in enumerate(shapes):
+        ends = [f"y{i - 1}" if i else "x", f"codes{i}", f"scales{i}"], [f"y{i}"]
+        if recipe == "w8a8":
+            codes, groups = rng.integers(-63, 64, (depth, columns), np.int8), 1
+            node = onnx.helper.make_node("DynamicQuantizeMatMul", *ends, domain="com.microsoft")
+        else:
+            block = 32 if bits == 4 else 256
+            groups = -(-depth // block)
+            codes = rng.integers(0, 256, (columns, groups, block * bits // 8), np.uint8)
+            sizes = {"K": depth, "N": columns, "bits": bits, "block_size": block}
+            level = 4 if recipe.endswith("a8") else 1
+            node = onnx.helper.make_node(
+                "MatMulNBits", *ends, domain="com.microsoft", accuracy_level=level, **sizes
+            )
+        scales = np.full(columns * groups, 3 / 2**bits / depth**0.5, np.float32)
+        nodes.append(node)
+        tensors += map(onnx.numpy_helper.from_array, (codes, scales), ends[0][1:])
+    x, y = (
+        onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["rows", width])
+        for name, width in (("x", shapes[0][0]), (ends[1][0], columns))
+    )
+    graph = onnx.helper.make_graph(nodes, "chain", [x], [y], tensors)
+    versions = [onnx.helper.make_opsetid(*each) for each in (("", 21), ("com.microsoft", 1))]
+    return start(
+        onnx.helper.make_model(graph, opset_imports=versions, ir_version=10).SerializeToString()
+    )

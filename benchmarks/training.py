@@ -99,11 +99,11 @@ def time_fake_quant(rounds: int) -> None:
     print_ratios(f"fake_quant, input {x.shape}", race(rivals, 5 * rounds))
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--models", nargs="*", default=list(MODELS), choices=list(MODELS))
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     print(f"jax {jax.__version__}")
     for name in args.models:
         time_training(name, args.rounds)

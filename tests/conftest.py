@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import hypothesis
 import jax
 import numpy as np
 import pytest
@@ -9,6 +10,13 @@ jax.config.update("jax_num_cpu_devices", 4)
 # On a GPU, float32 products would otherwise run at a lower precision than the tests expect.
 if jax.default_backend() != "cpu":
     jax.config.update("jax_default_matmul_precision", "highest")
+
+# Shrinking a failure would compile hundreds of programs.
+for name, count in (("thorough", 200), ("quick", 6)):
+    hypothesis.settings.register_profile(
+        name, max_examples=count, deadline=None, derandomize=True, phases=["generate"]
+    )
+hypothesis.settings.load_profile("quick")
 
 VECTORS = Path(__file__).parents[2] / "shared" / "vectors"
 

@@ -24,8 +24,6 @@ from jaxquant.tuning.outputs import divergence, first_output
 LEAST_STEPS = 56
 # Adam's rate for the scales' logarithms, in 4-bit weights. Each further bit halves it.
 SCALE_RATE = 1e-3
-# One batch in this many is held out, to see whether the training did any good.
-HOLD_OUT = 8
 
 
 class Knobs(NamedTuple):
@@ -37,7 +35,8 @@ class Knobs(NamedTuple):
 
 def distill(
     fn: Callable[..., Any],
-    calls: Sequence[tuple[Skeleton, list[Any]]],
+    training: Sequence[tuple[Skeleton, list[Any]]],
+    held_out: Sequence[tuple[Skeleton, list[Any]]],
     leaves: Sequence[Any],
     free: Collection[int],
     settled: Collection[int],
@@ -45,15 +44,14 @@ def distill(
 ) -> list[Any]:
     """`leaves`, with those in `free` improved. The `settled` ones keep their codes.
 
-    Each call's arrays start with the float leaves.
+    Each call's arrays start with the float leaves. Nothing changes unless `held_out` gains.
     """
     import optax  # It loads on first use.
 
-    floats = calls[0][1]
+    floats = held_out[0][1]
     stored = {i: leaves[i] for i in free if isinstance(leaves[i].spec.levels, Integer)}
     knobs = {i: _start(q, None if i in settled else floats[i]) for i, q in stored.items()}
-    held_out, training = calls[::HOLD_OUT], [c for i, c in enumerate(calls) if i % HOLD_OUT]
-    if not (knobs and training):
+    if not knobs:
         return list(leaves)
     count = max(LEAST_STEPS, len(training))
     # By AutoRound's signed steps, which need no memory, a code can move by up to half a level.

@@ -27,6 +27,8 @@ from jaxquant.tuning.moments import Moments, channel_shift
 
 METHODS = ("gptq", "fit", "scaling", "hadamard", "bias", "distill")
 DEFAULT_METHODS = ("gptq", "fit", "hadamard", "bias")
+# One batch in this many only tells whether distilling did any good.
+HOLD_OUT = 8
 
 
 def tune(
@@ -64,6 +66,11 @@ def tune(
         plans[key] = plans.get(key) or plan_call(apply, args, kwargs)
         planned.append((plans[key], arrays))
         split.append((skeleton, arrays))
+    held_out = split[::HOLD_OUT]
+    if "distill" in methods:
+        if len(split) < 2:
+            raise ValueError("Distilling needs at least two batches, since it holds some out.")
+        del planned[::HOLD_OUT], split[::HOLD_OUT]
     tuner = _Tuner(planned, methods)
     if set(methods) - {"distill"}:
         tuner.tune_shared()
@@ -72,7 +79,7 @@ def tune(
     if "distill" in methods:
         free = [i for i, weight in tuner.weights.items() if _is_free(weight)]
         settled = list(filter(tuner.draft.has_changed, free)) if "gptq" in methods else []
-        leaves = distill(apply.fn, split, leaves, free, settled, outputs)
+        leaves = distill(apply.fn, split, held_out, leaves, free, settled, outputs)
     return Skeleton.split(params)[0].fill(leaves)
 
 

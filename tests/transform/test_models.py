@@ -99,6 +99,15 @@ def test_linen_keywords_and_mutable_state():
     assert_close(state["params"], params["params"], 0)
 
 
+@pytest.mark.parametrize("sizes", [(2, 0, 1), (1, 30, 6), (0, 0, 40)], ids=str)
+def test_ragged_dot_gives_each_expert_its_own_scales(sizes):
+    def fn(w, x):
+        return jax.lax.ragged_dot(x, w[1], jnp.array(sizes))
+
+    w = normal(0, 2, 3, 40, 20) * jnp.array([1, 0.1, 0.01])[:, None, None]
+    assert check(fn, w, normal(1, min(sum(sizes) + 1, 40), 40) / 6).scale.shape[:2] == (2, 3)
+
+
 def test_nnx_state():
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Embed(30, 16, rngs=rngs), nnx.LinearGeneral(16, (2, 4), rngs=rngs))

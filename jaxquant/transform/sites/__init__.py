@@ -4,6 +4,7 @@ from jaxquant.transform.sites.base import Context, Site, Weight
 from jaxquant.transform.sites.convolution import Convolution
 from jaxquant.transform.sites.lookup import Lookup
 from jaxquant.transform.sites.matmul import Matmul
+from jaxquant.transform.sites.ragged import Ragged
 
 __all__ = ["KINDS", "Context", "Convolution", "Lookup", "Matmul", "Site", "Weight"]
 
@@ -12,4 +13,5 @@ KINDS: dict[str, type[Site]] = {
     "dot_general": Matmul,
     "dynamic_slice": Lookup,
     "gather": Lookup,
+    "ragged_dot_general": Ragged,
 }

@@ -1,0 +1,87 @@
+"""Kernels run here on buffers that touch a forbidden page, so a stray access ends the process."""
+
+import ctypes
+import mmap
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxquant import Spec
+from jaxquant.arrays.matrices import Matrices
+from jaxquant.kernels.cpu import choose_matmul
+from jaxquant.kernels.cpu.layer import choose_layer
+from jaxquant.kernels.layer import Coded, Operands, Window
+from jaxquant.native import compiler, ffi
+from jaxquant.native.kernel import Kernel
+from tests.helpers import normal
+
+quantize = jax.jit(Matrices.quantize, static_argnums=1)
+NO_ERROR = ctypes.CFUNCTYPE(ctypes.c_void_p)(lambda: None)
+
+
+def guarded(array, is_at_end):
+    pages = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, pages + 2 * mmap.PAGESIZE), np.uint8)
+    for offset in (0, pages + mmap.PAGESIZE):
+        address = ctypes.c_void_p(memory.ctypes.data + offset)
+        assert ctypes.CDLL(None).mprotect(address, mmap.PAGESIZE, 0) == 0
+    start = mmap.PAGESIZE + (pages - array.nbytes) * is_at_end
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def run_guarded(kernel, results, operands, is_at_end):
+    """Stands in for XLA, with one thread."""
+    inputs = [guarded(np.asarray(x), is_at_end) for x in operands]
+    outputs = [guarded(np.zeros(r.shape, r.dtype), is_at_end) for r in results]
+    arrays = inputs + outputs
+    dims = [np.array(x.shape, np.int64) for x in arrays]
+    buffers = [ffi.Buffer(data=x.ctypes.data, dims=d.ctypes.data) for x, d in zip(arrays, dims)]
+    table = np.array([ctypes.addressof(buffer) for buffer in buffers])
+    api = ffi.Api(XLA_FFI_ThreadPool_NumThreads=ctypes.cast(NO_ERROR, ctypes.c_void_p))
+    frame = ffi.CallFrame(api=ctypes.addressof(api))
+    frame.args.args, frame.rets.rets = table.ctypes.data, table[len(inputs) :].ctypes.data
+    kernel.link()
+    handler = compiler.load(kernel.name, kernel.write, "handler")
+    ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(handler)(ctypes.byref(frame))
+    return outputs
+
+
+@pytest.fixture(autouse=True)
+def guard_pages(monkeypatch):
+    def call(kernel, results, *operands):
+        low, high = (run_guarded(kernel, results, operands, side) for side in (False, True))
+        assert low[0].any() and (low[0] == high[0]).all()
+        return low
+
+    monkeypatch.setattr(Kernel, "call", call)
+
+
+@pytest.mark.parametrize(
+    ("spec", "activations"),
+    [(Spec("int4", group_size=32, search=True), Spec("int8", group_size=32)), (Spec("int8"), None)],
+    ids=str,
+)
+def test_matmul(spec, activations):
+    for rows, depth, columns in [(1, 1, 1), (7, 333, 49)]:
+        weights = quantize(normal(1, 2, depth, columns), spec)
+        kernel = choose_matmul(weights, activations, False)
+        kernel(normal(0, 2, rows, depth), weights, np.arange(2, dtype="i4"), np.zeros((2, 2), "f4"))
+
+
+@pytest.mark.parametrize(("operation", "groups"), [("conv", 1), ("conv", 19), ("max", 1)])
+@pytest.mark.parametrize("is_coded", [False, True])
+def test_layer(operation, groups, is_coded):
+    window = Window(operation, (3, 3), (2, 1), padding=((1, 1), (1, 1)), groups=groups)
+    x = abs(normal(0, 2, 5, 7, 19))
+    x = Coded((9 * x).astype("u1"), jnp.ones((2, 2))) if is_coded else x
+    weights = (
+        quantize(normal(1, 1, 171 // groups, 19), Spec("int8")) if operation == "conv" else None
+    )
+    bounds = jnp.array([-jnp.inf, jnp.inf])
+    operands = Operands(x, None, None, jnp.ones((2, 19)), bounds, jnp.int32(0), weights)
+    result = jax.ShapeDtypeStruct((2, 3, 7, 19), jnp.float32)
+    choose_layer(operands, window, None, True)(operands, window, [result])
