@@ -18,11 +18,11 @@ from jaxquant.io.plain import Plain
 from jaxquant.io.published import compressed, gptq
 from jaxquant.io.tensors import PathLike, Tensor, blaming, open_tensors
 
-# For each `quant_method`: a layer's tensors, of which the first marks it, and its reader.
-METHODS: dict[str, tuple[tuple[str, ...], Callable[..., Plain]]] = {
-    "gptq": (gptq.PARTS, gptq.read_gptq),
-    "awq": (gptq.PARTS, gptq.read_awq),
-    "compressed-tensors": (compressed.PARTS, compressed.read),
+# For each `quant_method`: a layer's tensors, of which the first marks it; a check; a reader.
+METHODS: dict[str, tuple[tuple[str, ...], Callable[..., None], Callable[..., Plain]]] = {
+    "gptq": (gptq.PARTS, gptq.check_gptq, gptq.read_gptq),
+    "awq": (gptq.PARTS, gptq.check_awq, gptq.read_awq),
+    "compressed-tensors": (compressed.PARTS, compressed.check_config, compressed.read),
 }
 # AutoGPTQ and AutoAWQ once wrote files of their own, which do not name the method.
 OLD_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
@@ -134,16 +134,15 @@ def _config(folder: Path) -> dict[str, Any] | None:
 def _join_layers(tensors: dict[str, Tensor], config: dict[str, Any] | None) -> dict[str, Any]:
     if config is None:
         for name in tensors:
-            if any(name.endswith(f".{parts[0]}") for parts, _ in METHODS.values()):
+            if any(name.endswith(f".{parts[0]}") for parts, *_ in METHODS.values()):
                 raise ValueError(f"{name!r} is quantized, but no config.json beside it says how.")
         return tensors
     if (method := config.get("quant_method")) not in METHODS:
         raise ValueError(
             f"the quant_method {method!r} is not supported, only {', '.join(METHODS)}."
         )
-    if method == "compressed-tensors":
-        compressed.check_config(config)
-    (parts, read), joined = METHODS[method], dict[str, Any](tensors)
+    (parts, check, read), joined = METHODS[method], dict[str, Any](tensors)
+    check(config)
     for name in tensors:
         if name.rpartition(".")[2] == parts[0]:
             prefix = name.removesuffix(parts[0])

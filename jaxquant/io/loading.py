@@ -31,8 +31,10 @@ def materialize(saved: Any, like: Any, sharding: Any) -> Any:
         if given and given.is_box:
             return build(saved, like, given.children["value"], path, is_shared)
         if wanted and wanted.is_box:
-            inner = build(saved, wanted.children["value"], sharding, path, is_shared)
-            return wanted.rebuild([inner])
+            inner = wanted.children["value"]
+            # A new NNX wrapper's ranges are an empty dict until its first call.
+            inner = None if isinstance(inner, dict) and not inner else inner
+            return wanted.rebuild([build(saved, inner, sharding, path, is_shared)])
         if isinstance(saved, Unsaved):
             if like is None:
                 raise ValueError(f"{path!r} was a module's {saved.name}. Pass the module as like=.")

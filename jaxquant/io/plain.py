@@ -44,7 +44,8 @@ class Plain:
         layout, shapes = self.layout, part_shapes(self.spec, self.layout, rank)
         if math.prod(layout.matrices_shape) != math.prod(layout.shape):
             raise ValueError(f"the shape {layout.shape} contradicts its layout.")
-        needed = ["codes", "scale", *["zero_point"] * (not self.spec.symmetric)]
+        needed = ["codes", "scale"] + ["zero_point"] * (not self.spec.symmetric)
+        needed += ["unit"] * (self.spec.scale_dtype == jnp.float8_e4m3fn)
         for name in (*needed, *self.parts):
             if (shape := self.parts[name].shape) != shapes[name]:
                 raise ValueError(f"{name} should have the shape {shapes[name]}, but has {shape}.")

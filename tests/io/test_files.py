@@ -110,6 +110,12 @@ def test_like_rebuilds_nnx_states_and_modules(path):
     assert_identical(jq.load(path), {"kernel": q, "bias": model.bias[...]})
 
 
+def test_a_new_nnx_wrapper_takes_the_saved_ranges(path):
+    used, new = (jq.nnx.quantized(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), "w8a8-static") for _ in "ab")
+    used.quant_ranges.set_value({"kernel:matmul": jq.Range(*normal(0, 3))})
+    assert_identical(nnx.state(round_trip(path, used, like=new)), nnx.state(used))
+
+
 @pytest.mark.parametrize(
     ("like", "message"),
     [

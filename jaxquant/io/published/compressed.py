@@ -68,6 +68,9 @@ def read(layer: dict[str, Tensor], config: dict[str, Any]) -> Plain:
     else:
         name = "fp8_e5m2" if codes.dtype == jnp.float8_e5m2 else "fp8_e4m3"
 
+    if "weight_global_scale" in layer and name != "nvfp4":
+        raise ValueError(f"{name} with a global scale is not supported.")
+
     def strings() -> np.ndarray:
         if codes.dtype == np.int8:
             return refield(unsigned(codes.read(), bits), bits, 8)

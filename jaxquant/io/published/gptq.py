@@ -15,11 +15,14 @@ PARTS = ("qweight", "qzeros", "scales", "g_idx")
 AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
-def read_gptq(layer: dict[str, Tensor], config: dict[str, Any]) -> Plain:
-    """`qweight` is int32 `[input * bits / 32, output]`, and `qzeros` is packed along outputs."""
+def check_gptq(config: dict[str, Any]) -> None:
     layout = "marlin" if config.get("is_marlin_format") else _layout(config, "gptq")
     if layout not in ("gptq", "gptq_v2"):
         raise ValueError(f"GPTQ's {layout!r} format is not supported, only 'gptq' and 'gptq_v2'.")
+
+
+def read_gptq(layer: dict[str, Tensor], config: dict[str, Any]) -> Plain:
+    """`qweight` is int32 `[input * bits / 32, output]`, and `qzeros` is packed along outputs."""
     qweight, qzeros, scales = layer["qweight"], layer["qzeros"], np.array(layer["scales"].read())
     (count, columns), row_bits = scales.shape, qweight.shape[0] * qweight.dtype.itemsize * 8
     if "g_idx" in layer:  # Then the tensors tell, which matters where layers differ.
@@ -35,7 +38,7 @@ def read_gptq(layer: dict[str, Tensor], config: dict[str, Any]) -> Plain:
 
     # The first format holds each zero point less one. GPTQModel subtracts from whole words, so a
     # zero borrows from its neighbour.
-    words, offset = qzeros.read().view(np.uint32), int(layout == "gptq")
+    words, offset = qzeros.read().view(np.uint32), int(_layout(config, "gptq") == "gptq")
     if offset and 32 % bits == 0 and "gptqmodel" in str(config.get("meta")):
         words, offset = words + np.uint32((2**32 - 1) // (2**bits - 1)), 0
     zeros = (refield(as_bytes(words), 8, bits)[:, :columns] + offset) & (2**bits - 1)
@@ -51,12 +54,15 @@ def read_gptq(layer: dict[str, Tensor], config: dict[str, Any]) -> Plain:
     )
 
 
+def check_awq(config: dict[str, Any]) -> None:
+    layout = str(config.get("version") or _layout(config, "gemm")).lower()
+    bits = config.get("bits", config.get("w_bit"))
+    if (layout, bits) != ("gemm", 4):
+        raise ValueError(f"AWQ's {layout!r} with {bits!r} bits is not supported, only 'gemm' with 4.")
+
+
 def read_awq(layer: dict[str, Tensor], config: dict[str, Any]) -> Plain:
     """`qweight` is int32 `[input, output / 8]`, and `qzeros` is packed alike."""
-    layout = str(config.get("version") or _layout(config, "gemm")).lower()
-    bits = config.get("bits") or config["w_bit"]
-    if (layout, bits) != ("gemm", 4):
-        raise ValueError(f"AWQ's {layout!r} with {bits} bits is not supported, only 'gemm' with 4.")
     qweight, qzeros, scales = layer["qweight"], layer["qzeros"], np.array(layer["scales"].read())
     (count, columns), depth = scales.shape, qweight.shape[0]
     check("qweight", qweight, np.int32, (depth, columns // 8))
