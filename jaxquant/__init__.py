@@ -3,9 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxquant import io, lora, ops
+from jaxquant import lora, ops
 from jaxquant.arrays import QArray, Spec, dequantize, quantize
-from jaxquant.io import load, load_pretrained, quantize_file, save
 from jaxquant.ops import fake_quant, nudge
 from jaxquant.ranges import Observer, Range, with_range_optimizer
 from jaxquant.recipe import Recipe, Rule
@@ -15,7 +14,9 @@ from jaxquant.tree import dequantize_tree, quantize_tree
 from jaxquant.tuning import calibrate, search, tune
 
 if TYPE_CHECKING:
-    from jaxquant import linen, nnx
+    from jaxquant import io, linen, nnx
+    from jaxquant.io import load, load_pretrained, quantize_file, save
+    from jaxquant.onnx import export_onnx
 
 __all__ = [
     "Observer",
@@ -32,6 +33,7 @@ __all__ = [
     "convert",
     "dequantize",
     "dequantize_tree",
+    "export_onnx",
     "fake_quant",
     "io",
     "linen",
@@ -56,8 +58,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("linen", "nnx"):  # Flax loads on first use.
+    if name in ("io", "linen", "nnx"):  # Flax and the file formats load on first use.
         return importlib.import_module(f"{__name__}.{name}")
     if name == "export_onnx":  # So does ONNX.
         return importlib.import_module(f"{__name__}.onnx").export_onnx
+    if name in ("load", "load_pretrained", "quantize_file", "save"):
+        return getattr(importlib.import_module(f"{__name__}.io"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -29,10 +29,10 @@ FORMATS = (
 def check_config(config: dict[str, Any]) -> None:
     if config.get("transform_config"):
         raise ValueError("compressed-tensors' transforms (transform_config) are not supported.")
-    sparse = (config.get("sparsity_config") or {}).get("format", "dense")
-    formats = [group.get("format") for group in (config, *_groups(config))]
-    for name in filter(None, (*formats, sparse != "dense" and sparse)):
-        if name not in FORMATS:
+    if (sparse := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+        raise ValueError(f"compressed-tensors' {sparse!r} sparsity is not supported.")
+    for group in (config, *_groups(config)):
+        if (name := group.get("format")) and name not in FORMATS:
             raise ValueError(f"compressed-tensors' {name!r} format is not supported.")
 
 
@@ -44,7 +44,7 @@ def read(layer: dict[str, Tensor], config: dict[str, Any]) -> Plain:
         raise ValueError(f"only matrices are supported, got the shape {codes.shape}.")
     columns, depth = codes.shape
     if codes.dtype == np.int32:
-        columns, depth = small["weight_shape"].tolist()
+        depth = int(small["weight_shape"][-1])
     elif "weight_packed" in layer:
         depth *= 2
     scheme = _scheme(config, codes, (columns, depth), scale, "weight_zero_point" in layer)

@@ -58,7 +58,9 @@ def check_awq(config: dict[str, Any]) -> None:
     layout = str(config.get("version") or _layout(config, "gemm")).lower()
     bits = config.get("bits", config.get("w_bit"))
     if (layout, bits) != ("gemm", 4):
-        raise ValueError(f"AWQ's {layout!r} with {bits!r} bits is not supported, only 'gemm' with 4.")
+        raise ValueError(
+            f"AWQ's {layout!r} with {bits!r} bits is not supported, only 'gemm' with 4."
+        )
 
 
 def read_awq(layer: dict[str, Tensor], config: dict[str, Any]) -> Plain:
