@@ -13,7 +13,7 @@ from tqdm import tqdm
 from jaxquant.arrays import Layout, QArray, Spec, dequantize
 from jaxquant.arrays.layout import Axes
 from jaxquant.arrays.qarray import place, store
-from jaxquant.arrays.sharding import where_it_fits
+from jaxquant.arrays.sharding import move, where_it_fits
 from jaxquant.recipe import Recipe, as_recipe
 
 FLAX_WEIGHT_NAMES = ("kernel", "embedding")
@@ -80,7 +80,8 @@ def store_leaves(
             target = targets.pop(i, None)
             key = id(leaves[i]), spec, layout, target
             if key not in stored:
-                stored[key] = store(put(leaves[i], target), spec, layout, f"The weight {path!r}")
+                q = store(put(leaves[i], target), spec, layout, f"The weight {path!r}")
+                stored[key] = put(q, target)
             result[i] = stored[key]
     return [put(leaf, targets.get(i)) for i, leaf in enumerate(result)]
 
@@ -102,7 +103,7 @@ def leaf_shardings(params: Any, sharding: Any) -> list[NamedSharding | None]:
 def put(leaf: Any, sharding: NamedSharding | None) -> Any:
     if sharding is None or not is_array(leaf):
         return leaf
-    return place(leaf, sharding) if is_stored(leaf) else jax.device_put(leaf, sharding)
+    return place(leaf, sharding) if is_stored(leaf) else move(leaf, sharding)
 
 
 def flatten(params: Any) -> tuple[list[str], list[Any], Any]:

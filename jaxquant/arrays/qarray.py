@@ -21,6 +21,7 @@ from jaxquant.arrays.sharding import (
     auto_sharded,
     can_split_depth,
     explicit_spec,
+    move,
     part_spec,
     shard_layout,
     weight_spec,
@@ -239,7 +240,7 @@ def part_shardings(q: QArray, weight: NamedSharding) -> QArray:
 
 def place(q: QArray, weight: NamedSharding) -> QArray:
     """`jax.device_put` for a stored weight, given the sharding that it would have as floats."""
-    return _noting_split(jax.device_put(q, part_shardings(q, weight)), weight)
+    return _noting_split(jax.tree.map(move, q, part_shardings(q, weight)), weight)
 
 
 def split_like(q: QArray, w: Array) -> QArray:

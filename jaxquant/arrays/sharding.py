@@ -33,6 +33,13 @@ def auto_sharded(fn: Callable[..., Any], out_specs: Callable[[], Any], *operands
         return auto(*operands)
 
 
+def move(x: Any, sharding: NamedSharding) -> Any:
+    """`jax.device_put`, which under `jit` would not bind the compiler on automatic axes."""
+    if isinstance(x, jax.core.Tracer) and not sharding.mesh.explicit_axes:
+        return jax.lax.with_sharding_constraint(x, sharding)
+    return jax.device_put(x, sharding)
+
+
 def replicate(x: Any) -> Any:
     """`x`, gathered over the explicit mesh axes that split it."""
     sharding = jax.typeof(x).sharding

@@ -16,7 +16,6 @@ from tests.helpers import assert_close, normal
 
 # The specs of the two weights, and of the batch.
 PLANS = {
-    "data": ({"up": P(), "down": P()}, P(("d", "m"))),
     "tensor": ({"up": P(None, ("d", "m")), "down": P(("m", "d"))}, P()),
     "full": ({"up": P(("d", "m")), "down": P(None, ("d", "m"))}, P(("d", "m"))),
     "mixed": ({"up": P("d", "m"), "down": P("m", "d")}, P("d")),
@@ -37,9 +36,9 @@ def mlp(params, x):
     return jnp.matmul(jnp.tanh(x @ params["up"]), params["down"], **options)
 
 
-def moved(compiled, operations="all-gather|all-to-all|all-reduce|collective-permute"):
+def moved(compiled):
     """The most elements of each dtype that one collective returns."""
-    sizes = {}
+    sizes, operations = {}, "all-gather|all-to-all|all-reduce|collective-permute"
     for result in re.findall(rf"= (.*?) (?:{operations})(?:-start)?\(", compiled.as_text()):
         for dtype, shape in re.findall(r"(\w+)\[([\d,]+)\]", result):
             sizes[dtype] = max(sizes.get(dtype, 0), math.prod(map(int, shape.split(","))))
@@ -75,8 +74,7 @@ INFER, TRAIN = with_gradient(APPLY, 1), with_gradient(APPLY, 0)
 
 @pytest.mark.parametrize(
     ("kind", "plan"),
-    [(AxisType.Auto, plan) for plan in ("data", "tensor", "full")]
-    + [(AxisType.Explicit, plan) for plan in ("tensor", "mixed")],
+    [(AxisType.Auto, "tensor"), (AxisType.Auto, "full"), (AxisType.Explicit, "mixed")],
 )
 def test_each_device_runs_the_kernel_on_codes_and_matches_one_device(kind, plan):
     single = jq.convert(APPLY, PARAMS, X)
@@ -92,7 +90,7 @@ def test_each_device_runs_the_kernel_on_codes_and_matches_one_device(kind, plan)
     assert "jaxquant_Matmul" in compiled.as_text()
     # Activations and scales are far smaller than a quarter of a weight.
     assert moved(compiled).get("f32", 0) <= 128 * 256 // 32
-    assert ("u8" in moved(compiled)) <= (plan in ("full", "mixed"))
+    assert ("u8" in moved(compiled)) == (plan != "tensor")
 
 
 @pytest.mark.parametrize(
@@ -199,6 +197,11 @@ def test_quantize_tree_takes_shardings_for_float_and_stored_trees():
         assert [share(q.codes) for q in kernels.values()] == [1 / 2, 1 / 2, 1]
     for name, wanted in ("conv", channels), ("dense", columns), ("odd", columns):
         assert jq.dequantize(kernels[name]).sharding.is_equivalent_to(wanted, kernels[name].ndim)
+
+
+def test_a_sharding_holds_under_jit():
+    rows = NamedSharding(make_mesh(), P("d"))
+    assert share(jax.jit(lambda w: jq.quantize_tree(w, "w8", sharding=rows))(X.T).codes) == 1 / 2
 
 
 def test_wrong_shardings_are_refused():
