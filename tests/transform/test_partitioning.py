@@ -22,6 +22,13 @@ PLANS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def on_cpu():
+    """A GPU's last bits could round an activation to another code than the mesh does."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
 def make_mesh(kind=AxisType.Auto):
     return jax.make_mesh((2, 2), ("d", "m"), axis_types=(kind,) * 2, devices=jax.devices("cpu"))
 

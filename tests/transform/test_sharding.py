@@ -1,5 +1,4 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
@@ -70,7 +69,7 @@ def specs_of(tree):
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_a_stored_tree_enters_shard_map_by_its_own_specs(kind):
     def mlp(p, x):
-        return jnp.tanh(x @ p["up"]) @ p["down"].T
+        return x @ p["up"] @ p["down"].T
 
     apply, mesh = jq.quantized(mlp, GROUPED), make_mesh(kind)
     params = {"up": normal(2, 80, 128) / 9, "down": normal(3, 24, 128)}
@@ -81,7 +80,8 @@ def test_a_stored_tree_enters_shard_map_by_its_own_specs(kind):
         in_specs=(specs_of(stored), P()),
         out_specs=P(),
     )
-    assert_close(jax.jit(on_device)(stored, np.asarray(X)), apply(params, X))
+    single = jax.device_put((params, X), mesh.devices[0])
+    assert_close(jax.jit(on_device)(stored, np.asarray(X)), apply(*single))
     assert "jaxquant_" in jax.jit(on_device).lower(stored, np.asarray(X)).as_text()
 
 
