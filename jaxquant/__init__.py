@@ -9,15 +9,17 @@ from jaxquant.ops import fake_quant, nudge
 from jaxquant.ranges import Observer, Range, with_range_optimizer
 from jaxquant.recipe import Recipe, Rule
 from jaxquant.scale_table import ScaleAlgo, ScaleTable, scale_algo
-from jaxquant.transform import Quantized, Report, convert, observe, quantized, report
+from jaxquant.transform import Quantized, Report, convert, observe, quantized
 from jaxquant.tree import dequantize_tree, quantize_tree
-from jaxquant.tuning import calibrate, search, tune
+from jaxquant.tuning import calibrate, report, search, tune
 
 if TYPE_CHECKING:
     from jaxquant import io, linen, nnx
+    from jaxquant import plots as plots
     from jaxquant.io import load, load_pretrained, quantize_file, save
-    from jaxquant.onnx import export_onnx
+    from jaxquant.onnx import export_onnx as export_onnx
 
+# Without those that need an extra.
 __all__ = [
     "Observer",
     "QArray",
@@ -33,7 +35,6 @@ __all__ = [
     "convert",
     "dequantize",
     "dequantize_tree",
-    "export_onnx",
     "fake_quant",
     "io",
     "linen",
@@ -58,7 +59,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("io", "linen", "nnx"):  # Flax and the file formats load on first use.
+    if name in ("io", "linen", "nnx", "plots"):  # These and what they need load on first use.
         return importlib.import_module(f"{__name__}.{name}")
     if name == "export_onnx":  # So does ONNX.
         return importlib.import_module(f"{__name__}.onnx").export_onnx

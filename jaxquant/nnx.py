@@ -14,7 +14,6 @@ from jaxquant.arrays import Spec
 from jaxquant.ranges import Observer
 from jaxquant.recipe import Recipe, as_recipe
 from jaxquant.transform import Quantized, Report
-from jaxquant.transform import report as report_function
 from jaxquant.transform.layers import Settings, convert_layers, fake_quant_step, recording
 from jaxquant.transform.quantized import plan_call
 from jaxquant.transform.tracking import Controls
@@ -82,7 +81,7 @@ def calibrate(model: Any, batches: Iterable[Any], /, **options: Any) -> None:
 def report(model: Any, /, *args: Any, method: str = "__call__", **kwargs: Any) -> Report:
     """`jq.report` for a wrapper."""
     _, (weights, rest) = _split(model, args, kwargs)
-    return report_function(_function(model, method), weights, rest)
+    return tuning.report(_function(model, method), weights, rest)
 
 
 class FakeQuant(nnx.Module):

@@ -93,7 +93,7 @@ def test_any_program_of_views_and_control_flow(steps, spec):
         else:
             fn = (lambda f, view: lambda w, x: f(view(w), x))(fn, VIEWS[step])
     try:
-        check(fn, normal(0, 2, 36, 24), normal(1, 3, 64), spec)
+        check(fn, normal(0, 2, 36, 20), normal(1, 3, 96), spec)
     except ValueError as error:
         # A cut across merged axes is beyond what the transform follows, and it says so.
         assume("reshape" not in steps or "Found nothing" not in str(error))

@@ -75,7 +75,7 @@ def distill(
         return optax.apply_updates(knobs, updates), state
 
     state, turns = optimizer.init(knobs), np.random.default_rng(0).permutation(len(training))
-    for turn in tqdm(np.resize(turns, count), "Distilling", delay=1, leave=False):
+    for turn in tqdm(np.resize(turns, count).tolist(), "Distilling", delay=1, leave=False):
         skeleton, arrays = training[turn]
         own = [*leaves, *arrays[len(leaves) :]]
         knobs, state = jax.block_until_ready(

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
-from jaxquant import plots
-from jaxquant.tuning import report
+from jaxquant import plots, report
 from tests.helpers import normal
 
 NAME = "<b>$\\first$"

@@ -1,0 +1,28 @@
+site_name: jaxquant
+strict: true
+theme: readthedocs
+validation: { anchors: warn, omitted_files: warn }
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            # A docstring describes only the arguments that need it.
+            docstring_options: { warn_missing_types: false }
+nav:
+  - index.md
+  - quantizing.md
+  - tuning.md
+  - training.md
+  - static.md
+  - files.md
+  - onnx.md
+  - sharding.md
+  - operators.md
+  - benchmarks.md
+  - moving.md
+  - api.md
+  - architecture.md
