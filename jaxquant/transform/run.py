@@ -202,12 +202,7 @@ class _Evaluator:
             kept, seen = self._visit(static, operands[side], seen)
         if not self.quantize:
             return seen, [bind(site.eqn, operands)]
-        weights = {piece.leaf: self.plan.weights[piece.leaf] for piece in site.view.pieces()}
-        if self.plan.recipe.static:  # The scale table may have changed the format.
-            spec = static.spec if static else None
-            weights = {
-                i: replace(w, activations=w.activations and spec) for i, w in weights.items()
-            }
+        weights = self.plan.site_weights(site)
         keys = list(dict(site.view.indexed()))
 
         def compute(codes: Any, indices: list[Any], kept: Any, seed: Any, operands: Any) -> Any:
