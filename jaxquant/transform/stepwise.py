@@ -25,7 +25,7 @@ class Leaf:
     """A leaf of the weights, or the part at some leading indices, read when it is needed.
 
     Attributes:
-        is_shared: Whether several equations on its way here read it.
+        is_shared: Whether several equations or steps on its way here read it.
     """
 
     read: Callable[[int, tuple[int, ...]], Array]
@@ -75,8 +75,7 @@ def steps(scope: Scope, inputs: Sequence[Any], indices: dict, keeps_results: boo
     # What depends on weights alone is held as a function, so that no batch keeps its own copy.
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs]))
     for var, x in values.items():
-        if isinstance(x, Leaf) and len(flow.readers[var]) > 1:
-            values[var] = replace(x, is_shared=True)
+        values[var] = _as_shared(x) if len(flow.readers[var]) > 1 else x
     leaves = {var: x for var, x in values.items() if isinstance(x, Leaf)}
 
     def held(var: Any) -> Any:
@@ -111,13 +110,18 @@ def steps(scope: Scope, inputs: Sequence[Any], indices: dict, keeps_results: boo
 def _unroll(scan: Scan, body: Scope, operands: list[Any], indices: dict) -> Steps:
     end, order = scan.consts + scan.carried, -1 if scan.params["reverse"] else 1
     carry, ys = list(map(_force, operands[scan.consts : end])), []
+    consts = list(map(_as_shared, operands[: scan.consts]))
     for step in range(scan.params["length"])[::order]:
         indices[scan.key] = step
         xs = [_layer(x, step) for x in operands[end:]]
-        results = yield from steps(body, [*operands[: scan.consts], *carry, *xs], indices)
+        results = yield from steps(body, [*consts, *carry, *xs], indices)
         carry = list(map(_force, results[: scan.carried]))
         ys.append(list(map(_force, results[scan.carried :])))
     return carry + [jnp.stack(parts[::order]) for parts in zip(*ys)]
+
+
+def _as_shared(value: Any) -> Any:
+    return replace(value, is_shared=True) if isinstance(value, Leaf) else value
 
 
 def _is_entered(construct: Construct) -> bool:

@@ -2,26 +2,23 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
-from functools import cache, partial, reduce
+from collections.abc import Collection, Iterable
+from functools import reduce
 from typing import Any
 
-import jax.numpy as jnp
-from jax import Array
 from tqdm import tqdm
 
-from jaxquant._compat import type_of
 from jaxquant._errors import unknown
 from jaxquant.transform import Quantized
 from jaxquant.transform.plan import Plan, Skeleton
 from jaxquant.transform.quantized import plan_call, store_weights
 from jaxquant.transform.sites import Convolution, Lookup, Site, Weight
-from jaxquant.transform.sites.base import bind
-from jaxquant.transform.stepwise import Leaf, Pause, entered_sites, steps
+from jaxquant.transform.stepwise import Pause, entered_sites
 from jaxquant.transform.views import Piece
 from jaxquant.tuning.batches import calls
 from jaxquant.tuning.distill import distill
 from jaxquant.tuning.draft import Draft
+from jaxquant.tuning.lockstep import in_lockstep
 from jaxquant.tuning.matrix import Problem
 from jaxquant.tuning.moments import Moments, channel_shift
 
@@ -115,7 +112,7 @@ class _Tuner:
         """Tunes the weights that several steps use, on the float model's inputs."""
         totals: dict[tuple[int, int], Moments] = {}
         for call in tqdm(self.calls if self.shared else (), "Measuring", delay=1, leave=False):
-            for (pause,), _ in self._advance([self._start(*call, self.floats)], 1):
+            for (pause,), _ in in_lockstep([call], [self.floats]):
                 if (leaf := self._tunable(pause.site)) in self.shared:
                     key = self._matrix(leaf, pause)
                     moments = Moments.of(self.weights[leaf], pause)
@@ -126,9 +123,10 @@ class _Tuner:
     def tune_in_order(self) -> None:
         """Runs all batches through the float and the quantized model together, site by site."""
         count, left = len(self.calls), self.turns
-        runs = [self._start(*call, own) for own in (self.floats, self.draft) for call in self.calls]
         with tqdm(desc="Tuning", total=left, delay=1, leave=False) as progress:
-            for pauses, results in self._advance(runs, count) if left else ():
+            for pauses, results in (
+                in_lockstep(self.calls, [self.floats, self.draft]) if left else ()
+            ):
                 site, exact, actual = pauses[0].site, pauses[:count], pauses[count:]
                 if (leaf := next(site.view.pieces()).leaf) not in self.single:
                     continue
@@ -151,24 +149,6 @@ class _Tuner:
         weight = self.plan.weights[site.view.leaf]
         return site.view.leaf if _is_free(weight) and site.has_input_rows(weight) else None
 
-    def _start(self, plan: Plan, arrays: list[Any], leaves: Draft) -> Any:
-        count = len(self.plan.paths)
-        inputs = [*(Leaf(leaves.value, i) for i in range(count)), *map(jnp.asarray, arrays[count:])]
-        return steps(plan.walk.root, inputs, {}, keeps_results=False)
-
-    def _advance(self, runs: list[Any], count: int) -> Iterator[tuple[list[Pause], Any]]:
-        """At each site, yields the runs' pauses, and a function that gives their results."""
-        pauses = [next(run) for run in runs]
-        while True:
-            if len({self.plan.paths[next(p.site.view.pieces()).leaf] for p in pauses}) > 1:
-                raise ValueError("The batches take different ways through the model's weights.")
-            results = cache(partial(_results, pauses, count))
-            yield pauses, results
-            try:
-                pauses = [run.send(y) for run, y in zip(runs, results())]
-            except StopIteration:
-                return
-
     def _matrix(self, leaf: int, pause: Pause) -> tuple[int, int]:
         return leaf, pause.site.matrix(self.weights[leaf], pause.indices)
 
@@ -188,18 +168,3 @@ class _Tuner:
 
 def _is_free(weight: Weight) -> bool:
     return weight.spec is not None and not weight.is_stored and weight.partner is None
-
-
-def _results(pauses: list[Pause], count: int) -> list[Array]:
-    """Each `count` runs in a row share their weights, which are made only once."""
-    results, w = [], None
-    for i, pause in enumerate(pauses):
-        site = pause.site
-        shape = type_of(site.eqn.invars[site.operand]).shape
-        if w is None or i % count == 0 or not pause.is_fixed or w.shape != shape:
-            w = pause.operand(site.operand)
-        numbers = range(len(site.eqn.invars))
-        results.append(
-            bind(site.eqn, [w if n == site.operand else pause.operand(n) for n in numbers])
-        )
-    return results

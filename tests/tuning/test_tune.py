@@ -80,6 +80,20 @@ def test_a_batch_norms_mean_takes_a_depthwise_layers_bias_correction():
     assert tuned < 0.5 * plain
 
 
+def test_a_bias_that_scanned_layers_share_is_left_alone():
+    def fn(p, x):
+        return lax.scan(lambda x, own: (x @ own[0] + own[1] + p["shared"], None), x, p["own"])[0]
+
+    def shared_first(p, x):
+        return lax.scan(lambda x, own: (x @ own[0] + p["shared"] + own[1], None), x, p["own"])[0]
+
+    params = {"own": (W, jnp.zeros((2, 48))), "shared": jnp.zeros(48)}
+    tuned, other = (
+        jq.tune(jq.quantized(f, "w4"), params, [X + 9], methods="bias") for f in (fn, shared_first)
+    )
+    assert tuned["own"][1].all() and not other["shared"].any()
+
+
 def test_a_mistyped_method_is_named():
     with pytest.raises(ValueError, match="nearest is 'hadamard'"):
         jq.tune(jq.quantized(lambda w, x: x @ w, "w4"), W[0], [X], methods=["hadamar"])
