@@ -28,6 +28,12 @@ def operators(graph):
             yield from operators(attribute.g)
 
 
+@pytest.fixture(autouse=True)
+def plain_kernels(monkeypatch):
+    """They are the definition that an export must match, and the quickest to compile."""
+    monkeypatch.setenv("JAXQUANT_KERNEL", "plain")
+
+
 @pytest.fixture
 def export(tmp_path):
     """Exports a call and loads it. With `exact`, float activations are not rounded to 8 bits."""

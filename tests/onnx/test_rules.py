@@ -22,6 +22,7 @@ def arithmetic(x, i):
         "positive": [f(abs(x) + 1) for f in (jnp.log2, jnp.sqrt, lax.rsqrt, jnp.acosh)],
         "near zero": [f(abs(x) * s) / s for f in (jnp.log1p, jnp.expm1) for s in (1e-6, 0.01, 1)],
         "activations": [jax.nn.gelu(x, False), jax.nn.silu(x), jax.nn.softplus(x), jax.nn.elu(x)],
+        "clamps": [jax.nn.relu(x - X[0]), jax.nn.relu6(x * 9), jnp.minimum(jax.nn.relu(x), -1.0)],
         "powers": [x**3, x**-2, x**0, i**2, abs(x) ** x],
         "remainders": [x % 0.7, i % 3, i // 3, lax.rem(i, -4)],
         "rounding": [jnp.round(i / 2), lax.round(i / 2), (x * 3).astype(jnp.int8)],

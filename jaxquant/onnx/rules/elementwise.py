@@ -58,7 +58,16 @@ def widened(make: Callable[..., Node], dtype: Any, *operands: Value) -> Node:
 
 @rule(*OPERATORS)
 def _operator(eqn: JaxprEqn, *operands: Value) -> Node:
-    return widened(partial(op, OPERATORS[eqn.primitive.name]), result_type(eqn).dtype, *operands)
+    name, (x, *others) = OPERATORS[eqn.primitive.name], operands
+    if others and others[0].is_folded and jnp.issubdtype(x.dtype, jnp.floating):
+        # Runtimes fuse these forms into a convolution, and with them a batch norm.
+        if name == "Sub":
+            return op("Add", x, op("Neg", others[0]))
+        if name == "Max" and not others[0].ndim and others[0].array() == 0:
+            return op("Relu", x)
+        if name == "Min" and not others[0].ndim and x.node.op == "Relu":
+            return op("Clip", *x.node.inputs, np.zeros((), carrier(x.dtype)), others[0])
+    return widened(partial(op, name), result_type(eqn).dtype, *operands)
 
 
 @rule(*FORMULAS)
