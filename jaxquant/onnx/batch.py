@@ -16,7 +16,7 @@ NAME = "batch"
 
 
 def probe_sizes(example: int) -> list[int]:
-    """None is 1, at which JAX drops broadcasts. Two fix a line, and the third checks it."""
+    """All are above 1, at which JAX drops broadcasts. Two fix a line, and the third checks it."""
     return [max(example, 2) + step for step in (0, 1009, 2003)]
 
 

@@ -81,6 +81,8 @@ def _weight(x: Any) -> Value:
 
 
 def _input(x: Any, size: int | None) -> Value:
+    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended):
+        raise TypeError(f"An input of dtype {x.dtype} has no ONNX type.")
     dtype = jax.dtypes.canonicalize_dtype(x.dtype)
     shape = (size, *x.shape[1:]) if size and x.ndim else x.shape
     return Value.input(shape, dtype)

@@ -8,14 +8,13 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import JaxprEqn
 
 from jaxquant.arrays import QArray
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.native import primitive
-from jaxquant.onnx.graph import Value, op
+from jaxquant.onnx.graph import Value, op, reshape, transpose
 from jaxquant.onnx.translate import all_known, rule, trace
 from jaxquant.onnx.weights import each_matrix, while_running
 from jaxquant.tree import is_stored
@@ -74,8 +73,9 @@ def _lookup(eqn: JaxprEqn, *leaves: Value) -> list[Value]:
     at = trace(lambda i, j: i * wanted.stack.columns + j, wanted.matrix, wanted.column)
 
     def pick(*parts: Value) -> Value:
-        rows = trace(lambda parts: jnp.concatenate([part.T for part in parts]), parts)
-        picked = Value(op("Gather", rows, at), (*at.shape, rows.shape[1]), rows.dtype)
-        return trace(lambda x: x[..., None], picked)
+        # Not through `trace`, which would fold the transposes into second copies.
+        rows = op("Concat", *(transpose(part, (1, 0)) for part in parts), axis=0)
+        shape = (*at.shape, parts[0].shape[0], 1)
+        return Value(reshape(op("Gather", rows, at), shape), shape, parts[0].dtype)
 
     return [trace(matrices[0].decode, *jax.tree.map(pick, *(m.parts() for m in matrices)))]

@@ -111,12 +111,14 @@ class Matrix:
         return part.array()[self.index, None]
 
     def _by_group(self, part: Any, dtype: Any) -> Value:
-        def make() -> np.ndarray:
-            tiles = self._part(part).astype(dtype)
-            return np.broadcast_to(packing.from_tiles(tiles, self.columns)[0], like.shape)
+        def make() -> Array:
+            return packing.from_tiles(self._part(part).astype(dtype), self.columns)[0]
 
-        like = jax.ShapeDtypeStruct((self.groups, self.columns), dtype)
-        return Value.folded(make, like)
+        shape = (self.groups, self.columns)
+        held = Value.folded(
+            make, jax.ShapeDtypeStruct((1, 1) if self.spec.per_tensor else shape, dtype)
+        )
+        return trace(lambda x: jnp.broadcast_to(x, shape), held)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

@@ -53,6 +53,8 @@ def test_bad_arguments_are_named(export):
         export(lambda _, x, y: x + y, None, X, X[0], dynamic_batch=True)
     with pytest.raises(TypeError, match="must be in params"):
         export(lambda x, w: x @ jq.dequantize(w), X, W)
+    with pytest.raises(TypeError, match="dtype key"):
+        export(lambda _, key: jax.random.normal(key), None, jax.random.key(0))
     apply = jq.quantized(lambda p, x: x @ p["w"], "w8a8-static")
     with pytest.raises(ValueError, match="got no ranges"):
         export(apply, {"w": W}, X)

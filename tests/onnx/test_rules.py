@@ -79,6 +79,7 @@ def reductions(x, i):
         "logic": [(x > 1).any(1), (x > -1).all(2)],
         "positions": [x.argmax(1), jnp.round(x).argmin(2), (x > 0).argmax(0)],
         "running": [x.cumsum(1), lax.cumsum(i, reverse=True)],
+        "scanned": [x.cumprod(1), lax.cummax(i, reverse=True)],
         "order": [lax.top_k(x, 2), jnp.sort(x, 1), jnp.argsort(jnp.round(x), 2)],
         "softmax": jax.nn.softmax(jnp.where(x > -1, x, -jnp.inf)),
     }
@@ -94,6 +95,7 @@ def products(x, i):
         "transposed": lax.conv_transpose(image, w, (2, 3), "SAME"),
         "channels first": lax.conv(x, x[:2, :, :3], (2,), "VALID"),
         "max": pool(image, -jnp.inf, lax.max, (1, 3, 2, 1), (1, 2, 2, 1), "SAME"),
+        "min": pool(x, jnp.inf, lax.min, (1, 2, 2), (1, 1, 1), "SAME"),
         "sum": pool(x, 0.0, lax.add, (2, 1, 3), (1, 1, 2), "SAME", None, (1, 1, 2)),
         "padded": pool(x, -jnp.inf, lax.max, (1, 2, 1), (1, 1, 1), ((1, 0), (2, -1), (0, 0))),
     }

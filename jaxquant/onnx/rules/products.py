@@ -69,6 +69,11 @@ def _pooling(eqn: JaxprEqn, x: Value) -> Node:
     return transpose(reshape(slide(window, flat), [shape[i] for i in order]), np.argsort(order))
 
 
+@rule("reduce_window_min")
+def _min_pooling(eqn: JaxprEqn, x: Value) -> Value:
+    return trace(lambda x: -lax.reduce_window_max_p.bind(-x, **eqn.params), x)
+
+
 def slide(window: Window, *inputs: Any, name: str | None = None) -> Node:
     """A window's operator on an image with its channels first. The window `pads_itself`."""
     attributes: dict[str, Any] = {

@@ -1,14 +1,16 @@
 """Primitives that combine or order the elements along axes."""
 
 from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxquant.onnx.graph import Node, Value, cast, op, results
 from jaxquant.onnx.rules.elementwise import widened
-from jaxquant.onnx.translate import Unsupported, result_type, rule
+from jaxquant.onnx.translate import Unsupported, result_type, rule, trace
 
 REDUCTIONS = {
     "reduce_and": "ReduceMin",
@@ -17,6 +19,13 @@ REDUCTIONS = {
     "reduce_or": "ReduceMax",
     "reduce_prod": "ReduceProd",
     "reduce_sum": "ReduceSum",
+}
+
+RUNNING: dict[str, Any] = {
+    "cumlogsumexp": jnp.logaddexp,
+    "cummax": lax.max,
+    "cummin": lax.min,
+    "cumprod": lax.mul,
 }
 
 
@@ -41,6 +50,11 @@ def _extreme_position(eqn: JaxprEqn, x: Value) -> Node:
 def _running_sum(eqn: JaxprEqn, x: Value) -> Node:
     axis, reverse = np.int64(eqn.params["axis"]), int(eqn.params["reverse"])
     return widened(lambda x: op("CumSum", x, axis, reverse=reverse), x.dtype, x)
+
+
+@rule(*RUNNING)
+def _running(eqn: JaxprEqn, x: Value) -> Value:
+    return trace(partial(lax.associative_scan, RUNNING[eqn.primitive.name], **eqn.params), x)
 
 
 @rule("top_k")
