@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 FFI_MAJOR_VERSION = 0
@@ -21,6 +21,8 @@ SMALLEST_TUNED_PASS = 2**15
 
 
 Chooser = Callable[..., Callable[..., Any] | None]
+
+_DEFINITIONS: dict[Primitive, Callable[..., Any]] = {}
 
 
 def define(
@@ -40,6 +42,7 @@ def define(
     """
     primitive = Primitive(name)
     primitive.multiple_results = True
+    _DEFINITIONS[primitive] = plain
 
     def choose_for_cpu(context: mlir.LoweringRuleContext, *avals: Any, **params: Any) -> Any:
         return choose_tuned and can_call_out(context) and choose_tuned(*avals, **params)
@@ -76,6 +79,11 @@ def define(
     mlir.register_lowering(primitive, partial(lower, choose_for_cpu), platform="cpu")
     mlir.register_lowering(primitive, partial(lower, choose_for_cuda), platform="cuda")
     return primitive
+
+
+def in_plain_jax(eqn: JaxprEqn) -> Callable[..., Any]:
+    """What an equation of one of these primitives means, as a function of its operands."""
+    return partial(_DEFINITIONS[eqn.primitive], **eqn.params)
 
 
 def batch_by(plain: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,7 +1,6 @@
 """The layer primitive: a convolution or pooling with all that follows it."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,7 +10,8 @@ from jax.extend.core import JaxprEqn
 
 from jaxquant.arrays import Spec
 from jaxquant.arrays.rounding import Grid
-from jaxquant.kernels.layer import Coded, Operands, Window, _plain
+from jaxquant.kernels.layer import Coded, Operands, Window
+from jaxquant.native.primitive import in_plain_jax
 from jaxquant.onnx import convolution
 from jaxquant.onnx.codes import StaticGrid
 from jaxquant.onnx.graph import Node, Value, op, transpose
@@ -35,9 +35,9 @@ def _layer(eqn: JaxprEqn, *leaves: Value) -> list[Any]:
     o: Operands = eqn.params["tree"].unflatten(leaves)
     window, spec, as_float = (eqn.params[name] for name in ("window", "spec", "as_float"))
     if not all_known((o.affine, o.bounds, o.index, o.weights)):
-        return while_running(partial(_plain, **eqn.params), *leaves)
+        return while_running(in_plain_jax(eqn), *leaves)
     if not pads_itself(window):
-        return trace(partial(_plain, **eqn.params), *leaves)
+        return trace(in_plain_jax(eqn), *leaves)
 
     (scale, shift), bounds = o.affine.array(), o.bounds.array()
     matrix = o.weights and Matrix(o.weights, int(o.index.array()))

@@ -68,7 +68,7 @@ _lookup_p = primitive.define("quantized_lookup", _plain, None)
 def _lookup(eqn: JaxprEqn, *leaves: Value) -> list[Value]:
     wanted = eqn.params["tree"].unflatten(leaves)
     if not all_known(wanted.stack):
-        return while_running(lambda *xs: _plain(*xs, **eqn.params), *leaves)
+        return while_running(primitive.in_plain_jax(eqn), *leaves)
     matrices = each_matrix(wanted.stack)
     at = trace(lambda i, j: i * wanted.stack.columns + j, wanted.matrix, wanted.column)
 

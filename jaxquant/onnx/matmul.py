@@ -7,7 +7,7 @@ from jax import Array
 from jax.extend.core import JaxprEqn
 
 from jaxquant.arrays.rounding import fake_quantize_rows
-from jaxquant.kernels.matmul import Settings
+from jaxquant.kernels.settings import Settings
 from jaxquant.onnx.codes import StaticGrid
 from jaxquant.onnx.graph import Node, Value, op
 from jaxquant.onnx.translate import all_known, rule, trace

@@ -13,9 +13,10 @@ from jax.extend.core import JaxprEqn
 
 from jaxquant.arrays import packing
 from jaxquant.arrays.formats import Float8, Integer
-from jaxquant.arrays.matrices import Matrices, _dequantize
+from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.rounding import from_groups, to_groups
 from jaxquant.kernels.plain import LONGEST_SPAN
+from jaxquant.native.primitive import in_plain_jax
 from jaxquant.onnx.graph import CONSTANT, Node, Value, cast, op, reshape
 from jaxquant.onnx.translate import all_known, rule, trace
 
@@ -139,6 +140,6 @@ def while_running(fn: Callable[..., list[Array]], *operands: Any) -> list[Value]
 @rule("dequantize")
 def _dequantized(eqn: JaxprEqn, wait: Value, *parts: Value) -> list[Any]:
     if not all_known(parts):
-        return while_running(functools.partial(_dequantize, **eqn.params), wait, *parts)
+        return while_running(in_plain_jax(eqn), wait, *parts)
     matrices = each_matrix(eqn.params["tree"].unflatten(parts))
     return [trace(jnp.stack, [matrix.values() for matrix in matrices]).node]

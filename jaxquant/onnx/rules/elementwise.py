@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
+from jaxquant.native.primitive import in_plain_jax
 from jaxquant.onnx.graph import Node, Value, carrier, cast, onnx_type, op
 from jaxquant.onnx.translate import RULES, Unsupported, result_type, rule, trace
-from jaxquant.ops.fake_quant import _round
 
 OPERATORS = {
     **{
@@ -125,4 +125,4 @@ def _convert(eqn: JaxprEqn, x: Value) -> Node:
 
 
 RULES["divide"] = lambda eqn, x, y: [op("Div", x, y)]
-RULES["fake_quant"] = lambda eqn, *operands: trace(partial(_round, **eqn.params), *operands)
+RULES["fake_quant"] = lambda eqn, *operands: trace(in_plain_jax(eqn), *operands)
