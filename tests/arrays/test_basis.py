@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.linalg
 
 import jaxquant as jq
 from jaxquant.arrays import Layout
@@ -24,6 +25,12 @@ def model(w, ids):
     x = w[0].T[ids]
     x, ys = jax.lax.scan(lambda x, layer: (jnp.tanh(x), x @ layer), x, w)
     return ys, x[:, 5:50] @ w[1, 5:50, 17:]
+
+
+def test_the_rotation_is_sylvesters():
+    expected = np.kron(np.eye(2), scipy.linalg.hadamard(32) / 32**0.5).astype("f4")
+    for rotate in (Basis(block=32).inputs, lambda x: jax.vmap(Basis(block=32).inputs)(x[None])[0]):
+        assert_close(rotate(jnp.eye(64)[None])[0], expected, 1e-6)
 
 
 def test_it_dequantizes_to_the_weight():

@@ -125,4 +125,5 @@ def _convert(eqn: JaxprEqn, x: Value) -> Node:
 
 
 RULES["divide"] = lambda eqn, x, y: [op("Div", x, y)]
-RULES["fake_quant"] = lambda eqn, *operands: trace(in_plain_jax(eqn), *operands)
+for name in ("fake_quant", "hadamard"):
+    RULES[name] = lambda eqn, *operands: trace(in_plain_jax(eqn), *operands)
