@@ -11,13 +11,13 @@ from jaxquant.recipe import Recipe, Rule
 from jaxquant.scale_table import ScaleAlgo, ScaleTable, scale_algo
 from jaxquant.transform import Quantized, Report, convert, observe, quantized
 from jaxquant.tree import dequantize_tree, quantize_tree
-from jaxquant.tuning import calibrate, report, search, tune
 
 if TYPE_CHECKING:
     from jaxquant import io, linen, nnx
     from jaxquant import plots as plots
     from jaxquant.io import load, load_pretrained, quantize_file, save
     from jaxquant.onnx import export_onnx as export_onnx
+    from jaxquant.tuning import calibrate, report, search, tune
 
 # Without those that need an extra.
 __all__ = [
@@ -58,11 +58,20 @@ __all__ = [
 ]
 
 
+# These modules, and the packages that they need, load when one of their names is first used.
+_LAZY_MODULES = {
+    "io": ("load", "load_pretrained", "quantize_file", "save"),
+    "linen": (),
+    "nnx": (),
+    "onnx": ("export_onnx",),
+    "plots": (),
+    "tuning": ("calibrate", "report", "search", "tune"),
+}
+
+
 def __getattr__(name: str) -> Any:
-    if name in ("io", "linen", "nnx", "plots"):  # These and what they need load on first use.
-        return importlib.import_module(f"{__name__}.{name}")
-    if name == "export_onnx":  # So does ONNX.
-        return importlib.import_module(f"{__name__}.onnx").export_onnx
-    if name in ("load", "load_pretrained", "quantize_file", "save"):
-        return getattr(importlib.import_module(f"{__name__}.io"), name)
+    for module, names in _LAZY_MODULES.items():
+        if name == module or name in names:
+            loaded = importlib.import_module(f"{__name__}.{module}")
+            return loaded if name == module else getattr(loaded, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

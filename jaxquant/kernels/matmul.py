@@ -44,17 +44,23 @@ def matmul(
         grid: A static scalar grid for `x`. Otherwise each call finds its own.
         dtype: The result's: float32 or bfloat16.
     """
+    in_order = isinstance(index, np.ndarray) and np.array_equal(index, range(len(weights.codes)))
+    is_static = grid is not None or (activations is not None and activations.per_tensor)
+    tree = jax.tree.structure(weights)
+    how = Settings(tree, activations, precise, is_static, jnp.dtype(dtype), in_order)
+    return _bind(x, weights, index, grid, how)
+
+
+@partial(jax.jit, static_argnums=4, inline=True)  # Layers of one shape are traced once.
+def _bind(x: Array, weights: Matrices, index: Array, grid: Grid | None, how: Settings) -> Array:
     x = x if x.dtype == jnp.bfloat16 else x.astype(jnp.float32)
-    if activations and activations.per_tensor and grid is None:
-        grid = fit_grid(x.astype(jnp.float32), (0, 1, 2), activations)
+    if how.activations and how.is_static and grid is None:
+        grid = fit_grid(x.astype(jnp.float32), (0, 1, 2), how.activations)
     # One row for each batch: the scale and zero point. Without a grid, nothing reads it.
     table = jnp.array([jnp.squeeze(part) for part in grid or (0, 0)], jnp.float32)
     table = jnp.broadcast_to(lax.stop_gradient(table), (len(x), 2))
-    parts, tree = jax.tree.flatten(lax.stop_gradient(weights))
-    operands = vary_together(x, jnp.asarray(index, jnp.int32), table, *parts)
-    in_order = isinstance(index, np.ndarray) and np.array_equal(index, range(len(weights.codes)))
-    how = Settings(tree, activations, precise, grid is not None, jnp.dtype(dtype), in_order)
-    return matmul_p.bind(*operands, how=how)[0]
+    parts = jax.tree.leaves(lax.stop_gradient(weights))
+    return matmul_p.bind(*vary_together(x, index.astype(jnp.int32), table, *parts), how=how)[0]
 
 
 def matmul_kernel_name(weights: Matrices, activations: Spec | None, static: bool) -> str:

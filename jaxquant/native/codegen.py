@@ -75,12 +75,12 @@ class Value:
         """Lanes outside `mask` are zero, and their memory is not touched."""
         if mask is not None:
             zeros = self.f.value(0, kind)
-            return self.f.intrinsic("masked.load", kind, self, self.f.value(1, i32), mask, zeros)
+            return self.f.masked("load", kind, self, mask, zeros)
         return self.f.emit("load", self, align=1, typ=kind)
 
     def store(self, value: "Value", mask: "Value | None" = None) -> None:
         if mask is not None:
-            self.f.intrinsic("masked.store", void, value, self, self.f.value(1, i32), mask)
+            self.f.masked("store", void, value, self, mask)
         else:
             self.f.emit("store", value, self, align=1)
 
@@ -214,6 +214,25 @@ class Function:
         # LLVM works out the type suffix of a name itself; ours only has to be unique.
         types = "".join(filter(str.isalnum, str([str(operand.type) for operand in operands])))
         return self.call(f"llvm.{name}.{types}", result, *operands)
+
+    def masked(self, access: str, result: ir.Type, *operands: Value) -> Value:
+        """Masked bytes take a branch for each on most processors, so they get a function."""
+        is_load, types = access == "load", [operand.type for operand in operands]
+        kind = result if is_load else types[0]
+
+        def emit(f: Function, operands: Sequence[Value]) -> Value:
+            split, alignment = 1 if is_load else 2, f.value(1, i32)
+            return f.intrinsic(
+                f"masked.{access}", result, *operands[:split], alignment, *operands[split:]
+            )
+
+        if kind.element != i8:
+            return emit(self, operands)
+        if (name := f"masked_{access}_{kind.count}") not in self.module.globals:
+            f = Function(self.module, name, types, result)
+            value = emit(f, f.arguments)
+            f.finish(value if is_load else None)
+        return self.call(name, result, *operands)
 
     def assembly(self, code: str, constraints: str, result: Any, *operands: Value) -> Value:
         signature = ir.FunctionType(result, [operand.type for operand in operands])

@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 import jaxquant as jq
+from jaxquant.recipe import PRESETS
 from tests.helpers import assert_close, normal
 
 X, W = normal(0, 4, 64), normal(1, 64, 32)
@@ -108,3 +109,15 @@ def test_a_half_precision_network_runs_and_lowers_for_gpu_and_tpu(preset):
         stored, x, ranges=ranges
     )
     assert "jaxquant_" not in exported.mlir_module()
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_preset_lowers_for_accelerators_with_its_narrow_dot(preset, platform):
+    apply, w, x = jq.quantized(lambda w, x: x @ w, preset), jnp.ones((64, 32)), jnp.ones((4, 64))
+    stored = jax.eval_shape(lambda w: jq.convert(apply, w, x), w)
+    ranges = {row.name: jq.Range.empty() for row in jq.report(apply, w, x).ranges}
+    text = jax.export.export(jax.jit(apply), platforms=[platform])(stored, x, ranges=ranges)
+    dots = [line for line in text.mlir_module().splitlines() if "dot_general" in line]
+    operand = {"w8a8": "xi8>", "w4a8": "xi8>", "fp8": "xf8E4M3FN>"}.get(preset, "xf32>")
+    assert any(line.count(operand) >= 2 for line in dots)

@@ -73,11 +73,11 @@ class Channelwise(LayerKernel):
                     taps = self._taps(p, example, top, left, outside)
 
                     def write(channel: Value, mask: Value | None) -> None:
-                        ys = self._combine(p, taps, channel, mask, zero)
                         finish = self.finisher(p, terms, channel, mask)
-                        for i, y in enumerate(ys):
-                            with f.when(pixel + i < line_end):
-                                finish(y, (pixel + i) * p.columns + channel)
+                        ys = self._combine(p, taps, channel, mask, zero)
+                        # Pixels past the end go where the last one then overwrites them.
+                        for i, y in reversed(list(enumerate(ys))):
+                            finish(y, f.minimum(pixel + i, line_end - 1) * p.columns + channel)
 
                     f.over_lanes(f.value(0), p.channels, LANES, write)
 
