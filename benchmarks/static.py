@@ -42,6 +42,9 @@ def compare_classifier(name: str, args: Any) -> None:
         for method in methods:
             ranges = jq.calibrate(apply, params, np.split(samples, 10), method=method)
             runs[f"{recipe} {method or ''}"] = partial(run, ranges=ranges)
+    apply, batches = jq.quantized(fn, "w8a8-static"), np.split(samples, 10)
+    tuned, ranges = jq.tune(apply, params, batches), jq.calibrate(apply, params, batches)
+    runs["w8a8-static, tuned"] = partial(jax.jit(apply), tuned, ranges=ranges)
     if not isinstance(model, vision.ViT):
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
             onnx_peer.write_float(model, source := Path(folder, "float.onnx"))

@@ -17,7 +17,10 @@ if TYPE_CHECKING:
     from jaxquant import plots as plots
     from jaxquant.io import load, load_pretrained, quantize_file, save
     from jaxquant.onnx import export_onnx as export_onnx
-    from jaxquant.tuning import calibrate, report, search, tune
+    from jaxquant.tuning.calibrate import calibrate
+    from jaxquant.tuning.errors import report
+    from jaxquant.tuning.search import search
+    from jaxquant.tuning.tune import tune
 
 # Without those that need an extra.
 __all__ = [

@@ -21,7 +21,7 @@ def errors(report: Report) -> Figure:
     above.bar(positions, [site.effect for site in report.sites], color="silver")
     for site in report.sites[:LABELLED_SITES]:
         above.bar(site.position, site.effect, label=f"{site.position}: {site.name}")
-    for text in above.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small").texts:
+    for text in figure.legend(loc="outside upper left", ncols=2, fontsize="small").texts:
         text.set_parse_math(False)
     above.set(yscale="log", ylabel="Effect on the output")
     below.plot(positions, [site.snr for site in report.sites], ".")

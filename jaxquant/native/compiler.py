@@ -1,4 +1,4 @@
-"""Compiles modules with Numba's LLVM binding, keeps them on disk, and loads them."""
+"""Compiles modules with LLVM, keeps them on disk, and loads them."""
 
 import contextlib
 import functools

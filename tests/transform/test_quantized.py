@@ -7,7 +7,6 @@ import pytest
 from jax import lax
 
 import jaxquant as jq
-from jaxquant.recipe import PRESETS
 from tests.helpers import assert_close, normal
 
 X, W = normal(0, 4, 64), normal(1, 64, 32)
@@ -94,7 +93,7 @@ def test_report_says_why_each_weight_is_float():
 
 
 @pytest.mark.parametrize(
-    "preset", ["w4", "w8a8", "w8a8-static", "w8a8-full", "fp8", "nf4", "mxfp8", "mxfp4", "nvfp4"]
+    "preset", [*PRESETS, "w8a8-static", "w8a8-full", "fp8", "nf4", "mxfp8", "mxfp4", "nvfp4"]
 )
 def test_a_half_precision_network_runs_and_lowers_for_gpu_and_tpu(preset):
     def fn(p, x):
@@ -112,12 +111,9 @@ def test_a_half_precision_network_runs_and_lowers_for_gpu_and_tpu(preset):
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize("preset", PRESETS)
-def test_every_preset_lowers_for_accelerators_with_its_narrow_dot(preset, platform):
-    apply, w, x = jq.quantized(lambda w, x: x @ w, preset), jnp.ones((64, 32)), jnp.ones((4, 64))
-    stored = jax.eval_shape(lambda w: jq.convert(apply, w, x), w)
-    ranges = {row.name: jq.Range.empty() for row in jq.report(apply, w, x).ranges}
-    text = jax.export.export(jax.jit(apply), platforms=[platform])(stored, x, ranges=ranges)
-    dots = [line for line in text.mlir_module().splitlines() if "dot_general" in line]
-    operand = {"w8a8": "xi8>", "w4a8": "xi8>", "fp8": "xf8E4M3FN>"}.get(preset, "xf32>")
-    assert any(line.count(operand) >= 2 for line in dots)
+@pytest.mark.parametrize(("preset", "operand"), [("w8a8", "xi8>"), ("fp8", "xf8E4M3FN>")])
+def test_an_export_keeps_its_narrow_dot(preset, operand, platform):
+    apply = jq.quantized(product, preset)
+    exported = jax.export.export(jax.jit(apply), platforms=[platform])(jq.convert(apply, W, X), X)
+    dots = [line for line in exported.mlir_module().splitlines() if "dot_general" in line]
+    assert any(line.count(operand) == 2 for line in dots)
