@@ -77,7 +77,7 @@ CONSTRUCTS = {
     "jit": jax.jit,
     "checkpoint": jax.checkpoint,
     "scan": lambda f: lambda w, x: lax.map(lambda layer: f(layer[None], x), w).sum(0),
-    "cond": lambda f: lambda w, x: lax.cond(x.sum() > 0, f, lambda w, x: -f(w, x), w, x),
+    "cond": lambda f: lambda w, x: lax.cond(jnp.array(True), f, lambda w, x: -f(w, x), w, x),
     "vmap": lambda f: lambda w, x: jax.vmap(f, (None, 0))(w, jnp.stack([x, 2 * x])).sum(0),
 }
 

@@ -174,9 +174,9 @@ def _plain(*leaves: Array, tree: Any, window: Window, spec: Spec | None, as_floa
 def _choose_tuned(*leaves: Any, tree: Any, **params: Any) -> Any:
     from jaxquant.kernels.cpu.layer import choose_layer  # LLVM loads on first use.
 
-    results, _ = layer_p.abstract_eval(*leaves, tree=tree, **params)
-    kernel = results[0].size and choose_layer(tree.unflatten(leaves), **params)
-    results = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in results]
+    shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
+    results = jax.eval_shape(lambda *xs: _plain(*xs, tree=tree, **params), *shapes)
+    kernel = results[0].size and choose_layer(tree.unflatten(shapes), **params)
     return kernel and (lambda *xs: kernel(tree.unflatten(xs), params["window"], results))
 
 

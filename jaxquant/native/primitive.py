@@ -63,7 +63,6 @@ def define(
         with jax.disable_jit(False):
             return jitted(**params)(*operands)
 
-    @functools.lru_cache(1024)
     def result_types(*avals: Any, **params: Any) -> Any:
         return jax.make_jaxpr(partial(plain, **params))(*avals).out_avals
 
