@@ -1,7 +1,6 @@
 """Low-rank adapters over stored weights (QLoRA)."""
 
 import dataclasses
-import functools
 import math
 import zlib
 from collections.abc import Mapping, Sequence
@@ -13,7 +12,9 @@ from jax import Array
 
 from jaxquant._errors import suggestion
 from jaxquant.arrays import QArray, Spec, dequantize
+from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.qarray import Adapter, store
+from jaxquant.arrays.rounding import uniform_noise
 from jaxquant.recipe import Recipe, Rule, matches
 from jaxquant.tree import flatten, is_stored
 
@@ -70,18 +71,28 @@ def merge(qparams: Any, adapters: Mapping[str, Adapter], spec: Spec | None = Non
     def merged(q: QArray, path: str) -> QArray:
         exact = dataclasses.replace(q, dtype=jnp.dtype(jnp.float32))
         w, base = dequantize(exact), dequantize(dataclasses.replace(exact, adapter=None))
-        rounded = functools.partial(
-            store, w, spec or q.spec, q.layout, f"The merged weight {path!r}"
-        )
-        stored, change = rounded(), w - base
-        if not spec and jnp.vdot(dequantize(stored) - base, change) < 0.9 * jnp.vdot(
-            change, change
-        ):
-            stored = rounded(jnp.uint32(zlib.crc32(path.encode())))
+        name, change = f"The merged weight {path!r}", w - base
+        if spec:
+            return dataclasses.replace(store(w, spec, q.layout, name), dtype=q.dtype)
+        stored = _store_like(exact, w, name, None)
+        if jnp.vdot(dequantize(stored) - base, change) < 0.9 * jnp.vdot(change, change):
+            stored = _store_like(exact, w, name, jnp.uint32(zlib.crc32(path.encode())))
         return dataclasses.replace(stored, dtype=q.dtype)
 
     paths, leaves, tree = flatten(attach(qparams, adapters))
     return tree.unflatten(merged(q, p) if p in adapters else q for p, q in zip(paths, leaves))
+
+
+def _store_like(q: QArray, w: Array, name: str, seed: Array | None) -> QArray:
+    """Stores `w` in `q`'s basis, and on its grid, which may be tuned, or a closer one."""
+    exact, basis = q.layout.to_matrices(w), q.flat_basis()
+    exact = basis.to_stored(exact) if basis else exact
+    noise = None if seed is None else uniform_noise(exact.shape, seed)
+    codes = Matrices.on_grid(exact, q.spec, q.matrices().unpack()[1], noise).codes
+    kept = dataclasses.replace(q, codes=codes.reshape(q.codes.shape), adapter=None)
+    fresh = store(q.layout.from_matrices(exact), q.spec, q.layout, name, seed)
+    options = kept, dataclasses.replace(fresh, basis=q.basis)
+    return min(options, key=lambda option: float(((dequantize(option) - w) ** 2).sum()))
 
 
 def _stored(qparams: Any) -> dict[str, QArray]:

@@ -60,6 +60,12 @@ def test_merge_stores_the_sum():
     assert_close(APPLY(jq.lora.merge(stored, adapters, jq.Spec("int8")), IDS), expected, 0.02)
 
 
+def test_merging_no_change_keeps_a_tuned_weight():
+    apply, x = jq.quantized(lambda w, x: x @ w, "w4"), normal(3, 200, 64).cumsum(1)
+    tuned = jq.tune(apply, PARAMS["layers"][0], [x])
+    assert_close(jq.lora.merge(tuned, jq.lora.init(tuned, KEY, rank=2)), tuned, 0)
+
+
 def test_merge_keeps_a_change_far_below_a_step():
     stored = jq.quantize_tree({"w": normal(0, 256, 256)}, "w4")
     adapters = {"w": jq.lora.Adapter(jnp.ones((1, 256, 1)), jnp.full((1, 1, 256), 0.02))}

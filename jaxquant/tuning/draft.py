@@ -33,6 +33,8 @@ class Draft:
         whole = self[leaf]
         if not is_stored(whole):
             return jnp.array(whole[layers]) if leaf in self._changed else jnp.asarray(whole)[layers]
+        if not layers:
+            return dequantize(_placed_like(whole, self._first[leaf]))
         count = whole.codes.ndim - 4
         part = jax.tree.map(lambda x: jnp.array(x[layers[:count]]), whole)
         return dequantize(part)[layers[count:]]
@@ -41,20 +43,20 @@ class Draft:
         q, at = self[leaf], self._place(leaf, number)
         parts = (q.codes, q.scale, q.zero_point, q.unit, q.basis)
         codes, scale, zero_point, unit, basis = jax.tree.map(
-            lambda x: jnp.array(x[at][None]), parts
+            lambda x: jnp.array(np.asarray(x)[at][None]), parts
         )
         _, depth, columns = q.item_layout.matrices_shape
         return Stored(Matrices(codes, scale, zero_point, unit, q.spec, depth, columns), basis)
 
     def float_matrix(self, leaf: int, number: int, floats: Any) -> Array:
         *layers, last = self._place(leaf, number)
-        item = jnp.asarray(floats[tuple(layers)], jnp.float32)
+        item = _on_one_device(floats[tuple(layers)])
         return self[leaf].item_layout.to_matrices(item)[last]
 
     def set_basis(self, leaf: int, basis: Basis, floats: Any) -> None:
         """Rounds all of a leaf plainly in a basis, which its matrices must have in common."""
         q = self[leaf]
-        w = q.layout.to_matrices(jnp.asarray(floats, jnp.float32))
+        w = q.layout.to_matrices(_on_one_device(floats))
         shared = jax.tree.map(lambda x: jnp.repeat(x, len(w), axis=0), basis)
         stack = Matrices.quantize(shared.to_stored(w), q.spec)
         self._changed[leaf] = jax.tree.map(np.array, QArray.of(stack, q.layout, q.dtype, shared))
@@ -83,6 +85,10 @@ class Draft:
 
     def _place(self, leaf: int, number: int) -> tuple[int, ...]:
         return tuple(map(int, np.unravel_index(number, self[leaf].codes.shape[:-3])))
+
+
+def _on_one_device(x: Any) -> Array:
+    return jnp.asarray(np.asarray(x), jnp.float32)
 
 
 def _placed_like(new: Any, old: Any) -> Any:

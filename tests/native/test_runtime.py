@@ -1,9 +1,12 @@
 """XLA's structs, the choice of instruction set, and the cache of compiled code."""
 
 import ctypes
+import os
 import re
 import shutil
 import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import pytest
@@ -60,3 +63,31 @@ def test_unwritable_cache_does_no_harm(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("JAXQUANT_CACHE", str(tmp_path / "file" / "cache"))
     assert compiler.cached("key", lambda: b"code") == b"code"
+
+
+def test_writers_at_once_and_another_processors_entries_do_no_harm(monkeypatch, tmp_path):
+    monkeypatch.setenv("JAXQUANT_CACHE", str(tmp_path))
+    code = bytes(range(256)) * 4096
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(lambda _: compiler.cached("key", lambda: code), range(32))) == {code}
+    monkeypatch.setattr(compiler, "host_features", lambda: frozenset({"another"}))
+    monkeypatch.setattr(compiler, "_toolchain", compiler._toolchain.__wrapped__)
+    assert compiler.cached("key", lambda: b"ours") == b"ours"
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
+def test_threads_on_one_core_finish_and_agree():
+    program = """
+import os
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+from concurrent.futures import ThreadPoolExecutor
+import jax, jaxquant as jq, numpy as np
+w = np.random.default_rng(0).standard_normal((512, 512), np.float32)
+apply = jq.quantized(lambda w, x: x @ w, "w4a8")
+stored = jq.convert(apply, w, w)
+inputs = [jax.device_put((stored, w[:9]), device) for device in jax.devices()]
+results = ThreadPoolExecutor(8).map(lambda i: np.asarray(apply(*inputs[i % 2])), range(200))
+assert len({result.tobytes() for result in results}) == 1
+"""
+    settings = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    subprocess.run([sys.executable, "-c", program], env=settings, timeout=120, check=True)

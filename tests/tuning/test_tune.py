@@ -94,6 +94,19 @@ def test_a_bias_that_scanned_layers_share_is_left_alone():
     assert tuned["own"][1].all() and not other["shared"].any()
 
 
+def test_a_weight_on_explicit_mesh_axes_stays_split():
+    mesh = jax.make_mesh(
+        (3,), ("d",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:3]
+    )
+    apply, x = jq.quantized(lambda w, x: x @ w[0] @ w[1], "w4"), np.asarray(X)
+    with jax.set_mesh(mesh):
+        w = jax.device_put([np.asarray(W[0]), np.asarray(W[1])], [jax.P(), jax.P(None, "d")])
+        tuned = jq.tune(apply, w, [x])
+        assert tuned[1].codes.addressable_shards[0].data.shape[1] == 1
+        errors = [relative_error(apply(p, x), apply.fn(w, x)) for p in (tuned, w)]
+    assert errors[0] < 0.85 * errors[1]
+
+
 def test_a_mistyped_method_is_named():
     with pytest.raises(ValueError, match="nearest is 'hadamard'"):
         jq.tune(jq.quantized(lambda w, x: x @ w, "w4"), W[0], [X], methods=["hadamar"])
