@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxquant.arrays import Spec
 from jaxquant.arrays.matrices import Matrices
-from jaxquant.arrays.packing import QUAD, pad_to_multiple
+from jaxquant.arrays.packing import pad_to_multiple
 from jaxquant.arrays.rounding import Grid, fake_quantize_rows, from_groups, round_rows, to_groups
 
 # The most products of two 8-bit codes that one int32 sum takes.
@@ -78,8 +78,8 @@ def _narrow_matmul(x: Array, weights: Matrices, activations: Spec, grid: Grid | 
 
     def total(some: dict[str, Array]) -> Array:
         wide = jnp.int32 if some["x"].dtype == jnp.int8 else jnp.float32
-        # On a GPU, XLA gets an int8 product wrong unless its depth is a multiple of four.
-        padded = (pad_to_multiple(some[side], 3, QUAD) for side in "xw")
+        # On a GPU, XLA gets an int8 product wrong at depths such as 3 and 6.
+        padded = (pad_to_multiple(some[side], 3, 16) for side in "xw")
         sums = jnp.einsum("sbmk,sbtkc->sbmtc", *padded, preferred_element_type=wide)
         w_offset = some["w_offset"].astype(wide) if "w_offset" in some else 0
         if "w_offset" in some:
