@@ -85,8 +85,7 @@ def merge(qparams: Any, adapters: Mapping[str, Adapter], spec: Spec | None = Non
 
 def _store_like(q: QArray, w: Array, name: str, seed: Array | None) -> QArray:
     """Stores `w` in `q`'s basis, and on its grid, which may be tuned, or a closer one."""
-    exact, basis = q.layout.to_matrices(w), q.flat_basis()
-    exact = basis.to_stored(exact) if basis else exact
+    exact = q.unrounded(w)
     noise = None if seed is None else uniform_noise(exact.shape, seed)
     codes = Matrices.on_grid(exact, q.spec, q.matrices().unpack()[1], noise).codes
     kept = dataclasses.replace(q, codes=codes.reshape(q.codes.shape), adapter=None)

@@ -109,6 +109,11 @@ class QArray:
     def flat_basis(self) -> Basis | None:
         return jax.tree.map(lambda part: part.reshape(-1, part.shape[-1]), self.basis)
 
+    def unrounded(self, w: Array) -> Array:
+        """Floats of its shape as float32 matrices in its basis: what its codes would round."""
+        matrices, basis = self.layout.to_matrices(w.astype(jnp.float32)), self.flat_basis()
+        return basis.to_stored(matrices) if basis else matrices
+
     def matrices(self) -> Matrices:
         """The same codes, as kernels take them."""
         parts = (self.codes, self.scale, self.zero_point, self.unit)

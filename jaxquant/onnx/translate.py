@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jaxquant._compat import open_jaxpr, type_of
 from jaxquant.onnx.graph import UNSUPPORTED, Node, Value
-from jaxquant.transform.sites.base import bind
+from jaxquant.transform.sites.base import evaluate
 
 # A rule takes an equation and its operands, and returns a node or value for each result.
 Rule = Callable[..., Any]
@@ -106,9 +106,7 @@ def _apply_rule(eqn: JaxprEqn, operands: list[Value]) -> Sequence[Node | Value]:
 
 
 def _compute(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-    with eqn.ctx.manager:
-        made = bind(eqn, [x.known() for x in operands])
-    return made if eqn.primitive.multiple_results else [made]
+    return evaluate(eqn, [x.known() for x in operands])
 
 
 def _bytes(arrays: Sequence[Any]) -> int:

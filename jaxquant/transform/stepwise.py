@@ -12,7 +12,7 @@ from jax.extend.core import Literal
 from jaxquant._compat import open_jaxpr, type_of
 from jaxquant.transform.control import Checkpoint, Construct, Scan
 from jaxquant.transform.sites import Site
-from jaxquant.transform.sites.base import bind
+from jaxquant.transform.sites.base import evaluate
 from jaxquant.transform.static.chains import extend
 from jaxquant.transform.static.flow import Chain, Flow, variables
 from jaxquant.transform.walk import Scope
@@ -157,10 +157,8 @@ def _bias(site: Site, flow: Flow, leaves: dict[Any, Leaf]) -> tuple[Leaf, int] |
     return None
 
 
-def _evaluate(eqn: Any, operands: list[Any]) -> list[Any]:
-    with eqn.ctx.manager:
-        results = bind(eqn, list(map(_force, operands)))
-    return results if eqn.primitive.multiple_results else [results]
+def _evaluate(eqn: Any, operands: list[Any]) -> Sequence[Any]:
+    return evaluate(eqn, list(map(_force, operands)))
 
 
 def _result(eqn: Any, operands: list[Any], number: int) -> Any:

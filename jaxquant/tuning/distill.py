@@ -83,16 +83,12 @@ def distill(
         )
     trained = [_finish(x, knobs[i]) if i in knobs else x for i, x in enumerate(leaves)]
 
-    before, after = np.sum(
-        [
-            [
-                divergence(output(s, arrays), output(s, [*each, *arrays[len(each) :]]), outputs)
-                for each in (leaves, trained)
-            ]
-            for s, arrays in held_out
-        ],
-        axis=0,
-    )
+    losses = []
+    for skeleton, arrays in held_out:
+        exact, inputs = output(skeleton, arrays), arrays[len(leaves) :]
+        results = (output(skeleton, [*each, *inputs]) for each in (leaves, trained))
+        losses.append([divergence(exact, y, outputs) for y in results])
+    before, after = np.sum(losses, axis=0)
     return trained if after < before else list(leaves)
 
 
@@ -101,8 +97,7 @@ def _start(q: QArray, w: Array | None) -> Knobs:
     codes, grid = q.matrices().unpack()
     if w is None:
         return Knobs(jnp.zeros_like(grid.scale), None)
-    exact, basis = q.layout.to_matrices(w.astype(jnp.float32)), q.flat_basis()
-    steps = group(basis.to_stored(exact) if basis else exact, q.spec) / grid.scale + grid.zero_point
+    steps = group(q.unrounded(w), q.spec) / grid.scale + grid.zero_point
     return Knobs(jnp.zeros_like(grid.scale), jnp.clip(steps - codes, -0.499, 0.499))
 
 

@@ -178,9 +178,8 @@ def _row(name: str, site: _Site, sums: Any, effect: float, stored: list, floats:
 
 @jax.jit
 def _clipped_share(q: QArray, w: Array) -> Array:
-    spec, (_, grid), basis = q.spec, q.matrices().unpack(), q.flat_basis()
-    exact = q.layout.to_matrices(w.astype(jnp.float32))
-    steps = group(basis.to_stored(exact) if basis else exact, spec) / grid.scale
+    spec, (_, grid) = q.spec, q.matrices().unpack()
+    steps = group(q.unrounded(w), spec) / grid.scale
     if not isinstance(spec.levels, Integer):
         return (abs(steps) > 1.001 * spec.levels.largest).sum() / w.size
     codes = jnp.round(steps + grid.zero_point)

@@ -138,3 +138,10 @@ class Site:
 def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> Any:
     """Evaluates an equation unchanged."""
     return eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+
+
+def evaluate(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
+    """`bind` in the equation's own context, with a list even for one result."""
+    with eqn.ctx.manager:
+        results = bind(eqn, operands)
+    return results if eqn.primitive.multiple_results else [results]

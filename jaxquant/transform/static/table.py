@@ -54,7 +54,7 @@ class TablePlanner:
         if hidden:
             self._cell(hidden)
             return
-        starts = {chain.positions[0]: chain for chain in self.flow.chains.values() if chain.site}
+        starts = {first: chain for first, chain in self.flow.starts.items() if chain.site}
         inside = {position for chain in starts.values() for position in chain.positions}
         for position, eqn in enumerate(self.flow.jaxpr.eqns):
             if position in starts:
