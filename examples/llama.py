@@ -16,10 +16,12 @@ from huggingface_hub import snapshot_download
 from jax import Array, lax
 from safetensors.flax import load_file
 
+from jaxquant import KVCache
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # For each layer, the keys and values so far: `[batch, head, position, feature]`.
-Cache = list[tuple[Array, Array]]
+Cache = list[tuple[Array | KVCache, Array | KVCache]]
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Attention(nn.Module):
         k = rotate(heads("k_proj", c.kv_heads), *rotation)
         v = heads("v_proj", c.kv_heads)
         if past is not None:
-            k, v = (lax.dynamic_update_slice_in_dim(a, b, start, 2) for a, b in zip(past, (k, v)))
+            past, (k, v) = zip(*(remember(*pair, start) for pair in zip(past, (k, v))))
 
         # Several query heads share each key head.
         q = q.reshape(batch, c.kv_heads, -1, length, c.head_width)
@@ -61,7 +63,7 @@ class Attention(nn.Module):
         attention = jax.nn.softmax(jnp.where(is_visible, scores, -jnp.inf))
         y = attention.reshape(batch, c.kv_heads, -1, k.shape[2]) @ v
         y = y.reshape(batch, c.heads, length, -1).swapaxes(1, 2).reshape(batch, length, -1)
-        return nn.Dense(c.width, use_bias=False, name="o_proj")(y), (k, v)
+        return nn.Dense(c.width, use_bias=False, name="o_proj")(y), past or (k, v)
 
 
 class FeedForward(nn.Module):
@@ -99,7 +101,7 @@ class Llama(nn.Module):
         c = self.config
         embed = nn.Embed(c.vocabulary, c.width, name="embed_tokens")
         angles = (start + jnp.arange(tokens.shape[1]))[:, None] * jnp.array(c.frequencies)
-        rotation = jnp.cos(angles), jnp.sin(angles)
+        rotation = jnp.cos(angles)[:, None], jnp.stack([-jnp.sin(angles), jnp.sin(angles)], 1)
         x, new_cache = embed(tokens), []
         for i in range(c.layers):
             x, past = Layer(c, name=f"layers_{i}")(x, start, cache and cache[i], rotation)
@@ -109,31 +111,41 @@ class Llama(nn.Module):
         return head(x), new_cache
 
 
+def remember(past: Any, new: Array, start: Array) -> tuple[Any, Array]:
+    """The keys or values with the new ones written in: as they are kept, and as floats."""
+    if isinstance(past, KVCache):
+        past = past.update(new, start, axis=2)
+        return past, past.read()
+    past = lax.dynamic_update_slice_in_dim(past, new, start, axis=2)
+    return past, past
+
+
 def rotate(x: Array, cos: Array, sin: Array) -> Array:
-    first, second = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    halves = x.reshape(*x.shape[:-1], 2, -1)
+    return (halves * cos + halves[..., ::-1, :] * sin).reshape(x.shape)
 
 
 class Decoder:
     """Greedy decoding with a KV cache, for any function with the signature of `Llama.apply`."""
 
-    def __init__(self, apply: Callable[..., Any], config: Config) -> None:
+    def __init__(self, apply: Callable[..., Any], config: Config, int8_cache: bool = False) -> None:
         def step(params: Any, tokens: Array, cache: Cache, start: Array) -> tuple[Array, Cache]:
             logits, cache = apply(params, tokens, cache, start)
             return logits.argmax(-1), cache
 
         self.config, self._step = config, jax.jit(step, donate_argnames="cache")
+        self._empty = KVCache.zeros if int8_cache else jnp.zeros
 
     def generate(self, params: Any, prompt: Sequence[int], count: int) -> Iterator[int]:
         c = self.config
         shape = (1, c.kv_heads, len(prompt) + count, c.head_width)
-        cache = [(jnp.zeros(shape), jnp.zeros(shape)) for _ in range(c.layers)]
-        tokens, start = jnp.array([prompt]), 0
-        for _ in range(count):
-            length = tokens.shape[1]
-            tokens, cache = self._step(params, tokens, cache, start)
-            start += length
-            yield tokens.item()
+        cache = [(self._empty(shape), self._empty(shape)) for _ in range(c.layers)]
+        tokens, cache = self._step(params, jnp.array([prompt]), cache, 0)
+        for start in range(len(prompt), len(prompt) + count - 1):
+            # The next step is queued before this one's token is awaited, which hides its dispatch.
+            ready, (tokens, cache) = tokens, self._step(params, tokens, cache, start)
+            yield ready.item()
+        yield tokens.item()
 
 
 def fetch(name: str) -> Path:

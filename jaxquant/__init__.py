@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxquant import lora, ops
 from jaxquant.arrays import QArray, Spec, dequantize, quantize
+from jaxquant.arrays.cache import KVCache
 from jaxquant.ops import fake_quant, nudge
 from jaxquant.ranges import Observer, Range, with_range_optimizer
 from jaxquant.recipe import Recipe, Rule
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 # Without those that need an extra.
 __all__ = [
+    "KVCache",
     "Observer",
     "QArray",
     "Quantized",

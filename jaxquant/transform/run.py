@@ -139,6 +139,9 @@ class _Evaluator:
                 else:
                     results = bind(eqn, operands)
                     results = results if eqn.primitive.multiple_results else [results]
+                # A scale table may round a value on its way from the cache.
+                if position in scope.attentions and not (flow and flow.points):
+                    results = [scope.attentions[position].run(results[0], read)]
                 values.update(zip(eqn.outvars, results))
                 seen = self._round_points(flow, eqn.outvars, values, seen)
                 if fuser and (chain := fuser.flow.chains.get(position)) and _fuses(chain):

@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from jaxquant._compat import open_jaxpr, type_of
 from jaxquant.arrays import Role
+from jaxquant.transform.attention import Attention, find_attention
 from jaxquant.transform.control import CONSTRUCTS, Construct
 from jaxquant.transform.follow import follow
 from jaxquant.transform.sites import KINDS, Site
@@ -32,6 +33,7 @@ class Scope:
     constructs: dict[int, tuple[Construct, list["Scope"]]] = field(default_factory=dict)
     # Dynamic slices of weights, whose indices a site may need.
     picks: set[int] = field(default_factory=set)
+    attentions: dict[int, Attention] = field(default_factory=dict)
 
     def picked(self, position: int, starts: Sequence[Any]) -> dict[Hashable, Any]:
         """The indices of one of `picks`, by key, clamped as the slice clamps them."""
@@ -75,6 +77,8 @@ class Walk:
         # The values that depend on none of the function's arguments.
         constants = {*jaxpr.constvars, *(v for v, yes in zip(jaxpr.invars, are_constant) if yes)}
 
+        makers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
+
         def view_of(var: Any) -> View | None:
             return None if isinstance(var, Literal) else views.get(var)
 
@@ -84,6 +88,9 @@ class Walk:
                 constants.update(eqn.outvars)
             operands = [view_of(var) for var in eqn.invars]
             views.update(zip(eqn.outvars, self._equation(scope, position, eqn, operands, constant)))
+            is_float_product = eqn.primitive.name == "dot_general" and not any(operands)
+            if is_float_product and (attention := find_attention(eqn, makers)):
+                scope.attentions[position] = attention
         return scope, [view_of(var) for var in jaxpr.outvars]
 
     def _equation(

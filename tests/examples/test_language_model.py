@@ -9,6 +9,8 @@ def test_decoding_with_the_cache_matches_a_full_pass(checkpoint):
     answer = list(llama.Decoder(model.apply, model.config).generate(params, prompt, 6))
     logits, _ = model.apply(params, np.array([prompt + answer]))
     assert logits[0, 2:-1].argmax(-1).tolist() == answer
+    decoder = llama.Decoder(model.apply, model.config, int8_cache=True)
+    assert list(decoder.generate(params, prompt, 6)) == answer
 
 
 def test_generate_prints_size_and_divergence(checkpoint, capsys):

@@ -125,5 +125,5 @@ def _convert(eqn: JaxprEqn, x: Value) -> Node:
 
 
 RULES["divide"] = lambda eqn, x, y: [op("Div", x, y)]
-for name in ("fake_quant", "hadamard"):
+for name in ("attention", "fake_quant", "hadamard"):
     RULES[name] = lambda eqn, *operands: trace(in_plain_jax(eqn), *operands)

@@ -32,12 +32,12 @@ class Matmul(Site):
         return {side: tuple(_roles(eqn, side).values()) for side in (1, 0)}
 
     def channel_axis(self) -> int | None:
-        stack, _, output = _dims_by_role(self.eqn, self.operand)
+        stack, _, output = dims_by_role(self.eqn, self.operand)
         last = type_of(self.eqn.outvars[0]).ndim - 1
         return None if len(output) != 1 else last if self.operand else len(stack)
 
     def form(self, weight: Weight) -> Form | None:
-        rank, (stack, contract, _) = type_of(self.x).ndim, _dims_by_role(self.eqn, 0)
+        rank, (stack, contract, _) = type_of(self.x).ndim, dims_by_role(self.eqn, 0)
         is_dense = self.operand == 1 and not stack and contract == [rank - 1]
         if not is_dense or self.channel_axis() is None or not isinstance(self.view, Piece):
             return None
@@ -47,13 +47,13 @@ class Matmul(Site):
         return Form(Window(), tuple(range(rank)), tuple(range(rank)), placement, is_dense=True)
 
     def has_input_rows(self, weight: Weight) -> bool:
-        stack, _, _ = _dims_by_role(self.eqn, self.operand)
+        stack, _, _ = dims_by_role(self.eqn, self.operand)
         placement = self.place(self.view, weight) if isinstance(self.view, Piece) else None
         return not stack and placement is not None and placement.is_whole(weight.layout)
 
     def input_rows(self, weight: Weight, x: Array) -> Array:
-        _, contract, rows = _dims_by_role(self.eqn, 1 - self.operand)
-        in_weight_order = np.argsort(_dims_by_role(self.eqn, self.operand)[1])
+        _, contract, rows = dims_by_role(self.eqn, 1 - self.operand)
+        in_weight_order = np.argsort(dims_by_role(self.eqn, self.operand)[1])
         x = x.transpose(rows + [contract[i] for i in in_weight_order])
         return x.reshape(-1, weight.layout.size(Role.CONTRACT))
 
@@ -64,8 +64,8 @@ class Matmul(Site):
         if result.size == 0 or is_float:
             return bind(self.eqn, operands)
 
-        stack, contract, output = _dims_by_role(self.eqn, self.operand)
-        x_stack, x_contract, x_rows = _dims_by_role(self.eqn, 1 - self.operand)
+        stack, contract, output = dims_by_role(self.eqn, self.operand)
+        x_stack, x_contract, x_rows = dims_by_role(self.eqn, 1 - self.operand)
         x, w = operands[1 - self.operand], operands[self.operand]
         row_shape = [x.shape[dim] for dim in x_rows]
         x = jnp.transpose(x, x_stack + x_rows + x_contract)
@@ -216,14 +216,14 @@ class _Product:
         return whole.reshape(x.shape)
 
 
-def _dims_by_role(eqn: JaxprEqn, side: int) -> tuple[list[int], list[int], list[int]]:
+def dims_by_role(eqn: JaxprEqn, side: int) -> tuple[list[int], list[int], list[int]]:
     contract, stack = ([int(dim) for dim in pair[side]] for pair in eqn.params["dimension_numbers"])
     others = [dim for dim in range(type_of(eqn.invars[side]).ndim) if dim not in contract + stack]
     return stack, contract, others
 
 
 def _roles(eqn: JaxprEqn, side: int) -> dict[int, Role]:
-    roles = {dim: role for role, dims in zip(Role, _dims_by_role(eqn, side)) for dim in dims}
+    roles = {dim: role for role, dims in zip(Role, dims_by_role(eqn, side)) for dim in dims}
     return dict(sorted(roles.items()))
 
 

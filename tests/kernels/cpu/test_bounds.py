@@ -11,6 +11,7 @@ import pytest
 from jaxquant import Spec
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.kernels.cpu import choose_matmul
+from jaxquant.kernels.cpu.attention import Attention
 from jaxquant.kernels.cpu.layer import choose_layer
 from jaxquant.kernels.layer import Coded, Operands, Window
 from jaxquant.native import compiler, ffi
@@ -70,6 +71,17 @@ def test_matmul(spec, activations):
         weights = quantize(normal(1, 2, depth, columns), spec)
         kernel = choose_matmul(weights, activations, False)
         kernel(normal(0, 2, rows, depth), weights, np.arange(2, dtype="i4"), np.zeros((2, 2), "f4"))
+
+
+@pytest.mark.parametrize("sums_width", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+def test_attention(sums_width, dtype):
+    length, width = 67, 13
+    cache = [(9 * normal(1, 2, length, width)).astype(dtype)]
+    cache += [normal(2, 2, length, 1)] if dtype == "int8" else []
+    depth, outputs = (width, length) if sums_width else (length, width)
+    geometry = np.array([length, width, width, 0, length * width], "i4")
+    Attention(sums_width, width, dtype)(normal(0, 2, 3, depth), geometry, *cache, outputs=outputs)
 
 
 @pytest.mark.parametrize(("operation", "groups"), [("conv", 1), ("conv", 19), ("max", 1)])

@@ -1,0 +1,70 @@
+"""Keys or values for attention, kept as int8."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+from numpy.lib.array_utils import normalize_axis_index
+
+from jaxquant.arrays.rounding import round_rows
+from jaxquant.arrays.spec import Spec
+
+INT8 = Spec("int8")
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class KVCache:
+    """A decoder's keys or values as int8, with a float32 scale for each vector on the last axis.
+
+    >>> keys = KVCache.zeros((1, 4, 128, 64))  # batch, head, position, feature
+    >>> keys = keys.update(jnp.ones((1, 4, 1, 64)), start=5, axis=2)
+    >>> float(keys.read()[0, 0, 5, 0]), keys.nbytes
+    (1.0, 34816)
+    """
+
+    codes: Array
+    scale: Array
+    dtype: jnp.dtype = field(metadata={"static": True})
+
+    @classmethod
+    def zeros(cls, shape: Sequence[int], dtype: Any = jnp.float32) -> "KVCache":
+        """An empty cache that reads as `dtype`."""
+        if len(shape) < 2 or not jnp.issubdtype(dtype, jnp.floating):
+            raise ValueError(
+                f"Expected a float dtype and at least two axes, got {jnp.dtype(dtype)}{[*shape]}."
+            )
+        scale = jnp.zeros((*shape[:-1], 1), jnp.float32)
+        return cls(jnp.zeros(shape, jnp.int8), scale, jnp.dtype(dtype))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.codes.shape
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.scale.nbytes
+
+    def update(self, new: Array, start: ArrayLike, axis: int) -> "KVCache":
+        """Rounds `new` and writes it as `lax.dynamic_update_slice_in_dim` would."""
+        axis = normalize_axis_index(axis, len(self.shape))
+        if axis == len(self.shape) - 1 or new.shape[-1] != self.shape[-1]:
+            raise ValueError(
+                f"A cache of shape {self.shape} takes whole vectors of {self.shape[-1]} features, "
+                f"got shape {new.shape} to write along axis {axis}."
+            )
+        codes, grid = round_rows(lax.stop_gradient(new), INT8)
+        levels = INT8.levels.decode(codes[..., 0, :], grid.zero_point).astype(jnp.int8)
+        return replace(
+            self,
+            codes=lax.dynamic_update_slice_in_dim(self.codes, levels, start, axis),
+            scale=lax.dynamic_update_slice_in_dim(self.scale, grid.scale[..., 0], start, axis),
+        )
+
+    def read(self) -> Array:
+        """The values. In a decoding step of a converted model, products read the codes instead."""
+        return (self.codes.astype(jnp.float32) * self.scale).astype(self.dtype)
