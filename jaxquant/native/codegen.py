@@ -100,6 +100,11 @@ class Value:
             "trunc" if scalar.width < element(self.type).width else widen, self, kind
         )
 
+    def from_float16(self) -> "Value":
+        """The float32 values of int16 lanes that hold the bits of float16s."""
+        halves = self.f.emit("bitcast", self, vector(ir.HalfType(), self.type.count))
+        return self.f.emit("fpext", halves, vector(f32, self.type.count))
+
     def view(self, scalar: ir.Type) -> "Value":
         """The same bits, as lanes of another type."""
         lanes = size_of(self.type) // size_of(scalar)

@@ -5,14 +5,15 @@ A panel lies in blocks, `[block, span, row, digit]`, with one record of `activat
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.arrays import Spec
-from jaxquant.arrays.formats import Table
+from jaxquant.arrays.formats import Float8, Table
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.matrices_cpu import load_scales
 from jaxquant.arrays.packing import LINE_BYTES, QUAD, TILE, pack_depth
@@ -54,15 +55,15 @@ class Product:
     ) -> "Product | None":
         """The one for this processor, or None if there is none for these formats."""
         spec, depth = weights.spec, weights.depth
-        levels = spec.levels
+        levels, chosen = spec.levels, isa.current()
+        dot: isa.Dot
         if isinstance(levels, Table):
-            dot, zero, tables = (
-                isa.current().dot(8),
-                TABLE_ZERO,
-                _as_digits(levels, 3 if precise else 2),
-            )
+            dot, zero, tables = chosen.dot(8), TABLE_ZERO, _as_digits(levels, 3 if precise else 2)
         elif levels.fits_int8:
-            dot, zero, tables = isa.current().dot(spec.bits), levels.zero, (((), 1.0),)
+            dot, zero, tables = chosen.dot(spec.bits), levels.zero, (((), 1.0),)
+        elif isinstance(levels, Float8) and chosen.float_dot and activations is None:
+            dot = replace(chosen.float_dot, exponent_bits=jnp.finfo(levels.dot_dtype).nexp)
+            zero, tables = 0, (((), dot.unit),)
         else:
             return None
         weight_group = spec.group_size if spec.group_length(depth) < depth else None
@@ -166,7 +167,7 @@ class Product:
                     if self.weight_group:
                         scale *= weight_scales(grid)
                     total = totals[i // records.digits][j]
-                    total.value = f.multiply_add(sums.to(f32), scale, total.value)
+                    total.value = f.multiply_add(dot.as_floats(sums), scale, total.value)
 
         whole_spans, rest = p.depth // records.span, p.depth % records.span
         with f.loop(0, whole_spans) as span:

@@ -38,16 +38,31 @@ def tuned(x, weights, activations, precise=False, index=(0,)):
         (Spec("mxfp4"), A8),
         (Spec("nvfp4"), None),
         (Spec("nf4", group_size=64), None),
+        (Spec("fp8_e4m3"), Spec("fp8_e4m3")),
+        (W8, Spec("int8", symmetric=False)),
     ],
     ids=str,
 )
 def test_matches_plain_jax(instruction_set, spec, activations):
+    if spec.format == "fp8_e4m3" and not isa.current().float_dot:
+        pytest.skip("this instruction set leaves 8-bit floats to XLA")
     for rows, depth, columns in [(1, 1, 1), (15, 331, 53), (2, 64, 7), (135, 1600, 32)]:
         x, weights = normal(0, 3, rows, depth), quantize(normal(1, 2, depth, columns), spec)
         index = np.array([1, 0, 1])
         expected = reference(x, weights.take(index), activations, False)
         y = tuned(x, weights, activations, index=index)
         assert relative_error(y, expected) < (1e-6 if activations else 5e-5)
+
+
+@pytest.mark.parametrize("name", ["mxfp8", "fp8_e5m2"])
+def test_every_finite_8_bit_float_is_exact(name):
+    spec = Spec(name)
+    levels = spec.levels.decode(jnp.arange(256), 0)
+    w = jnp.stack([jnp.nan_to_num(levels, posinf=0, neginf=0), jnp.full(256, spec.levels.largest)])
+    weights = quantize(w[None], spec)
+    y = tuned(jnp.eye(2)[None], weights, None)
+    np.testing.assert_array_equal(y, weights.dequantize())
+    assert len(np.unique(y)) > 240
 
 
 def test_float16_scales_and_float_zero_points_of_other_checkpoints():
