@@ -73,6 +73,11 @@ class Matrices:
     def has_float_zero_point(self) -> bool:
         return self.zero_point is not None and self.zero_point.dtype == jnp.float32
 
+    @property
+    def has_whole_packs(self) -> bool:
+        """Whether no pack of codes holds parts of two groups."""
+        return (self.spec.group_size or 0) % packing.pack_depth(self.spec.bits) == 0
+
     def unpack(self) -> tuple[Array, Grid]:
         """Codes `[matrix, tile, group, member, column]`, and the grid that broadcasts to them."""
         codes = packing.unpack(self.codes, self.spec.bits, self.depth)
@@ -100,9 +105,11 @@ class Matrices:
         """A one-column matrix for each pair of valid positions in two vectors."""
 
         def pick(part: Array, per_column: int) -> Array:
-            by_column = part.reshape(*part.shape[:3], -1, per_column)
+            # As integers, or XLA on a CPU widens all of a 16-bit table to gather from it.
+            bits = lax.bitcast_convert_type(part, f"uint{8 * part.dtype.itemsize}")
+            by_column = bits.reshape(*part.shape[:3], -1, per_column)
             picked = by_column.at[matrix, column // TILE, :, column % TILE].get(mode="clip")
-            return picked[:, None]
+            return lax.bitcast_convert_type(picked[:, None], part.dtype)
 
         grid = jax.tree.map(lambda part: pick(part, 1), (self.scale, self.zero_point, self.unit))
         return Matrices(pick(self.codes, QUAD), grid[0], grid[1], grid[2], self.spec, self.depth, 1)
@@ -179,12 +186,17 @@ def _dequantize(wait: Array, codes: Array, *grid: Array, tree: Any) -> list[Arra
 def _choose_dequantize(wait: Any, *parts: Any, tree: Any) -> Any:
     m = tree.unflatten(parts)
     result = jax.ShapeDtypeStruct((m.codes.shape[0], m.depth, m.columns), jnp.float32)
-    if result.size < primitive.SMALLEST_TUNED_PASS or m.has_float_zero_point:
+    if result.size < primitive.SMALLEST_TUNED_PASS or m.columns < TILE or not m.has_whole_packs:
         return None
-    from jaxquant.arrays import matrices_cpu
+    from jaxquant.arrays.matrices_cpu import Decoder, Dequantize
 
-    kernel = matrices_cpu.choose_dequantize(m.spec, m.columns, m.scale.dtype.name)
-    return kernel and partial(kernel.call, [result])
+    def run(wait: Array, *parts: Array) -> list[Array]:
+        m = tree.unflatten(parts)
+        if m.unit is not None:
+            m = dataclasses.replace(m, scale=m.scale.astype(jnp.float32) * m.unit, unit=None)
+        return Dequantize(Decoder.of(m)).call([result], wait, *m.whole_tiles())
+
+    return run
 
 
 _quantize_p = primitive.define("quantize", _quantize, _choose_quantize)

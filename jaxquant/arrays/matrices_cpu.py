@@ -5,13 +5,11 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-import jax.numpy as jnp
-from llvmlite import ir
-
+from jaxquant.arrays.decoding_cpu import Decoder, read_weights
 from jaxquant.arrays.packing import LINE_BYTES, QUAD, TILE, pack_depth, pack_shape, recut
 from jaxquant.arrays.rounding import NOISE_BITS, SMALLEST_SCALE, noise_bits
 from jaxquant.arrays.spec import Spec
-from jaxquant.native.codegen import Function, Value, ceil_div, f32, i8, i16, i32, integer, vector
+from jaxquant.native.codegen import Function, Value, ceil_div, f32, i16, i32, vector
 from jaxquant.native.ffi import Call
 from jaxquant.native.kernel import Kernel
 from jaxquant.native.threads import parallel_for
@@ -23,70 +21,34 @@ TASK_ROWS = 128
 
 
 def choose_quantize(spec: Spec, columns: int, stochastic: bool) -> "Quantize | None":
-    is_plain = spec.symmetric and not spec.search and not spec.learn
-    return Quantize(spec, stochastic) if is_plain and _is_supported(spec, columns) else None
-
-
-def choose_dequantize(spec: Spec, columns: int, scale_dtype: str) -> "Dequantize | None":
-    return Dequantize(spec, scale_dtype) if _is_supported(spec, columns) else None
-
-
-def _is_supported(spec: Spec, columns: int) -> bool:
+    is_plain = spec.symmetric and not (spec.search or spec.learn or spec.per_tensor)
     has_whole_packs = (spec.group_size or 0) % pack_depth(spec.bits) == 0
-    return spec.levels.fits_int8 and has_whole_packs and not spec.per_tensor and columns >= TILE
-
-
-def load_scales(scales: Value, at: Value, dtype: str, lanes: int) -> Value:
-    size = jnp.dtype(dtype).itemsize
-    return widen_scales((scales + at * size).load(vector(integer(8 * size), lanes)), dtype)
-
-
-def widen_scales(stored: Value, dtype: str) -> Value:
-    """The float32 values of scales that were read as integers."""
-    if dtype == "float32":
-        return stored.view(f32)
-    if dtype == "float16":
-        halves = stored.f.emit("bitcast", stored, vector(ir.HalfType(), stored.type.count))
-        return stored.f.emit("fpext", halves, vector(f32, stored.type.count))
-    bits = stored.to(i32, signed=False)
-    if dtype == "float8_e4m3fn":
-        normal = ((bits << 20) + (120 << 23)).view(f32)
-        return bits.f.select(bits < 8, bits.to(f32) * 2.0**-9, normal)
-    return (bits << (16 if dtype == "bfloat16" else 23)).view(f32)
+    fits = is_plain and has_whole_packs and spec.levels.fits_int8 and columns >= TILE
+    return Quantize(spec, stochastic) if fits else None
 
 
 @dataclass(frozen=True)
 class Dequantize(Kernel):
-    spec: Spec
-    scale_dtype: str
+    decoder: Decoder
 
     def write_body(self, call: Call) -> None:
-        _, codes, scales, *zero_points = call.arguments(3 if self.spec.symmetric else 4)
-        (out,) = call.results(1)
-        p = SimpleNamespace(codes=codes.data, scales=scales.data, out=out.data)
-        p.zero_points, p.groups = (zero_points or [scales])[0].data, scales.shape(3)[2]
+        (_, *weights), (out,) = call.arguments(1 + self.decoder.operand_count), call.results(1)
+        p = SimpleNamespace(out=out.data)
+        read_weights(p, weights)
         count, p.depth, p.columns = out.shape(3)
-        _, p.tiles, p.lines = codes.shape(3)
         tasks = count * ceil_div(p.depth, TASK_ROWS)
         parallel_for(call, self.task, p, tasks, tasks > 1)
 
     def task(self, p: Any, task: Value) -> None:
-        f, bands, (quads, lines) = p.f, ceil_div(p.depth, TASK_ROWS), pack_shape(self.spec.bits)
+        f, bands = p.f, ceil_div(p.depth, TASK_ROWS)
         matrix, top = task // bands, task % bands * TASK_ROWS
         with (
-            f.loop(top, f.minimum(top + TASK_ROWS, p.depth), quads * QUAD) as row,
+            f.loop(
+                top, f.minimum(top + TASK_ROWS, p.depth), pack_depth(self.decoder.spec.bits)
+            ) as row,
             f.loop(0, p.tiles) as number,
         ):
-            tile, group = matrix * p.tiles + number, row // (self.spec.group_size or p.depth)
-            at = (tile * p.groups + group) * TILE
-            scale = load_scales(p.scales, at, self.scale_dtype, TILE)
-            zero: Any = self.spec.levels.zero
-            if not self.spec.symmetric:
-                zero = (p.zero_points + at).load(vector(i8, TILE)).to(i32, signed=False)
-            pack = p.codes + (tile * p.lines + row // (quads * QUAD) * lines) * LINE_BYTES
-            by_line = [recut([(pack + i * LINE_BYTES).load(INTS)], 32, 8) for i in range(lines)]
-            by_byte = [recut(each, 8, self.spec.bits) for each in zip(*by_line)]
-            values = [(code - zero).to(f32) * scale for quad in zip(*by_byte) for code in quad]
+            values = self.decoder.values(p, matrix * p.tiles + number, row)
             out = p.out + ((matrix * p.depth + row) * p.columns + number * TILE) * 4
 
             def store(is_whole: bool) -> None:

@@ -12,7 +12,7 @@ from jax.interpreters import ad, batching
 
 from jaxquant.arrays import Spec
 from jaxquant.arrays.matrices import Matrices
-from jaxquant.arrays.rounding import Grid, fit_grid
+from jaxquant.arrays.rounding import Grid, fake_quantize_rows, fit_grid
 from jaxquant.kernels import plain
 from jaxquant.kernels.settings import Settings
 from jaxquant.kernels.sharded import by_shard
@@ -85,13 +85,21 @@ def _plain(x: Array, index: Array, table: Array, *parts: Array, how: Settings) -
 def _choose_tuned(x: Any, _: Any, __: Any, *parts: Any, how: Settings) -> Any:
     from jaxquant.kernels import cpu  # LLVM loads on first use.
 
-    stack = how.tree.unflatten
-    kernel = cpu.choose_matmul(stack(parts), how.activations, how.precise, how.is_static)
+    stack, rows = how.tree.unflatten, x.shape[1]
+    kernel = cpu.choose_matmul(stack(parts), how.activations, how.precise, how.is_static, rows)
     if kernel is None or x.size == 0:
         return None
-    return lambda x, index, table, *parts: [
-        kernel(x.astype(jnp.float32), stack(parts), index, table).astype(how.dtype)
-    ]
+
+    def run(x: Array, index: Array, table: Array, *parts: Array) -> list:
+        x, weights = x.astype(jnp.float32), stack(parts)
+        if isinstance(kernel, cpu.Matmul):
+            y = kernel(x, weights, index, table)
+        else:
+            x = fake_quantize_rows(x, how.activations, how.grid(table)) if how.activations else x
+            y = kernel(x, weights, index)
+        return [(y if weights.unit is None else y * weights.unit[index, 0]).astype(how.dtype)]
+
+    return run
 
 
 def _choose_for_cuda(context: Any, x: Any, _: Any, __: Any, *parts: Any, how: Settings) -> Any:

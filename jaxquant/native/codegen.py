@@ -100,11 +100,6 @@ class Value:
             "trunc" if scalar.width < element(self.type).width else widen, self, kind
         )
 
-    def from_float16(self) -> "Value":
-        """The float32 values of int16 lanes that hold the bits of float16s."""
-        halves = self.f.emit("bitcast", self, vector(ir.HalfType(), self.type.count))
-        return self.f.emit("fpext", halves, vector(f32, self.type.count))
-
     def view(self, scalar: ir.Type) -> "Value":
         """The same bits, as lanes of another type."""
         lanes = size_of(self.type) // size_of(scalar)
@@ -115,6 +110,13 @@ class Value:
         """Lanes of this vector, followed by those of `more`."""
         order = vector(i32, len(lanes))(list(lanes))
         return self.f.emit("shuffle_vector", self, self if more is None else more, order)
+
+    def choose(self, options: Sequence["Value"]) -> "Value":
+        """In each lane, the option that this integer numbers. There are a power of two."""
+        for bit in range(len(options).bit_length() - 1):
+            is_set = self << element(self.type).width - 1 - bit < 0
+            options = [self.f.select(is_set, b, a) for a, b in zip(options[::2], options[1::2])]
+        return options[0]
 
     def lanes(self) -> list["Value"]:
         return [self.f.emit("extract_element", self, i32(i)) for i in range(self.type.count)]

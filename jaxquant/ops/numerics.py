@@ -21,8 +21,8 @@ def _divide_behind_barrier(a: Array, b: Array) -> list[Array]:
 def _divide_in_float64(a: Array, b: Array) -> list[Array]:
     """On a GPU, XLA's float32 division is off by up to two units in the last place."""
     with jax.enable_x64():
-        # LLVM would narrow a float64 division again. This product rounds to the same float32.
-        return [(a.astype(jnp.float64) * (1 / b.astype(jnp.float64))).astype(a.dtype)]
+        # LLVM would narrow a float64 division by `b` itself. This rounds to the same float32.
+        return [(a.astype(jnp.float64) * (3 / (3 * b.astype(jnp.float64)))).astype(a.dtype)]
 
 
 def _divide_mapped(operands: list[Array], axes: list[int | None]) -> tuple[list, list]:

@@ -87,7 +87,7 @@ class Checkpoint(Construct):
 
     def leave(self, outer: Sequence[View | None], inner: list[View | None]) -> list[View | None]:
         # An index from inside the body is out of reach after it.
-        return [None if view is None or any(view.indexed()) else view for view in inner]
+        return [None if view is None or view.index_keys() else view for view in inner]
 
     def run(self, bodies: list[Body], seen: Sightings, operands: list, indices: dict) -> Result:
         options = {name: self.params[name] for name in ("prevent_cse", "policy")}

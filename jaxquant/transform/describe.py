@@ -84,7 +84,7 @@ def _use(plan: Plan, site: Site, chains: dict, piece: Piece, leaf: Any) -> str:
         return " + ".join([site.kind, *filter(links.get, links)]) + ", fused"
     if isinstance(site, Convolution):
         return "conv" if site.kernel_form(stored) else "conv in plain JAX, dequantized"
-    if not piece.exact or (isinstance(site, Lookup) and site.view is not piece):
+    if not piece.exact or (isinstance(site, Lookup) and (site.view is not piece or piece.gathered)):
         return f"{site.kind}, dequantized: which part is used is not known when tracing"
     if site.place(piece, weight) is None:
         return f"{site.kind}, dequantized: stored for other contracted axes"

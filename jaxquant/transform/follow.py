@@ -1,10 +1,12 @@
 """One rule for each primitive that moves a weight's elements without changing them."""
 
 import itertools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxquant._compat import type_of
@@ -98,17 +100,24 @@ def _dynamic_slice(view: View, result: Any, key: Hashable, slice_sizes: Any, **_
     return view
 
 
-def _gather(view: View, result: Any, dimension_numbers: Any, slice_sizes: Any, **_: Any) -> View:
-    """Follows a choice of whole matrices, such as experts, but not which were chosen."""
-    offsets = dimension_numbers.offset_dims
+def _gather(
+    view: View, result: Any, key: Hashable, dimension_numbers: Any, slice_sizes: Any, **params: Any
+) -> View:
+    """Follows a choice of whole matrices, such as experts."""
     if not isinstance(view, Piece):
         raise Unfollowable
-    piece = view.blur()
+    offsets = dimension_numbers.offset_dims
+    choices = [dim for dim in range(result.ndim) if dim not in offsets]
+    # A kernel can stand for a missing matrix only with NaN.
+    fills = params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+    piece = view.blur() if fills and not math.isnan(params["fill_value"]) else view
     for dim, size in enumerate(slice_sizes):
-        if size != piece.shape[dim]:
-            piece = piece.hold(dim) if size == 1 else piece.resize(dim, size)
-    view = piece.reshape(tuple(result.shape[dim] for dim in offsets))
-    return _broadcast(view, result, offsets)
+        piece = piece if size in (1, view.shape[dim]) else piece.resize(dim, size)
+    chosen = [dim for dim, size in enumerate(slice_sizes) if size == 1]
+    piece = piece.gather(chosen, key, tuple(result.shape[dim] for dim in choices))
+    order = [*choices, *offsets]
+    piece = piece.reshape(tuple(result.shape[dim] for dim in order))
+    return piece.transpose([order.index(dim) for dim in range(result.ndim)])
 
 
 def _all_gather(view: View, result: Any, all_gather_dimension: int, tiled: bool, **_: Any) -> View:

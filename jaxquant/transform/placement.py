@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +15,7 @@ from jaxquant.transform.views import Dim, Piece
 
 def layout_for(piece: Piece, roles: Sequence[Role], shape: tuple[int, ...]) -> Layout:
     """The layout of a weight that is used as `piece`, whose dimensions have these roles."""
-    held = [piece.fixed, *(dim for _, dim in piece.picks)]
+    held = [piece.fixed, *(dim for _, dim in piece.unknowns)]
     dims = [*zip(piece.dims, roles), *((dim, Role.STACK) for dim in held)]
     runs = [(axis.stride, role, axis.extent) for dim, role in dims for axis in dim if axis.stride]
     return Layout.from_runs(shape, (run[1:] for run in sorted(runs, reverse=True)))
@@ -32,6 +33,8 @@ class Placement:
     picks: list[tuple[Hashable, np.ndarray]]
     # For the dimensions of each role, flattened in order.
     by_role: dict[Role, np.ndarray]
+    # With this, each stack position in those tables also holds a choice, times the stack's size.
+    gathered: tuple[Hashable, np.ndarray] | None
 
     @classmethod
     def find(cls, piece: Piece, roles: Sequence[Role], layout: Layout) -> "Placement | None":
@@ -42,7 +45,7 @@ class Placement:
         }
         allowed = [
             (piece.fixed, set(Role)),
-            *((dim, {Role.STACK}) for _, dim in piece.picks),
+            *((dim, {Role.STACK}) for _, dim in piece.unknowns),
             (dims[Role.STACK], {Role.STACK}),
             (dims[Role.CONTRACT], {Role.CONTRACT}),
             (dims[Role.OUTPUT], {Role.OUTPUT, Role.STACK}),
@@ -56,6 +59,7 @@ class Placement:
             _coordinates(piece.fixed, layout)[0],
             [(key, _coordinates(dim, layout)) for key, dim in piece.picks],
             {role: _coordinates(dim, layout) for role, dim in dims.items()},
+            piece.gathered and (piece.gathered[0], _coordinates(piece.gathered[1], layout)),
         )
 
     @property
@@ -66,12 +70,20 @@ class Placement:
         """Whether the piece is all of one stored matrix, in its order."""
         _, depth, columns = layout.matrices_shape
         outputs = (self.by_role[Role.OUTPUT] + self.fixed)[:, Role.OUTPUT]
-        return np.array_equal(self.rows, range(depth)) and np.array_equal(outputs, range(columns))
+        is_all = np.array_equal(self.rows, range(depth)) and np.array_equal(outputs, range(columns))
+        return is_all and not self.gathered
 
     def first_matrix(self, indices: Mapping[Hashable, Array]) -> Array:
         """The stack position that the fixed and picked axes select."""
         picked = (jnp.take(table[:, Role.STACK], indices[key]) for key, table in self.picks)
         return sum(picked, start=jnp.int32(self.fixed[Role.STACK]))
+
+    def resolve(self, index: Any, count: int, indices: Mapping[Hashable, Array]) -> tuple[Any, Any]:
+        """Stack positions with the gather's choices made, and whether each is out of its range."""
+        assert self.gathered
+        key, table = self.gathered
+        chosen = indices[key][index // count]
+        return index % count + jnp.take(table[:, Role.STACK], chosen, mode="clip"), chosen < 0
 
 
 def select(x: Array, positions: np.ndarray) -> Array:
@@ -96,8 +108,8 @@ def _is_run(positions: np.ndarray) -> bool:
 def _coordinates(axes: Dim, layout: Layout) -> np.ndarray:
     table = np.zeros((*map(len, axes), len(Role)), np.int32)
     for i, axis in enumerate(axes):
-        if place := axis.stride and layout.locate(axis.stride, axis.extent):
-            role, stride = place
-            steps = np.arange(axis.positions.start, axis.positions.stop, axis.positions.step)
-            table[..., role] += (steps * stride).reshape(-1, *[1] * (len(axes) - i - 1))
+        choice = Role.STACK, axis.choice_stride * layout.size(Role.STACK)
+        role, stride = (axis.stride and layout.locate(axis.stride, axis.extent)) or choice
+        steps = np.arange(axis.positions.start, axis.positions.stop, axis.positions.step)
+        table[..., role] += (steps * stride).reshape(-1, *[1] * (len(axes) - i - 1))
     return table.reshape(math.prod(table.shape[:-1]), len(Role))

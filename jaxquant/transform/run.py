@@ -206,7 +206,7 @@ class _Evaluator:
         if not self.quantize:
             return seen, [bind(site.eqn, operands)]
         weights = self.plan.site_weights(site)
-        keys = list(dict(site.view.indexed()))
+        keys = site.view.index_keys()
 
         def compute(codes: Any, indices: list[Any], kept: Any, seed: Any, operands: Any) -> Any:
             if static:

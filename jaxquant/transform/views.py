@@ -27,6 +27,8 @@ class Axis:
     positions: range
     # The mesh axes that `shard_map` has spread this one over.
     mesh_axes: tuple[str, ...] = ()
+    # On a broadcast axis, its stride among the matrices that a gather has chosen.
+    choice_stride: int = 0
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -36,8 +38,14 @@ class Axis:
         if step != 1 or any(n % inner for n in (start, len(self), self.extent)):
             raise Unfollowable
         positions = range(start // inner, (start + len(self)) // inner)
-        outer = Axis(self.stride * inner, self.extent // inner, positions, self.mesh_axes)
-        return outer, Axis(self.stride, inner, range(inner))
+        outer = Axis(
+            self.stride * inner,
+            self.extent // inner,
+            positions,
+            self.mesh_axes,
+            self.choice_stride * inner,
+        )
+        return outer, Axis(self.stride, inner, range(inner), (), self.choice_stride)
 
 
 # A dimension of a value runs over these axes in row-major order.
@@ -53,6 +61,7 @@ class Piece:
         fixed: Axes held at one position.
         picks: Dimensions held at a position that is known only when running, each with the key
             under which the run keeps it.
+        gathered: Axes at a position for each choice of a gather, and the key of those positions.
         exact: If false, the axes are right but their positions are not known.
     """
 
@@ -60,6 +69,7 @@ class Piece:
     dims: tuple[Dim, ...]
     fixed: Dim = ()
     picks: tuple[tuple[Hashable, Dim], ...] = ()
+    gathered: tuple[Hashable, Dim] | None = None
     exact: bool = True
 
     @classmethod
@@ -77,6 +87,14 @@ class Piece:
     def indexed(self) -> Iterator[tuple[Hashable, int]]:
         """The key of each index that finding this view's codes takes, and how far it runs."""
         return ((key, _size(dim)) for key, dim in self.picks)
+
+    @property
+    def unknowns(self) -> tuple[tuple[Hashable, Dim], ...]:
+        return (*self.picks, self.gathered) if self.gathered else self.picks
+
+    def index_keys(self) -> list[Hashable]:
+        """Those of `indexed`, and a gather's."""
+        return [key for key, _ in self.unknowns]
 
     def transpose(self, order: Sequence[int]) -> "Piece":
         return dataclasses.replace(self, dims=tuple(self.dims[i] for i in order))
@@ -110,9 +128,16 @@ class Piece:
         """Cuts a dimension down to the one position that the run keeps under `key`."""
         return dataclasses.replace(self._with(dim, ()), picks=(*self.picks, (key, self.dims[dim])))
 
-    def hold(self, dim: int) -> "Piece":
-        """Cuts a dimension down to one unknown position."""
-        return dataclasses.replace(self._with(dim, ()), fixed=self.fixed + self.dims[dim]).blur()
+    def gather(self, dims: Sequence[int], key: Hashable, choices: Shape) -> "Piece":
+        """Puts new leading dimensions, over a gather's choices, in the place of `dims`."""
+        strides = (math.prod(choices[i + 1 :]) for i in range(len(choices)))
+        axes = (Axis(0, n, range(n), (), stride) for n, stride in zip(choices, strides))
+        new = tuple((axis,) if axis.extent > 1 else () for axis in axes)
+        kept = tuple(dim for i, dim in enumerate(self.dims) if i not in dims)
+        chosen = tuple(axis for i in dims for axis in self.dims[i])
+        if self.gathered:
+            return dataclasses.replace(self, dims=new + kept, fixed=self.fixed + chosen).blur()
+        return dataclasses.replace(self, dims=new + kept, gathered=(key, chosen))
 
     def stretch(self, dim: int, size: int) -> "Piece":
         """Broadcasts a dimension of size one."""
@@ -153,6 +178,9 @@ class Choice:
     def indexed(self) -> Iterator[tuple[Hashable, int]]:
         own = [] if isinstance(self, Joined) else [(self.key, len(self.parts))]
         return itertools.chain(own, *(part.indexed() for part in self.parts))
+
+    def index_keys(self) -> list[Hashable]:
+        return [*dict(self.indexed()), *(key for p in self.pieces() for key in p.index_keys())]
 
     def transpose(self, order: Sequence[int]) -> "View":
         return self._each("transpose", order)
@@ -251,12 +279,13 @@ def _coalesce(axes: Sequence[Axis]) -> list[Axis]:
     result: list[Axis] = []
     for axis in axes:
         n, outer = axis.extent, result[-1] if result else None
-        is_inside = (
-            outer is not None and outer.stride == axis.stride * n and outer.positions.step == 1
-        )
+        strides = axis.stride * n, axis.choice_stride * n, 1
+        is_inside = outer and (outer.stride, outer.choice_stride, outer.positions.step) == strides
         if outer is not None and is_inside and axis.positions == range(n):
             positions = range(outer.positions.start * n, outer.positions.stop * n)
-            result[-1] = Axis(axis.stride, outer.extent * n, positions, outer.mesh_axes)
+            result[-1] = Axis(
+                axis.stride, outer.extent * n, positions, outer.mesh_axes, axis.choice_stride
+            )
         else:
             result.append(axis)
     return result

@@ -15,6 +15,7 @@ from jaxquant.transform.attention import Attention, find_attention
 from jaxquant.transform.control import CONSTRUCTS, Construct
 from jaxquant.transform.follow import follow
 from jaxquant.transform.sites import KINDS, Site
+from jaxquant.transform.sites.base import gather_ones
 from jaxquant.transform.views import Unfollowable, View
 
 PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
@@ -31,13 +32,18 @@ class Scope:
     path: tuple[int, ...]
     sites: dict[int, Site] = field(default_factory=dict)
     constructs: dict[int, tuple[Construct, list["Scope"]]] = field(default_factory=dict)
-    # Dynamic slices of weights, whose indices a site may need.
+    # Dynamic slices and gathers of weights, whose indices a site may need.
     picks: set[int] = field(default_factory=set)
     attentions: dict[int, Attention] = field(default_factory=dict)
 
     def picked(self, position: int, starts: Sequence[Any]) -> dict[Hashable, Any]:
-        """The indices of one of `picks`, by key, clamped as the slice clamps them."""
-        shape = type_of(open_jaxpr(self.jaxpr)[0].eqns[position].invars[0]).shape
+        """The indices of one of `picks`, by key, clamped as the equation clamps them."""
+        eqn = open_jaxpr(self.jaxpr)[0].eqns[position]
+        shape = type_of(eqn.invars[0]).shape
+        if eqn.primitive.name == "gather":
+            sizes = [n if size == 1 else 1 for n, size in zip(shape, eqn.params["slice_sizes"])]
+            numbers = jnp.arange(math.prod(sizes), dtype=jnp.int32).reshape(sizes)
+            return {(*self.path, position): gather_ones(eqn, numbers, starts[0]).ravel()}
         clamped = (jnp.clip(start, 0, size - 1) for start, size in zip(starts, shape))
         return {((*self.path, position), dim): index for dim, index in enumerate(clamped)}
 
@@ -112,7 +118,7 @@ class Walk:
         except Unfollowable:
             self._end(views, name)
             return []
-        if name == "dynamic_slice":
+        if name in ("dynamic_slice", "gather"):
             scope.picks.add(position)
         return results
 

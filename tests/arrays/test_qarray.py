@@ -119,3 +119,10 @@ def test_tuned_kernel_gives_the_plain_codes_and_values(spec, stochastic):
     w = normal(0, 2, 101, 290).at[0, :, 3].set(0)
     for tuned, plain in zip(jax.jit(f)(w), jax.export.export(jax.jit(f))(w).call(w), strict=True):
         assert_array_equal(tuned, plain, strict=True)
+
+
+@pytest.mark.parametrize(("name", "columns"), [("nvfp4", 290), ("nf4", 17), ("fp8_e5m2", 37)])
+def test_tuned_kernel_dequantizes_float_formats(name, columns):
+    q = jq.quantize(normal(0, 40_000 // columns, columns) ** 5, jq.Spec(name))
+    plain = jax.export.export(jax.jit(lambda: jq.dequantize(q)))().call()
+    assert_array_equal(jq.dequantize(q), plain)

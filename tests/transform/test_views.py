@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxquant as jq
 from jaxquant.arrays import Layout
@@ -130,10 +130,31 @@ def test_uses_that_the_codes_cannot_serve_are_dequantized():
     w = normal(1, 40, 40)
     check(lambda w, x: jnp.tanh(x @ w / 6) @ w.T, w, X, on_kernels=False)
     check(lambda w, x: x @ w + w.sum(0), w, X, on_kernels=False)
-    experts = normal(1, 3, 40, 8)
-    check(
-        lambda w, x: jnp.einsum("bi,bio->bo", x, w[x.argmax(1) % 3]), experts, X, on_kernels=False
-    )
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda w, x: jnp.einsum("bi,bio->bo", x, w[1][x.argmax(1) % 3]),
+        lambda w, x: jnp.einsum("bi,bcio->bco", x, jnp.take(w[0], x[:, :4].argsort(1) % 3, axis=0)),
+        lambda w, x: jax.vmap(lambda row: row @ w[row.argmin() % 2, row.argmax() % 3])(x),
+        lambda w, x: jnp.einsum("bi,lbio->lbo", x, w[:, x.argmax(1) % 3][..., 2:]),
+        lambda w, x: lax.map(lambda layer: x @ layer[x[:2].argmax(1) % 3][::-1], w),
+    ],
+    ids=["one each", "several each", "two indices", "a middle axis", "under scan"],
+)
+def test_gathered_experts_are_read_where_they_are_stored(fn):
+    check(fn, normal(1, 2, 3, 40, 8), X)
+
+
+@pytest.mark.parametrize("options", [{}, {"mode": "clip"}, {"fill_value": 2.0}], ids=str)
+def test_gathered_experts_keep_their_rule_for_choices_out_of_range(options):
+    def fn(w, chosen):
+        return X[0] @ jnp.take(w, chosen, axis=0, **options)
+
+    apply, chosen = jq.quantized(fn, "w8"), jnp.array([2, 7, -1])
+    stored = jq.convert(apply, normal(1, 3, 40, 8), chosen)
+    assert_allclose(apply(stored, chosen), fn(jq.dequantize(stored), chosen), atol=1e-2)
 
 
 def test_a_tree_stored_as_a_stack_serves_a_product_over_all_of_it():

@@ -4,7 +4,7 @@ A row is cut into spans, over each of which neither its scale nor the weights' c
 becomes one record: a float32 scale, an int32 multiple of the sum of its codes, then the codes.
 
 Activations that the recipe leaves float become one or more digits, each with a record of its own:
-a digit rounds what the one before left over. For a dot of floats they are kept as they are.
+a digit rounds what the one before left over.
 """
 
 from dataclasses import dataclass
@@ -100,12 +100,6 @@ class Records:
         self, x: Value, start: Value, end: Value | None, scale: Value, grid: Value, out: Value
     ) -> None:
         f = x.f
-        if self.dot.code_bytes == 4:
-            with f.loop(0, self.span, LANES) as offset:
-                (out + (CODES_AT + offset * 4)).store(_load(x, start + offset, end))
-            (out + SCALE_AT).store(f.value(1, f32))
-            (out + SUM_AT).store(f.value(0, i32))
-            return
         code_type, base = (i8, i16)[self.dot.code_bytes - 1], 2 * self.largest_code
         inverse = 1 / scale
         sums = [Variable(f.value(0, vector(i32, LANES))) for _ in range(self.digits)]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from jaxquant.arrays.decoding_cpu import read_weights
 from jaxquant.kernels.cpu.epilogue import FLOATS, LANES, LayerKernel
 from jaxquant.kernels.cpu.product import PANEL_BYTES, Product, Totals
 from jaxquant.native.codegen import Value, Variable, ceil_div, f32, i8, i32, i64
@@ -42,7 +43,7 @@ class Convolution(LayerKernel):
     def write_body(self, call: Call) -> None:
         f, product = call.f, self.product
         p, (index, *weights) = self.read_operands(call, 1 + product.operand_count)
-        product.read_weights(p, weights)
+        read_weights(p, weights)
         p.matrix, p.rows = index.data.load(i32).to(i64), p.examples * p.out_height * p.out_width
         p.depth = p.taps_y * p.taps_x * p.channels // p.parts
         p.blocks = ceil_div(p.rows, product.block_rows)

@@ -1,7 +1,7 @@
 """The tuned matmul: rounds activations, then shares panels of rows and runs of columns out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -10,9 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxquant.arrays import Spec
+from jaxquant.arrays.decoding_cpu import read_weights
 from jaxquant.arrays.matrices import Matrices
-from jaxquant.arrays.rounding import Grid, fake_quantize_rows
 from jaxquant.kernels.cpu.product import PANEL_BYTES, Product, Totals
 from jaxquant.native.codegen import Value, ceil_div, i32, i64
 from jaxquant.native.ffi import Call
@@ -23,44 +22,27 @@ from jaxquant.native.threads import parallel_for, task_count
 ROUNDING_TASK = 2**13
 
 
-def choose_matmul(
-    weights: Matrices, activations: Spec | None, precise: bool, static: bool = False
-) -> "Matmul | None":
-    if product := Product.choose(weights, activations, precise, static):
-        return Matmul(product)
-    product = Product.choose(weights, None, True, False) if activations else None
-    return Matmul(product, activations, static) if product else None
-
-
 @dataclass(frozen=True)
 class Matmul(Kernel):
     """If the codes are offset, one more block holds a row of zeros, whose result is subtracted."""
 
     product: Product
-    # A format that the kernel cannot round to. XLA does, and the kernel keeps all of each value.
-    rounded_before: Spec | None = field(default=None, repr=False, compare=False)
-    is_static: bool = field(default=False, repr=False, compare=False)
 
     def __call__(self, x: Array, weights: Matrices, index: Array, grid: Array) -> Array:
         batch, rows, depth = x.shape
-        if self.rounded_before:
-            x = fake_quantize_rows(
-                x, self.rounded_before, Grid(*grid.T) if self.is_static else None
-            )
         blocks = ceil_div(rows, self.product.block_rows) + self.product.records.is_offset
         results = (
             jax.ShapeDtypeStruct((batch, rows, weights.columns), jnp.float32),
             jax.ShapeDtypeStruct((batch, blocks * self.product.block_bytes(depth)), jnp.uint8),
         )
-        y, _ = self.call(results, x, index, grid, *weights.whole_tiles())
-        return y if weights.unit is None else y * weights.unit[index, 0]
+        return self.call(results, x, index, grid, *weights.whole_tiles())[0]
 
     def write_body(self, call: Call) -> None:
         f, product = call.f, self.product
         x, index, grid, *weights = call.arguments(3 + product.operand_count)
         y, scratch = call.results(2)
         p = SimpleNamespace(x=x.data, index=index.data, grid=grid.data, y=y.data)
-        product.read_weights(p, weights)
+        read_weights(p, weights)
         (p.batch, p.rows, p.depth), p.columns = x.shape(3), y.shape(3)[2]
         p.scratch, p.batch_bytes = scratch.data, scratch.shape(2)[1]
         p.blocks, p.steps = (

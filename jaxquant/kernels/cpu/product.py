@@ -5,23 +5,21 @@ A panel lies in blocks, `[block, span, row, digit]`, with one record of `activat
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.arrays import Spec
-from jaxquant.arrays.formats import Float8, Table
+from jaxquant.arrays.decoding_cpu import load_floats
+from jaxquant.arrays.formats import Table
 from jaxquant.arrays.matrices import Matrices
-from jaxquant.arrays.matrices_cpu import load_scales
 from jaxquant.arrays.packing import LINE_BYTES, QUAD, TILE, pack_depth
 from jaxquant.kernels.cpu import isa
 from jaxquant.kernels.cpu.activations import CODES_AT, LANES, SCALE_AT, SUM_AT, Records
 from jaxquant.kernels.cpu.block import Block, packed_bytes
 from jaxquant.native.codegen import Value, Variable, ceil_div, f32, i8, i32, vector
-from jaxquant.native.ffi import Operand
 
 # Longer spans of 16-bit codes could overflow an int32 sum, and would save little.
 LONGEST_SPAN = 256
@@ -55,15 +53,15 @@ class Product:
     ) -> "Product | None":
         """The one for this processor, or None if there is none for these formats."""
         spec, depth = weights.spec, weights.depth
-        levels, chosen = spec.levels, isa.current()
-        dot: isa.Dot
+        levels = spec.levels
         if isinstance(levels, Table):
-            dot, zero, tables = chosen.dot(8), TABLE_ZERO, _as_digits(levels, 3 if precise else 2)
+            dot, zero, tables = (
+                isa.current().dot(8),
+                TABLE_ZERO,
+                _as_digits(levels, 3 if precise else 2),
+            )
         elif levels.fits_int8:
-            dot, zero, tables = chosen.dot(spec.bits), levels.zero, (((), 1.0),)
-        elif isinstance(levels, Float8) and chosen.float_dot and activations is None:
-            dot = replace(chosen.float_dot, exponent_bits=jnp.finfo(levels.dot_dtype).nexp)
-            zero, tables = 0, (((), dot.unit),)
+            dot, zero, tables = isa.current().dot(spec.bits), levels.zero, (((), 1.0),)
         else:
             return None
         weight_group = spec.group_size if spec.group_length(depth) < depth else None
@@ -84,6 +82,11 @@ class Product:
         records = Records(dot, span, group, largest_code, digits, sum_factor, clips_to)
         grid = weights.scale.dtype.name, spec.symmetric, weights.has_float_zero_point
         return cls(records, spec.bits, weight_group, *grid, tables)
+
+    @property
+    def cost(self) -> int:
+        """How many products of bytes each product takes."""
+        return self.records.digits * self.records.dot.code_bytes * len(self.tables)
 
     @property
     def block_rows(self) -> int:
@@ -109,12 +112,6 @@ class Product:
         """The first record of a row."""
         within = row % self.block_rows * (self.records.digits * self.records.size)
         return panel + (row // self.block_rows * self.block_bytes(p.depth) + within)
-
-    def read_weights(self, p: Any, operands: Sequence[Operand]) -> None:
-        """Takes the arrays that `Matrices.whole_tiles` gives."""
-        codes, scales = operands[:2]
-        p.codes, p.scales, p.zero_points = codes.data, scales.data, operands[-1].data
-        (_, p.tiles, p.lines), p.groups = codes.shape(3), scales.shape(3)[2]
 
     def sweep(
         self,
@@ -144,7 +141,7 @@ class Product:
         grids = [tile * p.groups * TILE + column for tile, column in places]
         zeros = f.value(0, vector(f32, dot.lanes))
         totals = [[Variable(zeros) for _ in places] for _ in range(count)]
-        weight_scales = partial(load_scales, p.scales, dtype=self.scale_dtype, lanes=dot.lanes)
+        weight_scales = partial(load_floats, p.scales, dtype=self.scale_dtype, lanes=dot.lanes)
 
         def add_span(span: Value, depth: int | Value, table: Sequence[int], unit: float) -> None:
             start = record + span * self.span_bytes
@@ -167,7 +164,7 @@ class Product:
                     if self.weight_group:
                         scale *= weight_scales(grid)
                     total = totals[i // records.digits][j]
-                    total.value = f.multiply_add(dot.as_floats(sums), scale, total.value)
+                    total.value = f.multiply_add(sums.to(f32), scale, total.value)
 
         whole_spans, rest = p.depth // records.span, p.depth % records.span
         with f.loop(0, whole_spans) as span:

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.arrays import Spec
+from jaxquant.arrays.decoding_cpu import widen_floats
 from jaxquant.arrays.matrices import Matrices
-from jaxquant.arrays.matrices_cpu import widen_scales
 from jaxquant.arrays.packing import LINE_BYTES, QUAD, TILE
 from jaxquant.native import cuda
 from jaxquant.native.codegen import Value, i8, i32, i64, integer, vector
@@ -71,7 +71,7 @@ class TileReader:
         ]
 
     def scales(self, fetched: Sequence[Value]) -> list[Value]:
-        return widen_scales(fetched[0], self.scale_dtype).lanes()
+        return widen_floats(fetched[0], self.scale_dtype).lanes()
 
     def levels(self, p: Any, fetched: Sequence[Value]) -> list[list[Value]]:
         """For each of the two columns, four pairs of bfloat16, which holds every level exactly."""

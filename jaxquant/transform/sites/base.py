@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from jaxquant.arrays import Layout, QArray, Role, Spec
@@ -14,6 +14,8 @@ from jaxquant.kernels.layer import Window
 from jaxquant.ranges import Range
 from jaxquant.transform.placement import Placement, layout_for
 from jaxquant.transform.views import Piece, View
+
+MISSING = -1
 
 
 @dataclass(frozen=True)
@@ -138,6 +140,12 @@ class Site:
 def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> Any:
     """Evaluates an equation unchanged."""
     return eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+
+
+def gather_ones(eqn: JaxprEqn, table: Array, indices: Array) -> Array:
+    """A gather's choices from integers, of one element each, or `MISSING` where it would fill."""
+    numbers, mode = eqn.params["dimension_numbers"], eqn.params["mode"]
+    return lax.gather(table, indices, numbers, (1,) * table.ndim, mode=mode, fill_value=MISSING)
 
 
 def evaluate(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:

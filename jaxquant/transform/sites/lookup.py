@@ -12,10 +12,8 @@ from jaxquant._compat import type_of
 from jaxquant.arrays import Role
 from jaxquant.arrays.rounding import saturate
 from jaxquant.transform.placement import select
-from jaxquant.transform.sites.base import Context, Site, bind
+from jaxquant.transform.sites.base import MISSING, Context, Site, bind, gather_ones
 from jaxquant.transform.views import Piece, with_size
-
-MISSING = -1
 
 
 class Lookup(Site):
@@ -39,7 +37,7 @@ class Lookup(Site):
         if not isinstance(piece, Piece) or not context.weights[piece.leaf].is_stored:
             return bind(self.eqn, operands)
         placement = self.place(piece, context.weights[piece.leaf])
-        if placement is None or result.size == 0:
+        if placement is None or placement.gathered or result.size == 0:
             return bind(self.eqn, operands)
 
         # Looking up a table of the rows' addresses keeps all of the equation's rules for indices.
@@ -76,8 +74,6 @@ class Lookup(Site):
         if self.eqn.primitive.name == "dynamic_slice":
             return lax.dynamic_slice(table, indices, sizes, allow_negative_indices=False), dim
         numbers = params["dimension_numbers"]
-        found = lax.gather(
-            table, indices[0], numbers, sizes, mode=params["mode"], fill_value=MISSING
-        )
+        found = gather_ones(self.eqn, table, indices[0])
         dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
         return found, numbers.offset_dims[dim - sum(other < dim for other in dropped)]

@@ -152,7 +152,10 @@ class _Product:
             if is_known
             else placement.first_matrix(self.context.indices)
         )
-        index = index.ravel() + first
+        index, is_missing = index.ravel() + first, None
+        if placement.gathered:
+            count = weight.layout.size(Role.STACK)
+            index, is_missing = placement.resolve(index, count, self.context.indices)
         basis = basis and basis.take(index)
         if adapter:
             down = adapter.down[index, depths.start : depths.stop]
@@ -175,6 +178,8 @@ class _Product:
             y = straight_through(y, backward.product(*operands, self.context.gradients))
         if adapter:
             y += repeated.astype(jnp.float32) @ down @ up
+        if is_missing is not None:
+            y = jnp.where(is_missing[:, None, None], jnp.nan, y)
         y = lax.collapse(y.reshape(len(x), len(others), *y.shape[1:]).swapaxes(1, 2), 2)
         y = select(y, which * len(columns) + outputs[:, Role.OUTPUT] - columns.start)
         if weight.is_stored or spec is None:

@@ -73,6 +73,14 @@ def test_matmul(spec, activations):
         kernel(normal(0, 2, rows, depth), weights, np.arange(2, dtype="i4"), np.zeros((2, 2), "f4"))
 
 
+def test_float_matmul():
+    for rows, depth, columns in [(1, 1, 1), (11, 333, 49)]:
+        weights = quantize(normal(1, 2, depth, columns), Spec("mxfp8"))
+        choose_matmul(weights, None, False)(
+            normal(0, 2, rows, depth), weights, np.arange(2, dtype="i4")
+        )
+
+
 @pytest.mark.parametrize("sums_width", [False, True])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
 def test_attention(sums_width, dtype):

@@ -9,8 +9,9 @@ import pytest
 from jaxquant import Spec
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.rounding import Grid, grid_for_range
-from jaxquant.kernels import plain
+from jaxquant.kernels import matmul, plain
 from jaxquant.kernels.cpu import choose_matmul, isa
+from jaxquant.kernels.cpu.float_matmul import FloatMatmul
 from jaxquant.native import compiler
 from tests.helpers import normal, relative_error
 
@@ -21,8 +22,8 @@ reference = jax.jit(plain.matmul, static_argnums=(2, 3))
 
 
 def tuned(x, weights, activations, precise=False, index=(0,)):
-    kernel = choose_matmul(weights, activations, precise)
-    return jax.jit(kernel)(x, weights, np.array(index, np.int32), np.zeros((len(index), 0), "f4"))
+    """Lowers anew, since the instruction set is no part of a cache's key."""
+    return jax.jit(lambda *args: matmul(*args, activations, precise))(x, weights, jnp.array(index))
 
 
 @pytest.mark.parametrize(
@@ -38,20 +39,33 @@ def tuned(x, weights, activations, precise=False, index=(0,)):
         (Spec("mxfp4"), A8),
         (Spec("nvfp4"), None),
         (Spec("nf4", group_size=64), None),
-        (Spec("fp8_e4m3"), Spec("fp8_e4m3")),
-        (W8, Spec("int8", symmetric=False)),
     ],
     ids=str,
 )
 def test_matches_plain_jax(instruction_set, spec, activations):
-    if spec.format == "fp8_e4m3" and not isa.current().float_dot:
-        pytest.skip("this instruction set leaves 8-bit floats to XLA")
     for rows, depth, columns in [(1, 1, 1), (15, 331, 53), (2, 64, 7), (135, 1600, 32)]:
         x, weights = normal(0, 3, rows, depth), quantize(normal(1, 2, depth, columns), spec)
         index = np.array([1, 0, 1])
         expected = reference(x, weights.take(index), activations, False)
         y = tuned(x, weights, activations, index=index)
         assert relative_error(y, expected) < (1e-6 if activations else 5e-5)
+
+
+@pytest.mark.parametrize(
+    ("spec", "activations"),
+    [
+        (Spec("fp8_e4m3"), Spec("fp8_e4m3")),
+        (Spec("int16", symmetric=False), None),
+        (Spec("int4", group_size=8), Spec("int8", symmetric=False)),
+    ],
+    ids=str,
+)
+def test_other_formats_multiply_as_floats(spec, activations):
+    for rows, depth, columns in [(1, 1, 1), (203, 523, 37)]:
+        x, weights = normal(0, 2, rows, depth), quantize(normal(1, 2, depth, columns), spec)
+        assert isinstance(choose_matmul(weights, activations, False), FloatMatmul)
+        expected = reference(x, weights.take(np.array([1, 0])), activations, True)
+        assert relative_error(tuned(x, weights, activations, index=[1, 0]), expected) < 1e-6
 
 
 @pytest.mark.parametrize("name", ["mxfp8", "fp8_e5m2"])

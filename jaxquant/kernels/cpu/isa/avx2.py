@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from jaxquant.kernels.cpu.isa.base import Dot, FloatDot, InstructionSet, ShuffleDot, WordDot
+from jaxquant.kernels.cpu.isa.base import Dot, InstructionSet, ShuffleDot, WordDot
 from jaxquant.native.codegen import Value, i16
 
 
@@ -40,11 +40,4 @@ class Avx2WordDot(WordDot, ShuffleDot):
         return _multiply_then_add("vpmaddwd", "vpaddd", sums, weights, activations)
 
 
-@dataclass(frozen=True)
-class Avx2FloatDot(FloatDot):
-    lanes, rows, vectors = 8, 4, 2
-
-
-AVX2 = InstructionSet(
-    "avx2", frozenset({"avx2", "f16c", "fma"}), Avx2ShortDot(), Avx2WordDot(), Avx2FloatDot()
-)
+AVX2 = InstructionSet("avx2", frozenset({"avx2", "fma"}), Avx2ShortDot(), Avx2WordDot())

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from jaxquant.native.codegen import Value, f32, i8, i16, i32
+from jaxquant.native.codegen import Value, i16, i32
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,7 @@ class Dot:
 
     def look_up(self, table: Sequence[int], codes: Value) -> Value:
         """For each byte of `codes`, that one of sixteen bytes."""
-        choices = [codes.f.value(byte, codes.type) for byte in table]
-        for bit in range(4):
-            is_set = (codes & 1 << bit).differs(0)
-            choices = [codes.f.select(is_set, b, a) for a, b in zip(choices[::2], choices[1::2])]
-        return choices[0]
+        return codes.choose([codes.f.value(byte, codes.type) for byte in table])
 
     def arrange(self, codes: Value) -> Value:
         """Puts a vector of activation codes in the order that `weights` implies."""
@@ -49,9 +45,6 @@ class Dot:
 
     def widen(self, sums: Value) -> Value:
         return sums
-
-    def as_floats(self, sums: Value) -> Value:
-        return sums.to(f32)
 
 
 @dataclass(frozen=True)
@@ -79,42 +72,14 @@ class WordDot(Dot):
 
 
 @dataclass(frozen=True)
-class FloatDot(Dot):
-    """Multiplies 8-bit float weights by float32 activations, whose bits it takes as int32.
-
-    A weight becomes the float16 with its bits, so one with a short exponent is `unit` too small.
-    """
-
-    code_bytes = 4
-    exponent_bits: int = 4
-
-    @property
-    def unit(self) -> float:
-        return 2.0 ** (16 - 2 ** (self.exponent_bits - 1))
-
-    def weights(self, quads: Value) -> Sequence[Value]:
-        count, spare = 4 * self.lanes, 5 - self.exponent_bits
-        by_depth = quads.view(i8).pick([i for first in range(4) for i in range(first, count, 4)])
-        halves = by_depth.to(i16) << 8 - spare & 0xFFFF - (spare << 14)
-        starts = range(0, count, self.lanes)
-        return [halves.pick(range(i, i + self.lanes)).from_float16().view(i32) for i in starts]
-
-    def add(self, sums: Value, weights: Value, activations: Value) -> Value:
-        return sums.f.multiply_add(*(x.view(f32) for x in (weights, activations, sums))).view(i32)
-
-    def as_floats(self, sums: Value) -> Value:
-        return sums.view(f32)
-
-
-@dataclass(frozen=True)
 class InstructionSet:
     name: str
     features: frozenset[str]
     # For weights of up to 4 bits, and of up to 8.
     short_dot: Dot
     byte_dot: Dot
-    # None where the processor may be unable to widen a float16.
-    float_dot: FloatDot | None = None
+    # How many sums of 16 floats the registers hold.
+    float_rows: int = 6
 
     def dot(self, weight_bits: int) -> Dot:
         return self.short_dot if weight_bits <= 4 else self.byte_dot

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jaxquant.kernels.cpu.isa.base import Dot, FloatDot, InstructionSet
+from jaxquant.kernels.cpu.isa.base import Dot, InstructionSet
 from jaxquant.native.codegen import Value, i8
 
 
@@ -30,9 +30,4 @@ class NeonByteDot(NeonShortDot):
         return [quads ^ 0x80808080]
 
 
-@dataclass(frozen=True)
-class NeonFloatDot(FloatDot):
-    lanes, rows, vectors = 4, 4, 4
-
-
-NEON = InstructionSet("neon", frozenset({"dotprod"}), NeonShortDot(), NeonByteDot(), NeonFloatDot())
+NEON = InstructionSet("neon", frozenset({"dotprod"}), NeonShortDot(), NeonByteDot())

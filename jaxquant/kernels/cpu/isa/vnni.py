@@ -5,8 +5,7 @@ It is written as assembly because the intrinsic's operand types differ between L
 
 from dataclasses import dataclass
 
-from jaxquant.kernels.cpu.isa.avx2 import AVX2
-from jaxquant.kernels.cpu.isa.base import FloatDot, InstructionSet, ShuffleDot
+from jaxquant.kernels.cpu.isa.base import InstructionSet, ShuffleDot
 from jaxquant.native.codegen import Value
 
 
@@ -28,18 +27,13 @@ class AvxVnniDot(ShuffleDot):
         return sums.f.assembly(code, "=x,0,x,x", sums.type, sums, weights, activations)
 
 
-@dataclass(frozen=True)
-class Avx512FloatDot(FloatDot):
-    lanes, rows, vectors = 16, 8, 2
-
-
 AVX512_VNNI = InstructionSet(
     "avx512-vnni",
     frozenset({"avx512f", "avx512bw", "avx512vl", "avx512vnni"}),
     Avx512VnniDot(),
     Avx512VnniDot(),
-    Avx512FloatDot(),
+    float_rows=12,
 )
 AVX_VNNI = InstructionSet(
-    "avx-vnni", AVX2.features | {"avxvnni"}, AvxVnniDot(), AvxVnniDot(), AVX2.float_dot
+    "avx-vnni", frozenset({"avx2", "fma", "avxvnni"}), AvxVnniDot(), AvxVnniDot()
 )
