@@ -2,11 +2,14 @@
 
 import argparse
 
-from benchmarks import features, matmul, training
+from benchmarks import features, forms, matmul, scaling, training
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--seed", default="0")
-seed = ["--seed", parser.parse_args().seed]
-matmul.main(seed)
-features.main(seed)
-training.main([])
+if __name__ == "__main__":  # `scaling` starts processes, which import this module.
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", default="0")
+    seed = ["--seed", parser.parse_args().seed]
+    matmul.main(seed)
+    forms.main(seed)
+    features.main(seed)
+    training.main([])
+    scaling.main([])

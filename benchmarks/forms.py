@@ -12,7 +12,7 @@ from jax import Array, lax
 import jaxquant as jq
 from benchmarks.timing import race
 
-RECIPES = ("w8", "w4", "w8a8", "w4a8")
+RECIPES = ("w8", "w4", "w8a8", "w4a8", "fp8", "nf4")
 STACK = 8
 
 
