@@ -7,6 +7,7 @@ Pointers count in bytes.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -165,6 +166,7 @@ class Function:
         self._function = ir.Function(module, ir.FunctionType(result, arguments), name)
         self._function.attributes.add("noinline")
         self._function.attributes.add("nounwind")
+        self._function.attributes.alignstack = 64  # Or spilled vectors straddle cache lines.
         self._stack = ir.IRBuilder(self._function.append_basic_block())
         self.builder = ir.IRBuilder(self._function.append_basic_block())
         self._stack.position_before(self._stack.branch(self.builder.block))
@@ -320,6 +322,14 @@ class Function:
             write(first, None)
         with self.when(whole < stop):
             write(whole, self.first_lanes(stop - whole, lanes))
+
+    def over_blocks(self, start: Value, stop: Value, size: int, write: Callable[..., None]) -> None:
+        """Calls `write(first, count)` for whole blocks, then for powers of two that are left."""
+        first = Variable(start)
+        for count in (size, *(1 << i for i in reversed(range((size - 1).bit_length())))):
+            with self.loop_while(partial(lambda n: first.value + n <= stop, count)):
+                write(first.value, count)
+                first.value += count
 
     def finish(self, result: Value | None = None) -> None:
         if result is None:

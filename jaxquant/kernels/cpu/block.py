@@ -55,11 +55,10 @@ class Block:
         depth: int,
         prefetch: bool,
     ) -> None:
-        f, dot = self.f, self.dot
+        dot = self.dot
         rows = [row + start * dot.code_bytes for row in rows]
         weights = [column + packed_bytes(start, self.bits) for column in weights]
-        zeros = f.value(0, self.ints)
-        sums = [[zeros if dot.is_narrow else cell.value for cell in row] for row in self.sums]
+        sums = [[cell.value for cell in row] for row in self.sums]
         for first in range(0, depth, pack_depth(self.bits)):
             packs = [column + packed_bytes(first, self.bits) for column in weights]
             for pack in packs[:: TILE // dot.lanes] if prefetch else ():
@@ -67,12 +66,13 @@ class Block:
                     (pack + (PREFETCH_BYTES + line * LINE_BYTES)).prefetch()
             # Each step pairs 32 bits of every row with one operand for every vector.
             for step, operands in enumerate(zip(*map(self._operands, packs))):
+                add = dot.add if first or step else dot.begin
                 for row, row_sums in zip(rows, sums):
                     codes = (row + (first * dot.code_bytes + 4 * step)).load(i32).splat(dot.lanes)
-                    row_sums[:] = [dot.add(s, w, codes) for s, w in zip(row_sums, operands)]
+                    row_sums[:] = [add(s, w, codes) for s, w in zip(row_sums, operands)]
         for cells, row_sums in zip(self.sums, sums):
             for cell, new in zip(cells, row_sums):
-                cell.value = cell.value + dot.widen(new) if dot.is_narrow else new
+                cell.value = dot.end(cell.value, new)
 
     def _operands(self, pack: Value) -> list[Value]:
         line_type = vector(i8, self.dot.lanes * QUAD)

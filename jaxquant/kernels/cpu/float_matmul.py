@@ -63,19 +63,23 @@ class FloatMatmul(Kernel):
                 (ahead + packed_bytes(top + offset, bits)).prefetch()
                 for i, values in enumerate(self.decoder.values(p, tile, top + offset)):
                     (piece + (offset + i) * ROW_BYTES).store(values)
-            row = Variable(first)
-            for count in (self.block_rows >> i for i in range(self.block_rows.bit_length())):
-                with f.loop_while(partial(lambda n: row.value + n <= end, count)):
-                    rows = [row.value + i for i in range(count)]
-                    self._add_piece(p, piece, rows, top, depth, number * TILE)
-                    row.value += count
+            add_piece = partial(self._add_piece, p, piece, top, depth, number * TILE)
+            f.over_blocks(first, end, self.block_rows, add_piece)
 
     def _add_piece(
-        self, p: Any, piece: Value, rows: list[Value], top: Value, depth: Value, column: Value
+        self,
+        p: Any,
+        piece: Value,
+        top: Value,
+        depth: Value,
+        column: Value,
+        first: Value,
+        count: int,
     ) -> None:
-        f, xs = p.f, [p.x + (row * p.depth + top) * 4 for row in rows]
+        f, rows = p.f, [first + i for i in range(count)]
+        xs = [p.x + (row * p.depth + top) * 4 for row in rows]
         # With few rows, each has several sums, so that no addition waits for the last.
-        ways = range(min(self.block_rows // len(rows), UNROLLED_DEPTH))
+        ways = range(min(self.block_rows // count, UNROLLED_DEPTH))
         sums = [[Variable(f.value(0, FLOATS)) for _ in ways] for _ in rows]
 
         def add(at: Value, way: int) -> None:

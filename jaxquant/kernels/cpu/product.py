@@ -122,12 +122,11 @@ class Product:
         store: Callable[[Value, Totals], None],
     ) -> None:
         """Calls `store(row, totals)` for the rows in a range, which starts a block, at one step."""
-        row, end = Variable(rows[0]), rows[1]
-        # Whole blocks first, then ever smaller ones for the rows left over.
-        for count in (self.block_rows >> i for i in range(self.block_rows.bit_length())):
-            with p.f.loop_while(partial(lambda n: row.value + n <= end, count)):
-                store(row.value, self.multiply(p, self.record(p, panel, row.value), count, at))
-                row.value += count
+
+        def block(row: Value, count: int) -> None:
+            store(row, self.multiply(p, self.record(p, panel, row), count, at))
+
+        p.f.over_blocks(*rows, self.block_rows, block)
 
     def multiply(self, p: Any, record: Value, count: int, at: tuple[Value, Value]) -> Totals:
         """One register block: `count` rows, by the step `at` a matrix and a first column."""

@@ -21,20 +21,23 @@ def _multiply_then_add(multiply: str, add: str, sums: Value, a: Value, b: Value)
 class Avx2ShortDot(Dot):
     """32 products fill two int16 sums to at most 16 * 15 * 128, which fits."""
 
-    lanes, rows, vectors = 8, 4, 2
-    is_narrow = True
+    lanes, rows, vectors = 8, 5, 2
 
     def add(self, sums: Value, weights: Value, activations: Value) -> Value:
         return _multiply_then_add("vpmaddubsw", "vpaddw", sums, weights, activations)
 
-    def widen(self, sums: Value) -> Value:
+    def begin(self, sums: Value, weights: Value, activations: Value) -> Value:
+        return sums.f.assembly("vpmaddubsw $2, $1, $0", "=x,x,x", sums.type, weights, activations)
+
+    def end(self, before: Value, sums: Value) -> Value:
         pairs = sums.view(i16)
-        return sums.f.call("llvm.x86.avx2.pmadd.wd", sums.type, pairs, sums.f.value(1, pairs.type))
+        ones = sums.f.value(1, pairs.type)
+        return before + sums.f.call("llvm.x86.avx2.pmadd.wd", sums.type, pairs, ones)
 
 
 @dataclass(frozen=True)
 class Avx2WordDot(WordDot, ShuffleDot):
-    lanes, rows, vectors = 8, 4, 2
+    lanes, rows, vectors = 8, 5, 2
 
     def add(self, sums: Value, weights: Value, activations: Value) -> Value:
         return _multiply_then_add("vpmaddwd", "vpaddd", sums, weights, activations)

@@ -40,10 +40,12 @@ class Dot:
         """Adds products to running sums. All three are vectors of int32."""
         raise NotImplementedError
 
-    # Whether `add` keeps narrower sums, which `widen` must turn to int32 every 32 products.
-    is_narrow: ClassVar[bool] = False
+    def begin(self, sums: Value, weights: Value, activations: Value) -> Value:
+        """The first `add` of a run of up to 32 products, which may keep narrower sums."""
+        return self.add(sums, weights, activations)
 
-    def widen(self, sums: Value) -> Value:
+    def end(self, before: Value, sums: Value) -> Value:
+        """The int32 sums after such a run, given those from before it."""
         return sums
 
 
