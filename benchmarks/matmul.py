@@ -4,9 +4,11 @@ import argparse
 import statistics
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 
 import jax
 import numpy as np
+from matplotlib.figure import Figure
 
 import jaxquant as jq
 from benchmarks import onnx_peer
@@ -32,26 +34,45 @@ def compare(rows: int, widths: list[int], rounds: int) -> dict[str, tuple[float,
     return {r: (times["float32"] / times[r], times[f"ORT {r}"] / times[r]) for r in RECIPES}
 
 
+def draw(rows: list[int], cases: list[dict[str, tuple[float, float]]], path: Path) -> None:
+    figure = Figure((9, 2.8), layout="constrained")
+    for axes, recipe in zip(figure.subplots(1, len(RECIPES), sharey=True), RECIPES):
+        over_float, over_peer = np.transpose([case[recipe] for case in cases])
+        axes.loglog(rows, over_float, "o-", label="jaxquant")
+        axes.loglog(rows, over_float / over_peer, "s--", color="gray", label="ONNX Runtime")
+        axes.axhline(1, color="black", linewidth=0.8)
+        axes.set(title=recipe, xlabel="Rows")
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_major_formatter("{x:g}x")
+    figure.axes[0].set_ylabel("Speed over float32 JAX")
+    axes.legend(loc="lower right", frameon=False)
+    figure.savefig(path)
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cases", type=int, default=12)
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--chart", type=Path, help="an image file to draw the speeds in")
     args = parser.parse_args(arguments)
 
-    rng, cases = np.random.default_rng(args.seed), []
+    rng, cases, heights = np.random.default_rng(args.seed), [], []
     print(f"jax {jax.__version__}: speed over float32 and over ONNX Runtime")
     for case in range(args.cases):
         # Rows are spread evenly, and widths drawn, on a logarithmic scale.
         rows = round(ROWS[1] ** ((case + rng.uniform()) / args.cases))
         widths = np.exp(rng.uniform(*np.log(WIDTHS), LENGTH + 1)).astype(int).tolist()
         cases.append(compare(rows, widths, args.rounds))
+        heights.append(rows)
         cells = ("{} {:5.2f} {:5.2f}".format(name, *pair) for name, pair in cases[-1].items())
         print(f"{rows:4} rows, {widths!s:32}", "   ".join(cells))
     print("Over the faster of the two: geometric mean, and worst case")
     for names in [*zip(RECIPES), RECIPES]:
         ratios = [min(case[name]) for case in cases for name in names]
         print(f"  {' '.join(names):16} {statistics.geometric_mean(ratios):5.2f} {min(ratios):5.2f}")
+    if args.chart:
+        draw(heights, cases, args.chart)
 
 
 if __name__ == "__main__":
