@@ -5,7 +5,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from jaxquant.arrays.decoding_cpu import Decoder, read_weights
+from jaxquant.arrays.decoding import Decoder, read_weights
 from jaxquant.arrays.packing import LINE_BYTES, QUAD, TILE, pack_depth, pack_shape, recut
 from jaxquant.arrays.rounding import NOISE_BITS, SMALLEST_SCALE, noise_bits
 from jaxquant.arrays.spec import Spec

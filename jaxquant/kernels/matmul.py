@@ -15,7 +15,7 @@ from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.rounding import Grid, fake_quantize_rows, fit_grid
 from jaxquant.kernels import plain
 from jaxquant.kernels.settings import Settings
-from jaxquant.kernels.sharded import by_shard
+from jaxquant.kernels.sharded import by_shard, transposed_by_shard
 from jaxquant.native import primitive
 from jaxquant.ops.numerics import vary_together
 
@@ -131,7 +131,7 @@ _transposed_p = primitive.define(
     "quantized_matmul_transposed",
     _plain_transposed,
     None,
-    by_shard=partial(by_shard, None),
+    by_shard=transposed_by_shard,
 )
 
 

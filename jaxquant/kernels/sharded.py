@@ -100,20 +100,33 @@ def _transposed_on_shard(
 
 
 def by_shard(bind: Any, x: Array, index: Array, table: Array, *parts: Array, how: Settings) -> list:
-    """Has each device multiply by its own codes, however XLA comes to split the operands.
+    """Has each device multiply by its own codes with `bind`, however XLA splits the operands.
 
     Left alone, XLA cannot use a tuned kernel, and it dequantizes weights before it gathers them.
-    The columns cross the call as `[tile, column]`, so that they split as the codes do.
-    `bind` multiplies on one device. With None for it, this is the transposed product.
     """
-    weights, transposed = how.tree.unflatten(parts), bind is None
+    weights = how.tree.unflatten(parts)
     if not x.size:
-        width = weights.depth if transposed else weights.columns
-        return [jnp.zeros((*x.shape[:2], width), x.dtype if transposed else how.dtype)]
-    count, tiles, _, line_bytes = weights.codes.shape
+        return [jnp.zeros((*x.shape[:2], weights.columns), how.dtype)]
+    y = _partitioned(partial(_on_shard, bind), x, index, table, weights, how)
+    return [lax.collapse(y, 2)[..., : weights.columns]]
+
+
+def transposed_by_shard(g: Array, index: Array, table: Array, *parts: Array, how: Settings) -> list:
+    weights = how.tree.unflatten(parts)
+    if not g.size:
+        return [jnp.zeros((*g.shape[:2], weights.depth), g.dtype)]
+    _, tiles, _, line_bytes = weights.codes.shape
+    g = pad_to_multiple(g, 2, line_bytes // QUAD).reshape(*g.shape[:2], tiles, -1)
+    return [_partitioned(_transposed_on_shard, g, index, table, weights, how)]
+
+
+def _partitioned(
+    on_shard: Any, x: Array, index: Array, table: Array, weights: Matrices, how: Settings
+) -> Array:
+    """The columns cross this call as `[tile, column]`, so that they split as the codes do."""
+    count, transposed = len(weights.codes), on_shard is _transposed_on_shard
     if count > 1 and not (how.in_order and len(x) == count):  # Only these may have to travel.
         weights = weights.take(index)
-    on_shard = _transposed_on_shard if transposed else partial(_on_shard, bind)
 
     @custom_partitioning
     def product(x: Array, table: Array, weights: Matrices) -> Array:
@@ -137,10 +150,8 @@ def by_shard(bind: Any, x: Array, index: Array, table: Array, *parts: Array, how
 
     # Axes that share a name pass their splits on to each other.
     first, last = ("b m t w", "b m k") if transposed else ("b m k", "b m t w")
-    grids = ", ".join(" ".join(f"{axis}{i}" for axis in "stgw") for i in range(len(parts) - 1))
+    others = range(len(jax.tree.leaves(weights)) - 1)
+    grids = ", ".join(" ".join(f"{axis}{i}" for axis in "stgw") for i in others)
     rule = f"{first}, b z, {'b' if count > 1 else 's'} t l c, {grids} -> {last}"
     product.def_partition(partition, decode_shardings=False, sharding_rule=rule)
-    if transposed:
-        g = pad_to_multiple(x, 2, line_bytes // QUAD).reshape(*x.shape[:2], tiles, -1)
-        return [product(g, table, weights)]
-    return [lax.collapse(product(x, table, weights), 2)[..., : weights.columns]]
+    return product(x, table, weights)

@@ -1,7 +1,7 @@
 """Chooses the kernel for a matmul."""
 
 from jaxquant.arrays import Spec
-from jaxquant.arrays.decoding_cpu import Decoder
+from jaxquant.arrays.decoding import Decoder
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.kernels.cpu import isa
 from jaxquant.kernels.cpu.float_matmul import FloatMatmul

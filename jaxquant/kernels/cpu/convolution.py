@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from jaxquant.arrays.decoding_cpu import read_weights
+from jaxquant.arrays.decoding import read_weights
 from jaxquant.kernels.cpu.epilogue import FLOATS, LANES, LayerKernel
 from jaxquant.kernels.cpu.product import PANEL_BYTES, Product, Totals
 from jaxquant.native.codegen import Value, Variable, ceil_div, f32, i8, i32, i64

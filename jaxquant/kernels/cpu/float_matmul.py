@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxquant.arrays.decoding_cpu import Decoder, read_weights
+from jaxquant.arrays.decoding import Decoder, read_weights
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.packing import TILE, pack_depth
 from jaxquant.kernels.cpu.block import PREFETCH_BYTES, packed_bytes

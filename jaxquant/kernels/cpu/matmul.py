@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxquant.arrays.decoding_cpu import read_weights
+from jaxquant.arrays.decoding import read_weights
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.kernels.cpu.product import PANEL_BYTES, Product, Totals
 from jaxquant.native.codegen import Value, ceil_div, i32, i64

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxquant.arrays import Spec
-from jaxquant.arrays.decoding_cpu import load_floats
+from jaxquant.arrays.decoding import load_floats
 from jaxquant.arrays.formats import Table
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.packing import LINE_BYTES, QUAD, TILE, pack_depth

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.arrays import Spec
-from jaxquant.arrays.decoding_cpu import widen_floats
+from jaxquant.arrays.decoding import widen_floats
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.packing import LINE_BYTES, QUAD, TILE
 from jaxquant.native import cuda

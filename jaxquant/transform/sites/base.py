@@ -106,6 +106,12 @@ class Site:
         """The variable of a product's other operand."""
         return self.eqn.invars[1 - self.operand]
 
+    @property
+    def is_precise(self) -> bool:
+        """Whether a product asks for all of float32's precision."""
+        asked = set(np.ravel(self.eqn.params["precision"]))
+        return bool(asked & {lax.Precision.HIGHEST, lax.DotAlgorithmPreset.F32_F32_F32})
+
     def layout(self, piece: Piece, shape: tuple[int, ...]) -> Layout:
         """How to store a weight of this shape for this use."""
         return layout_for(piece, self.roles, shape)

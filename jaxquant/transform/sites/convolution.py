@@ -100,8 +100,7 @@ class Convolution(Site):
     def kernel_form(self, weight: Weight) -> Form | None:
         """`form`, if the formats suit the kernel too."""
         spec = weight.activations
-        is_precise = lax.Precision.HIGHEST in np.ravel(self.eqn.params["precision"])
-        suits = spec.levels.fits_int8 if spec else weight.is_stored and not is_precise
+        suits = spec.levels.fits_int8 if spec else weight.is_stored and not self.is_precise
         is_empty = 0 in (type_of(self.x).size, type_of(self.eqn.outvars[0]).size)
         return self.form(weight) if suits and not is_empty else None
 

@@ -72,7 +72,7 @@ class Matmul(Site):
         x = lax.collapse(x, len(stack), len(stack) + len(x_rows))
         order = stack + contract + output
         roles = tuple(self.roles[dim] for dim in order)
-        product = _Product(context, roles, self.eqn.params["precision"])
+        product = _Product(context, roles, self.eqn.params["precision"], self.is_precise)
         # A kernel can write the result itself, if nothing is still to be added to it.
         is_final = isinstance(self.view, Piece) and weights[0].is_stored and context.seed is None
         if is_final and result.dtype == jnp.bfloat16:
@@ -93,6 +93,7 @@ class _Product:
     context: Context
     roles: tuple[Role, ...]
     precision: Any
+    is_precise: bool
     dtype: Any = jnp.float32
 
     def of(self, view: View, x: Array, w: Array) -> Array:
@@ -165,14 +166,13 @@ class _Product:
 
         rows = placement.rows - depths.start
         padded = spread(x, rows, len(depths))
-        precise = lax.Precision.HIGHEST in np.ravel(self.precision)
         repeated = jnp.repeat(padded, len(others), axis=0) if len(others) > 1 else padded
         inputs = repeated
         if basis and spec and grid:  # A static range holds only in the model's own basis.
             exact = inputs.astype(jnp.float32)
             inputs, spec, grid = straight_through(grid.round(exact, spec), exact), None, None
         inputs = basis.inputs(inputs).astype(self.dtype) if basis else inputs
-        y = kernels.matmul(inputs, matrices, index, spec, precise, grid, self.dtype)
+        y = kernels.matmul(inputs, matrices, index, spec, self.is_precise, grid, self.dtype)
         if self.context.gradients and self.context.seed is not None and x.size:
             operands = inputs, lax.stop_gradient(matrices).take(index), self.context.seed
             y = straight_through(y, backward.product(*operands, self.context.gradients))

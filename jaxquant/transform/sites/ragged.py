@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
@@ -49,9 +48,8 @@ class Ragged(Site):
         rows, groups, places = _blocks(jnp.asarray(sizes, jnp.int32), len(x))
         stack = jnp.asarray(placement.by_role[Role.STACK][:, Role.STACK])
         index = stack[groups] + placement.first_matrix(context.indices)
-        precise = lax.Precision.HIGHEST in np.ravel(self.eqn.params["precision"])
         matrices = context.codes[piece.leaf].matrices()
-        products = kernels.matmul(exact[rows], matrices, index, spec, precise, grid)
+        products = kernels.matmul(exact[rows], matrices, index, spec, self.is_precise, grid)
         found = lax.collapse(products, 0, 2).at[places].get(mode="fill", fill_value=0)
         return straight_through(found.astype(y.dtype), y)
 

@@ -1,4 +1,4 @@
-"""How CPU kernels turn packed codes and stored scales into floats."""
+"""How tuned kernels turn packed codes and stored scales into floats."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
