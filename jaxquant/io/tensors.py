@@ -4,16 +4,15 @@ import contextlib
 import json
 import math
 import os
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import IO, Any
 
 import jax.numpy as jnp
 import numpy as np
+
+from jaxquant.io.atomic import replacing
 
 PathLike = str | os.PathLike[str]
 
@@ -104,22 +103,12 @@ def _tensor(file: IO[bytes], start: int, name: str, entry: dict[str, Any]) -> Te
 def write_tensors(
     path: PathLike, arrays: Mapping[str, np.ndarray], metadata: dict[str, str]
 ) -> None:
-    """Replaces `path` only once the whole new file is on disk."""
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
-    target = Path(path).resolve()
     contiguous = {name: np.asarray(x, order="C") for name, x in arrays.items()}
     try:
-        with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as folder:
-            draft, blank = Path(folder, "draft"), Path(folder, "blank")
+        with replacing(path) as draft:
             save_file(contiguous, draft, metadata)
-            with draft.open("r+b") as file:
-                os.fsync(file.fileno())
-            blank.touch()  # The library makes its files private, whatever the umask says.
-            shutil.copymode(target if target.is_file() else blank, draft)
-            draft.replace(target)
     except SafetensorError as error:
         raise OSError(f"Cannot write {path}: {error}") from error
-    except OSError as error:
-        raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from error

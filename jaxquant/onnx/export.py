@@ -1,7 +1,6 @@
 """`export_onnx`."""
 
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import jax
 import onnx
 from onnx import external_data_helper
 
+from jaxquant.io.atomic import replacing
 from jaxquant.onnx import batch, layer, matmul, rules  # noqa: F401  (They register their rules.)
 from jaxquant.onnx.graph import Body, Value, next_number
 from jaxquant.onnx.lookup import with_lookups
@@ -104,10 +104,6 @@ def _save(model: onnx.ModelProto, path: Path) -> None:
     for tensor, size in tensors:
         if is_large and size >= SMALLEST_EXTERNAL_BYTES:
             external_data_helper.set_external_data(tensor, data)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
-        draft = Path(folder, path.name)
+    with replacing(path) as draft:
         onnx.save_model(model, draft, "protobuf")
         onnx.checker.check_model(draft)
-        if is_large:
-            draft.with_name(data).replace(path.with_name(data))
-        draft.replace(path)

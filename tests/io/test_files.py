@@ -185,3 +185,13 @@ def test_a_file_has_ordinary_permissions_and_keeps_its_own(path):
     path.chmod(0o640)
     jq.save(path, 2)
     assert path.stat().st_mode & 0o777 == 0o640
+
+
+def test_a_link_is_followed_and_what_is_no_file_is_left_alone(path):
+    (link := path.with_name("link")).symlink_to(path)
+    jq.save(link, 1)
+    assert link.is_symlink() and jq.load(path) == 1
+    os.mkfifo(pipe := path.with_name("pipe"))
+    with pytest.raises(OSError, match=r"pipe: it is .* not a file"):
+        jq.save(pipe, 1)
+    assert pipe.is_fifo()
