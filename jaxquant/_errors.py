@@ -13,5 +13,6 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> ValueError:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0)
-    return f" The nearest is {nearest[0]!r}." if nearest else ""
+    by_lower_case = {own.lower(): own for own in known}
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0)
+    return f" The nearest is {by_lower_case[nearest[0]]!r}." if nearest else ""

@@ -69,10 +69,7 @@ class Recipe:
     def __post_init__(self) -> None:
         _check_spec("weights", self.weights)
         _check_spec("activations", self.activations)
-        for rule in self.rules:
-            if not isinstance(rule, Rule | tuple | list):
-                raise TypeError(f"Each rule must be a Rule or (pattern, spec), got {rule!r}.")
-        rules = tuple(rule if isinstance(rule, Rule) else Rule(*rule) for rule in self.rules)
+        rules = tuple(map(_as_rule, self.rules))
         object.__setattr__(self, "rules", rules)
         _check_spec("gradients", self.gradients)
         if self.scale_table and not self.static:
@@ -119,6 +116,14 @@ def matches(pattern: str, path: str) -> bool:
         else:
             ends = {i + 1 for i in ends - {len(segments)} if fnmatch.fnmatchcase(segments[i], part)}
     return len(segments) in ends
+
+
+def _as_rule(rule: object) -> Rule:
+    if isinstance(rule, Rule):
+        return rule
+    if not isinstance(rule, tuple | list) or len(rule) not in (2, 3):
+        raise TypeError(f"Each rule must be a Rule or (pattern, spec), got {rule!r}.")
+    return Rule(*rule)
 
 
 def _check_spec(name: str, spec: object) -> None:

@@ -63,7 +63,7 @@ class ScaleTable:
 
     def __post_init__(self) -> None:
         pairs = self.overrides.items() if isinstance(self.overrides, Mapping) else self.overrides
-        overrides = tuple((tuple(key), _as_algo(algo)) for key, algo in pairs)
+        overrides = tuple((_as_entry(key), _as_algo(algo)) for key, algo in pairs)
         object.__setattr__(self, "overrides", overrides)
         object.__setattr__(self, "default", _as_algo(self.default))
 
@@ -72,6 +72,18 @@ def scale_algo(op: str, operand: str, table: ScaleTable | None = None) -> ScaleA
     """How one operand of an operation is scaled."""
     table = table or ScaleTable()
     return (_ENTRIES | dict(table.overrides)).get((op, operand), table.default)
+
+
+def _as_entry(key: Any) -> tuple[str, str]:
+    """No model looks an unlisted pair up, so an override of one would do nothing."""
+    if not isinstance(key, tuple | list) or len(key) != 2:
+        raise TypeError(f"An override's key must be (operation, operand), got {key!r}.")
+    op, operand = key
+    if op not in _ROWS:
+        raise unknown("operation", op, _ROWS)
+    if (op, operand) not in _ENTRIES:
+        raise unknown(f"operand of {op}", operand, " ".join(_ROWS[op].values()).split())
+    return op, operand
 
 
 def _as_algo(algo: ScaleAlgo | str) -> ScaleAlgo:

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import jaxquant as jq
@@ -37,3 +38,15 @@ def test_bad_recipes_are_named():
         jq.Recipe(weights="int8")
     with pytest.raises(TypeError, match="Each rule"):
         jq.Recipe(INT8, rules=("**/head/*", None))
+    with pytest.raises(ValueError, match="nearest is 'int4'"):
+        jq.Spec("INT4")
+    with pytest.raises(ValueError, match=r"'conv2D'.*nearest is 'conv2d'"):
+        jq.ScaleTable({("conv2D", "Input"): "NONE"})
+    with pytest.raises(ValueError, match=r"'Output'.*nearest is 'Out'"):
+        jq.ScaleTable({("fc", "Output"): "NONE"})
+
+
+def test_rules_may_be_generated_and_sizes_be_numpys():
+    rules = ((name, jq.Spec("int4", group_size=np.int64(8))) for name in "ab")
+    spec, _ = jq.Recipe(INT8, rules=rules).formats("b")
+    assert repr(spec) == repr(jq.Spec("int4", group_size=8))

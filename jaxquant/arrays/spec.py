@@ -1,5 +1,6 @@
 """How numbers are quantized: a format, and which of them share a scale."""
 
+import numbers
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -53,8 +54,9 @@ class Spec:
             object.__setattr__(self, "group_size", fixed)
         if self.group_size is None:
             return
-        if not isinstance(self.group_size, int) or self.group_size < 1:
+        if not isinstance(self.group_size, numbers.Integral) or self.group_size < 1:
             raise ValueError(f"group_size must be a positive int or None, got {self.group_size!r}.")
+        object.__setattr__(self, "group_size", int(self.group_size))
         if self.per_tensor:
             raise ValueError(f"per_tensor=True contradicts group_size={self.group_size}.")
 
