@@ -15,6 +15,8 @@ METHODS = ("moving_average", "min_max", "window")
 
 # Values this low are attention masks, and no range should try to hold them.
 MASK_BELOW = -1e8
+# But only if they are also this many times the largest value, or they may be ordinary ones.
+MASK_RATIO = 16
 
 # A histogram has a bin for each value of a float32's top 16 bits. Such bins fit any range, so the
 # counts never need to be rebinned, and cannot depend on the order of the batches.
@@ -22,7 +24,7 @@ BINS = 2**16
 
 
 class Seen(NamedTuple):
-    """The extremes of some values and zero. `upper` is negative where there were none."""
+    """The extremes of some values and zero. `upper` is negative if there were none but NaN."""
 
     lower: Array
     upper: Array
@@ -35,22 +37,23 @@ class Seen(NamedTuple):
 
     @classmethod
     def of(cls, x: Array, with_histogram: bool = False) -> "Seen":
-        mask_below = max(MASK_BELOW, float(jnp.finfo(x.dtype).min) / 2)
-        x = lax.stop_gradient(x).astype(jnp.float32)
-        x = jnp.where((x > mask_below) & (x < jnp.inf), x, 0)
         if x.size == 0:
             return cls.nothing((), with_histogram)
+        is_float = jnp.issubdtype(x.dtype, jnp.floating)
+        mask_below = max(MASK_BELOW, float(jnp.finfo(x.dtype).min) / 2) if is_float else -jnp.inf
+        x = lax.stop_gradient(x).astype(jnp.float32)
+        upper = jnp.where(x == x, jnp.where((x > 0) & (x < jnp.inf), x, 0), -1).max()
+        x = jnp.where((x > jnp.minimum(mask_below, -MASK_RATIO * upper)) & (x <= upper), x, 0)
         histogram = None
         if with_histogram:
             bins = (lax.bitcast_convert_type(x, jnp.uint32) >> 16).astype(jnp.int32)
             histogram = jnp.zeros(BINS, jnp.int32).at[bins].add(1, mode="promise_in_bounds")
-        return cls(jnp.minimum(x.min(), 0), jnp.maximum(x.max(), 0), histogram)
+        return cls(jnp.minimum(x.min(), 0), upper, histogram)
 
     def cleared(self) -> "Seen":
         return Seen.nothing(self.upper.shape, self.histogram is not None)
 
     def merge(self, other: "Seen", at: tuple[Any, ...] = ()) -> "Seen":
-
         def update(combine: Any, own: Any, new: Any) -> Any:
             # A scatter with no indices crashes jax 0.11.2's compiler inside `shard_map`.
             return own.at[at].set(combine(own[at], new)) if at else combine(own, new)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from operator import length_hint
 from typing import Any
 
 import jax
@@ -51,7 +52,8 @@ def calibrate(
         raise ValueError(f"percentile must be above 0 and at most 100, got {percentile!r}.")
 
     totals: dict[str, Any] = {}
-    for args in calls(params, tqdm(batches, "Calibrating", delay=1, leave=False), "Calibration"):
+    arguments, count = calls(params, batches, "Calibration"), length_hint(batches) or None
+    for args in tqdm(arguments, "Calibrating", count, delay=1, leave=False):
         outcome = apply.run(args, kwargs, Controls(quantize=False, calibrating=True))
         for name, seen in jax.device_get(outcome.seen).items():
             totals[name] = _add(totals[name], seen) if name in totals else _widen(seen)
@@ -79,7 +81,9 @@ def _add(a: Any, b: Any) -> Seen:
 
 def _choose_range(name: str, seen: Any, spec: Spec, choose: Any) -> Range:
     if (seen.upper < 0).all():
-        raise ValueError(f"No calibration batch reached {name!r}, so its range is unknown.")
+        raise ValueError(
+            f"No calibration batch reached {name!r} with anything but NaN, so its range is unknown."
+        )
     bounds = np.zeros((*seen.upper.shape, 2), np.float32)
     for layer in np.ndindex(seen.upper.shape):
         # A layer that no batch picked, such as a rare expert, takes the others' values.

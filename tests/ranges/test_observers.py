@@ -37,6 +37,11 @@ def test_methods(method, expected):
     assert_allclose(list(uppers([3, 9, 1, 1], method, decay=0.5, window=2)), expected, 1e-6)
 
 
+def test_a_batch_of_nan_moves_no_range():
+    _, ranges = jq.observe(APPLY)(W, X)
+    assert_close(jq.observe(APPLY)(W, X * jnp.nan, ranges=ranges)[1], ranges, 0)
+
+
 def test_the_call_uses_the_ranges_it_returns_and_masks_set_none():
     y, ranges = jq.observe(APPLY)(W, X.at[0, :2].set(jnp.array([-1e9, -jnp.inf])))
     assert ranges["weight:matmul"].upper == abs(X.at[0, :2].set(0)).max()

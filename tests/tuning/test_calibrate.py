@@ -60,6 +60,8 @@ def test_ranges_hold_for_other_shapes_and_observing_goes_on_from_them():
 def test_errors_name_the_cause():
     with pytest.raises(ValueError, match="no batches"):
         jq.calibrate(APPLY, W, [])
+    with pytest.raises(TypeError, match="Put it in a list"):
+        jq.calibrate(APPLY, W, {"x": X})
     with pytest.raises(ValueError, match="nearest is 'percentile'"):
         jq.calibrate(APPLY, W, [X], method="percentil")
     with pytest.raises(ValueError, match="no ranges to calibrate"):
@@ -69,3 +71,15 @@ def test_errors_name_the_cause():
 def test_kl_keeps_the_few_large_values_of_attention():
     attention = jax.nn.softmax(3 * normal(2, 512, 256)).reshape(-1, 32)
     assert bounds([attention], method="kl")[1] > 0.7
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("f4", 1e9), ("f2", 15_000), ("i4", 100)])
+def test_large_negative_values_among_large_positive_ones_are_no_masks(dtype, size):
+    x = (X[:64] * size).astype(dtype)
+    assert bounds([x], method="min_max") == (float(x.min()), float(x.max()))
+
+
+def test_nan_is_skipped_but_cannot_be_all_there_is():
+    assert bounds([X[:64] * jnp.nan, X[:64].at[0].set(jnp.nan)]) == bounds([X[:64].at[0].set(0)])
+    with pytest.raises(ValueError, match="'weight:matmul' with anything but NaN"):
+        jq.calibrate(APPLY, W, [X[:64] * jnp.nan])
