@@ -43,6 +43,8 @@ def divergence(counts: np.ndarray, clipped: float, levels: int) -> float:
 
 def _best_bin(histogram: ArrayLike, levels: int) -> np.int32:
     counts = np.asarray(histogram, np.float64)
+    if not (np.isfinite(counts) & (counts >= 0)).all():
+        raise ValueError("A histogram's counts must be finite, and not negative.")
     middle = (len(counts) - 1) // 2
     ends = [end for end in range(middle, len(counts)) if counts[end - 1]]
     if not ends:

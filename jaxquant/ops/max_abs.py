@@ -23,7 +23,10 @@ def quantize_max_abs(
     others = tuple(axis for axis in range(x.ndim) if axis != kept)
     scale = largest_magnitude(lax.stop_gradient(x), others)
     # The factor would overflow for a zero or nearly subnormal scale.
-    divisor = jnp.where(scale < limit * float(jnp.finfo(x.dtype).tiny), 1, scale)
+    tiny = float(jnp.finfo(x.dtype).tiny)
+    divisor = jnp.where(scale < limit * tiny, 1, scale)
+    # The inverse of a huge one would be subnormal, which XLA takes for zero.
+    x, divisor = (jnp.where(scale > 1 / tiny, part / 4, part) for part in (x, divisor))
     inverse = lax.optimization_barrier(divide(jnp.ones_like(divisor), divisor))
     # The barriers keep XLA from reordering the products.
     steps = x * lax.optimization_barrier(limit * inverse)

@@ -18,3 +18,8 @@ def test_a_thin_tail_is_cut_under_jit_and_vmap_too():
         85,
         17,
     ]
+
+
+def test_a_histogram_of_nan_is_refused():
+    with pytest.raises(ValueError, match="must be finite"):
+        ops.kl_threshold(np.full(2048, np.nan), 1.0)

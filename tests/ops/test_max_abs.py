@@ -57,6 +57,11 @@ def test_ties_round_away_from_zero():
     assert scale == 1
 
 
+def test_the_lowest_float_takes_the_lowest_code():
+    codes, _ = ops.quantize_max_abs(jnp.finfo(jnp.float32).min * jnp.array([1, -0.25]))
+    assert_array_equal(codes, [-127, 32])
+
+
 def test_two_scales_dequantize_a_product():
     y = ops.dequantize_channel_wise(
         jnp.array([[127 * 7, -127]]), [2.0, 7.0], 3.0, activation_bits=4, channel_axis=1
