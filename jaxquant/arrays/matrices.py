@@ -24,6 +24,8 @@ from jaxquant.arrays.spec import Spec
 from jaxquant.native import primitive
 from jaxquant.ops.numerics import vary_together
 
+SCALE_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float8_e4m3fn, jnp.float8_e8m0fnu)
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
@@ -33,7 +35,7 @@ class Matrices:
     Attributes:
         codes: uint8 `[matrix, tile, line, column * 4]`, as `packing` lays them out.
         scale: `[matrix, tile, group, column]`, with the last three of size 1 if per tensor.
-            It may be negative. Its dtype is the spec's `scale_dtype`, or a checkpoint's own.
+            It may be negative. Its dtype is the spec's, or a checkpoint's among `SCALE_DTYPES`.
         zero_point: Shaped like `scale`, or None for `spec.levels.zero`. Unsigned integers, or
             float32 for a checkpoint whose offsets lie between the levels.
         unit: float32 `[matrix, 1, 1, 1]` that multiplies E4M3 scales, else None.

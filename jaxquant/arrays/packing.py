@@ -33,6 +33,13 @@ def pack_depth(bits: int) -> int:
     return pack_shape(bits)[0] * QUAD
 
 
+def packed_shape(matrices_shape: Sequence[int], bits: int) -> tuple[int, int, int, int]:
+    """The shape of `[matrix, depth, column]` codes once they are tiled and packed."""
+    count, depth, columns = matrices_shape
+    lines = -(-depth // pack_depth(bits)) * pack_shape(bits)[1]
+    return count, -(-columns // TILE), lines, min(columns, TILE) * QUAD
+
+
 def recut(fields: Sequence[Bits], old_width: int, new_width: int) -> list[Bits]:
     """Reads `fields` as one little-endian bit string, and cuts it into fields of another width."""
 

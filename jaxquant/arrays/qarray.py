@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,9 @@ from jax.typing import ArrayLike
 
 from jaxquant.arrays.basis import Basis
 from jaxquant.arrays.layout import Axes, Layout
-from jaxquant.arrays.matrices import Matrices
-from jaxquant.arrays.packing import QUAD, TILE, pack_depth, pack_shape
-from jaxquant.arrays.rounding import saturate
+from jaxquant.arrays.matrices import SCALE_DTYPES, Matrices
+from jaxquant.arrays.packing import TILE, packed_shape
+from jaxquant.arrays.rounding import LARGEST_SCALE, saturate
 from jaxquant.arrays.sharding import (
     auto_sharded,
     can_split_depth,
@@ -27,6 +27,7 @@ from jaxquant.arrays.sharding import (
     weight_spec,
 )
 from jaxquant.arrays.spec import Spec
+from jaxquant.ops.numerics import largest_magnitude
 
 
 class Adapter(NamedTuple):
@@ -98,6 +99,12 @@ class QArray:
         shape = (*getattr(self.codes, "shape", ())[:-4], *self.item_layout.shape)
         return f"QArray({self.spec}, shape={shape}, dtype={self.dtype})"
 
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        raise TypeError(
+            f"{self!r} is a stored weight, not an array. Pass it to a function from jq.quantized, "
+            "or get its values with jq.dequantize."
+        )
+
     def frozen(self) -> "QArray":
         """The same array, through which gradients reach only its adapter."""
         return replace(jax.lax.stop_gradient(self), adapter=self.adapter)
@@ -116,14 +123,28 @@ class QArray:
 
     def matrices(self) -> Matrices:
         """The same codes, as kernels take them."""
-        parts = (self.codes, self.scale, self.zero_point, self.unit)
+        if self.codes.dtype != jnp.uint8:
+            raise TypeError(
+                f"The codes of {self!r} have become {self.codes.dtype}, as a cast of a whole tree "
+                "makes them. Cast the float weights before they are quantized."
+            )
+        # A cast of a tree's floats reaches these too, but kernels read only some dtypes.
+        scale = self.scale if self.scale.dtype in SCALE_DTYPES else self.scale.astype(jnp.float32)
+        others = jax.tree.map(
+            lambda part: part if part.dtype.kind == "u" else part.astype(jnp.float32),
+            (self.zero_point, self.unit),
+        )
+        parts = (self.codes, scale, *others)
         flat = jax.tree.map(lambda part: part.reshape(-1, *part.shape[-3:]), parts)
         _, depth, columns = self._held_layout().matrices_shape
         return Matrices(flat[0], flat[1], flat[2], flat[3], self.spec, depth, columns)
 
     def _held_layout(self) -> Layout:
         """`item_layout`, less what `shard_map` has given to other devices."""
-        whole, held = _codes_shape(self.item_layout, self.spec), self.codes.shape[-4:]
+        whole, held = (
+            packed_shape(self.item_layout.matrices_shape, self.spec.bits),
+            self.codes.shape[-4:],
+        )
         if held == whole:
             return self.item_layout
         shards = [max(all_of_it // own, 1) for all_of_it, own in zip(whole, held)]
@@ -141,7 +162,8 @@ class QArray:
         """Whether all the arrays describe `layout`, a shard of `item_layout`."""
         count, depth, columns = layout.matrices_shape
         _, all_depth, all_columns = self.item_layout.matrices_shape
-        codes, groups = _codes_shape(layout, self.spec), -(-depth // self.spec.group_length(depth))
+        codes = packed_shape(layout.matrices_shape, self.spec.bits)
+        groups = -(-depth // self.spec.group_length(depth))
         grid = (count, 1, 1) if self.spec.per_tensor else (*codes[:2], groups)
         fits = [
             self.codes.shape[-4:] == codes,
@@ -156,12 +178,6 @@ class QArray:
             down, up = self.adapter
             fits += [down.shape[-3:-1] == (count, depth), up.shape[-3::2] == (count, columns)]
         return all(fits)
-
-
-def _codes_shape(layout: Layout, spec: Spec) -> tuple[int, ...]:
-    count, depth, columns = layout.matrices_shape
-    lines = -(-depth // pack_depth(spec.bits)) * pack_shape(spec.bits)[1]
-    return count, -(-columns // TILE), lines, min(columns, TILE) * QUAD
 
 
 def quantize(w: ArrayLike, spec: Spec, contract_axes: Axes = 0, *, stack_axes: Axes = ()) -> QArray:
@@ -184,13 +200,24 @@ def store(w: ArrayLike, spec: Spec, layout: Layout, name: str, seed: Array | Non
     """`quantize` for any layout. Errors call the weight `name`. A `seed` rounds stochastically."""
     if not isinstance(spec, Spec):
         raise TypeError(f"Expected a Spec such as Spec('int8'), got {spec!r}.")
+    check_has_values(w, name)
     w = jnp.asarray(w)
     if not jnp.issubdtype(w.dtype, jnp.floating) or w.size == 0:
         raise ValueError(f"{name} must be a non-empty float array, got {w.dtype}{list(w.shape)}.")
-    q, finite = _store(w, spec, layout, seed, _known_sharding(w))
-    if not isinstance(finite, jax.core.Tracer) and not finite:
+    q, largest = _store(w, spec, layout, seed, _known_sharding(w))
+    # The scales tell of any trouble, which spares ordinary weights a second pass.
+    if not isinstance(largest, jax.core.Tracer) and not float(largest) < 2.0**100:
         check_finite(w, name)
+        if largest > LARGEST_SCALE or not jnp.isfinite(dequantize(q)).all():
+            raise ValueError(f"{name} holds values too near float32's largest for {spec}.")
     return split_like(q, w)
+
+
+def check_has_values(x: Any, name: str) -> None:
+    if isinstance(x, jax.ShapeDtypeStruct):
+        raise TypeError(f"{name} is abstract, with no values.")
+    if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.is_deleted():
+        raise ValueError(f"{name} has been deleted. Was it donated to a jitted function?")
 
 
 def check_finite(w: Array, name: str) -> None:
@@ -210,7 +237,8 @@ def _store(
     q = pack_sharded(pack, layout, w, seed)
     if sharding and not sharding.mesh.explicit_axes:  # Or XLA may make them whole on each device.
         q = jax.lax.with_sharding_constraint(q, part_shardings(q, sharding))
-    return q, jnp.isfinite(q.scale.astype(jnp.float32)).all()
+    scales = q.scale.astype(jnp.float32) * (1 if q.unit is None else q.unit)
+    return q, largest_magnitude(scales, tuple(range(scales.ndim))).squeeze()
 
 
 def stored_shapes(w: Any, spec: Spec, layout: Layout) -> QArray:
@@ -282,7 +310,7 @@ def _dequantize(q: QArray) -> Array:
             values = basis.from_stored(values)
         if adapter := q.flat_adapter():
             values += adapter.down @ adapter.up
-        return q.layout.from_matrices(saturate(values, q.dtype))
+        return q.layout.from_matrices(saturate(values, jax.dtypes.canonicalize_dtype(q.dtype)))
 
     def spec() -> PartitionSpec:
         codes = jax.typeof(q.codes).sharding

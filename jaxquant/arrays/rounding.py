@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxquant.arrays.formats import E4M3
+from jaxquant.arrays.formats import E4M3, Table
 from jaxquant.arrays.packing import pad_to_multiple
 from jaxquant.arrays.spec import Spec
 from jaxquant.ops.numerics import largest_magnitude
 
 # An all-zero group gets this scale, whose reciprocal is still finite.
 SMALLEST_SCALE = 2.0**-125
+# Past this the reciprocal is subnormal, and XLA takes it for zero.
+LARGEST_SCALE = 2.0**126
 
 NOISE_BITS = 16
 
@@ -39,7 +41,10 @@ class Grid(NamedTuple):
         return spec.levels.decode(codes, self.zero_point) * self.scale
 
     def round(self, x: Array, spec: Spec, noise: Array | None = None) -> Array:
-        return self.decode(self.encode(x.astype(jnp.float32), spec, noise), spec)
+        x = x.astype(jnp.float32)
+        y = self.decode(self.encode(x, spec, noise), spec)
+        # The other formats' codes, as floats, carry NaN themselves.
+        return jnp.where(x == x, y, x) if isinstance(spec.levels, Table) else y
 
 
 def noise_bits(positions: Any, seed: Any) -> Any:
@@ -68,6 +73,8 @@ def from_groups(groups: Array, axis: int, size: int) -> Array:
 
 def fit_grid(x: Array, axes: tuple[int, ...], spec: Spec, is_stored: bool = False) -> Grid:
     """One grid for all values along `axes`. If it `is_stored`, its scale fits its dtype."""
+    if spec.per_tensor and not is_stored:  # Or one row's NaN would reach all the others.
+        x = jnp.where(x == x, x, 0)
     peak = largest_magnitude(x, axes)
     if spec.symmetric and not spec.search:
         return grid_for_range(-peak, peak, spec, is_stored)
@@ -112,10 +119,11 @@ def round_rows(x: Array, spec: Spec, grid: Grid | None = None) -> tuple[Array, G
     A static `grid` of shape `[...]` is used as it is; otherwise each group gets its own.
     """
     groups = to_groups(x.astype(jnp.float32), -1, spec.group_length(x.shape[-1]))
-    if grid is None:
-        grid = fit_grid(groups, (-3, -2, -1) if spec.per_tensor else (-1,), spec)
+    if grid is None and not spec.per_tensor:
+        grid = fit_grid(groups, (-1,), spec)
     else:
-        scale, zero_point = (jnp.asarray(part)[..., None, None, None] for part in grid)
+        grid = grid and Grid(*(jnp.asarray(part)[..., None, None, None] for part in grid))
+        scale, zero_point = grid or fit_grid(groups, (-3, -2, -1), spec)
         # A code cannot be NaN, so the scale says that its group is.
         grid = Grid(jnp.where(jnp.isnan(groups).any(-1, keepdims=True), jnp.nan, scale), zero_point)
     return grid.encode(groups, spec), grid

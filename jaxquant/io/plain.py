@@ -81,17 +81,17 @@ class Plain:
 
     def tiled_shape(self, name: str) -> tuple[int, ...]:
         """The shape of a part in the `QArray`."""
-        stack = (*self.leading, self.item_layout.matrices_shape[0])
+        count, tiles, lines, width = packing.packed_shape(
+            self.item_layout.matrices_shape, self.spec.bits
+        )
         _, *shape = self.parts[name].shape
-        if name not in BY_COLUMN:
-            return (*stack, *(shape or (1, 1, 1)))
-        columns, length = shape
-        width = min(columns, TILE)
-        tiles = math.ceil(columns / width)
-        if name != "codes":
-            return (*stack, tiles, length, width)
-        _, lines = packing.pack_shape(self.spec.bits)
-        return (*stack, tiles, math.ceil(length / (lines * QUAD)) * lines, width * QUAD)
+        if name == "codes":
+            shape = [tiles, lines, width]
+        elif name in BY_COLUMN and not self.spec.per_tensor:
+            shape = [tiles, shape[1], width // QUAD]
+        elif name in (*BY_COLUMN, "unit"):
+            shape = [1, 1, 1]
+        return (*self.leading, count, *shape)
 
     def tiled(self, name: str, array: np.ndarray, index: tuple[slice, ...]) -> Any:
         """One block of a part of the `QArray`. It touches only that block of the plain `array`."""

@@ -1,3 +1,7 @@
+import copy
+import pickle
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -119,3 +123,30 @@ def test_tuned_kernel_gives_the_plain_codes_and_values(spec, stochastic):
     w = normal(0, 2, 101, 290).at[0, :, 3].set(0)
     for tuned, plain in zip(jax.jit(f)(w), jax.export.export(jax.jit(f))(w).call(w), strict=True):
         assert_array_equal(tuned, plain, strict=True)
+
+
+@pytest.mark.parametrize("spec", [jq.Spec("nf4"), jq.Spec("int4", symmetric=False)], ids=str)
+def test_values_near_the_largest_float_are_right_or_refused(spec):
+    w = jnp.clip(normal(0, 32, 4), -1, 1)
+    assert relative_error(round_trip(w * 2.0**120, spec), round_trip(w, spec) * 2.0**120) < 1e-6
+    with pytest.raises(ValueError, match="too near float32's largest"):
+        jq.quantize(w * jnp.finfo(w.dtype).max, spec)
+
+
+def test_a_cast_of_the_whole_tree_is_right_or_refused():
+    q, x = jq.quantize(normal(0, 32, 4), jq.Spec("int4", symmetric=False)), np.eye(32, dtype="f4")
+    apply, expected = jq.quantized(lambda w, x: x @ w, "w4"), jq.dequantize(q)
+    with jax.enable_x64():
+        cast = replace(q, scale=q.scale.astype("f8"), zero_point=q.zero_point.astype("f2"))
+        assert relative_error(apply(cast, x), expected) < 1e-6
+    with pytest.raises(TypeError, match="have become int8"):
+        apply(replace(q, codes=q.codes.astype("i1")), x)
+
+
+def test_a_stored_weight_can_be_copied_but_is_no_array():
+    q = jq.quantize(normal(0, 32, 4), jq.Spec("int8"))
+    for copied in (pickle.loads(pickle.dumps(q)), copy.deepcopy(q)):
+        assert_array_equal(jq.dequantize(copied), jq.dequantize(q))
+    for use in (jnp.asarray, lambda q: np.ones(32) @ q, lambda q: jq.quantize(q, q.spec)):
+        with pytest.raises(TypeError, match="is a stored weight"):
+            use(q)
