@@ -1,6 +1,8 @@
 """Quantizes the weights in a pytree, with no model at hand."""
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,12 +21,14 @@ from jaxquant.recipe import Recipe, as_recipe
 FLAX_WEIGHT_NAMES = ("kernel", "embedding")
 FLAX_OTHER_NAMES = ("bias", "scale", "mean", "var")
 
+ContractAxes = Axes | Callable[[str, Any], Axes | None] | None
+
 
 def quantize_tree(
     params: Any,
     recipe: Recipe | str,
     *,
-    contract_axes: Axes | Callable[[str, Any], Axes | None] | None = None,
+    contract_axes: ContractAxes = None,
     sharding: Any = None,
 ) -> Any:
     """The same tree with each weight as a `QArray`. Stored weights are kept as they are.
@@ -42,16 +46,16 @@ def quantize_tree(
     paths, leaves, tree = flatten(params)
     by_path = dict(zip(paths, leaves))
     weights = [i for i, leaf in enumerate(leaves) if is_float(leaf) and leaf.ndim > 1 and leaf.size]
-    if any(_name(path) in FLAX_WEIGHT_NAMES for path in paths):
-        weights = [i for i in weights if _name(paths[i]) in FLAX_WEIGHT_NAMES]
-    weights = [i for i in weights if _name(paths[i]) not in FLAX_OTHER_NAMES]
+    if has_flax_names(paths):
+        weights = [i for i in weights if leaf_name(paths[i]) in FLAX_WEIGHT_NAMES]
+    weights = [i for i in weights if leaf_name(paths[i]) not in FLAX_OTHER_NAMES]
     recipe.check_rules([paths[i] for i in weights], paths)
 
     formats = {}
     for i in weights:
         path, leaf, (spec, _) = paths[i], leaves[i], recipe.formats(paths[i])
         if contract_axes is None:
-            bias = by_path.get(path.removesuffix(_name(path)) + "bias")
+            bias = by_path.get(path.removesuffix(leaf_name(path)) + "bias")
             axes: Axes | None = _flax_contract_axes(path, leaf.shape, getattr(bias, "shape", None))
         else:
             axes = contract_axes(path, leaf) if callable(contract_axes) else contract_axes
@@ -109,7 +113,21 @@ def put(leaf: Any, sharding: NamedSharding | None) -> Any:
 def flatten(params: Any) -> tuple[list[str], list[Any], Any]:
     """Paths, leaves and structure, with each `QArray` as one leaf."""
     items, tree = jax.tree.flatten_with_path(params, is_leaf=is_stored)
-    return [_path(keys) for keys, _ in items], [leaf for _, leaf in items], tree
+    paths, counts = [], Counter[str]()
+    for keys, _ in items:
+        # A key with a slash in it can spell another leaf's path, but ranges and rules go by name.
+        counts[path := _path(keys)] += 1
+        paths.append(path if counts[path] == 1 else f"{path}#{counts[path]}")
+    return paths, [leaf for _, leaf in items], tree
+
+
+def has_flax_names(paths: Collection[str]) -> bool:
+    is_torch = any(path.endswith(".weight") for path in paths)
+    return not is_torch and any(leaf_name(path) in FLAX_WEIGHT_NAMES for path in paths)
+
+
+def leaf_name(path: str) -> str:
+    return _segments(path)[-1]
 
 
 def is_stored(leaf: Any) -> bool:
@@ -133,14 +151,15 @@ def _path(keys: tuple[Any, ...]) -> str:
     return jax.tree_util.keystr(keys, simple=True, separator="/") or "weight"
 
 
-def _name(path: str) -> str:
-    return path.rpartition("/")[2]
+def _segments(path: str) -> list[str]:
+    """A flattened tree, such as a checkpoint, often joins its names with dots."""
+    return re.split("[/.]", re.sub(r"#\d+$", "", path))
 
 
 def _flax_contract_axes(path: str, shape: tuple[int, ...], bias: tuple[int, ...] | None) -> Axes:
     """A kernel's axes are `[*stack, *contracted, *output]`, and its bias has all but the middle."""
-    rank, layer = len(shape), _name(path.rpartition("/")[0]).lower()
-    if _name(path) == "embedding":
+    rank, layer = len(shape), ["", *_segments(path)][-2].lower()
+    if leaf_name(path) == "embedding":
         return -1
     if layer in ("query", "key", "value") and rank > 2 and (bias is None or len(bias) == rank - 1):
         return -3

@@ -57,5 +57,24 @@ def test_errors_name_the_leaf_or_rule():
     params = {"head": {"kernel": jnp.full((4, 4), jnp.nan)}}
     with pytest.raises(ValueError, match="'head/kernel' holds NaN"):
         jq.quantize_tree(params, "w8")
+    (donated := jnp.ones((4, 4))).delete()
+    with pytest.raises(ValueError, match="'w' has been deleted"):
+        jq.quantize_tree({"w": donated}, "w8")
     with pytest.raises(ValueError, match=r"'haed/\*' matches no weight.*'head/kernel'"):
         jq.quantize_tree(params, jq.Recipe(jq.Spec("int8"), rules=[("haed/*", None)]))
+
+
+def test_flax_names_may_be_joined_by_dots():
+    params = {"key.kernel": normal(0, 8, 2, 4), "key.bias": normal(1, 2, 4), "s.decay": jnp.eye(2)}
+    stored = jq.quantize_tree(params, "w8")
+    assert stored.pop("key.kernel").layout == Layout.from_axes((8, 2, 4), 0)
+    assert all(leaf is params[name] for name, leaf in stored.items())
+
+
+def test_leaves_whose_keys_spell_one_path_keep_their_own_ranges():
+    params, x = {"a": {"b": normal(0, 8, 8)}, "a/b": normal(1, 8, 8) * 50}, normal(2, 4, 8)
+    recipe = jq.Recipe(jq.Spec("int8", learn="range"))
+    apply = jq.quantized(lambda p, x: x @ p["a/b"] @ p["a"]["b"], recipe)
+    ranges = jq.calibrate(apply, params, [x])
+    assert sorted(ranges) == ["a/b", "a/b#2"]
+    assert_close(jq.dequantize_tree(jq.convert(apply, params, x, ranges=ranges)), params, 0.01)

@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 from jaxquant.arrays import Layout, QArray
@@ -47,16 +49,19 @@ def load_pretrained(
         others_as_float: Dequantizes GGUF tensors of other types, such as Q6_K, in place of raising.
     """
 
-    def cast(_: str, x: Any) -> Any:
-        if dtype is None or not isinstance(x, Tensor | Plain):
-            return x
+    @functools.cache  # A tied weight stays one.
+    def cast(x: Tensor | Plain, dtype: np.dtype) -> Tensor | Plain:
         if isinstance(x, Plain):
-            return dataclasses.replace(x, dtype=jnp.dtype(dtype))
+            return dataclasses.replace(x, dtype=dtype)
         is_float = jnp.issubdtype(x.dtype, jnp.floating)
-        return Tensor(x.shape, jnp.dtype(dtype), lambda: x.read().astype(dtype)) if is_float else x
+        return Tensor(x.shape, dtype, lambda: x.read().astype(dtype)) if is_float else x
+
+    def prepare(_: str, x: Any) -> Any:
+        is_cast = dtype is not None and isinstance(x, Tensor | Plain)
+        return cast(x, jnp.dtype(dtype)) if is_cast else x
 
     with open_checkpoint(path, "load", others_as_float) as tree:
-        return materialize(map_leaves(cast, tree), None, sharding)
+        return materialize(map_leaves(prepare, tree), None, sharding)
 
 
 def transpose(w: Any) -> Any:
@@ -102,13 +107,14 @@ def open_checkpoint(path: PathLike, verb: str, others_as_float: bool = False) ->
 def shards(path: Path) -> tuple[list[Path], set[str]]:
     """The safetensors files, and the tensors that an index says they hold."""
     if path.is_dir():
-        indexes = sorted(path.glob("*.safetensors.index.json"))
+        # macOS leaves a hidden `._NAME` beside each file that it copies to another kind of disk.
+        indexes = sorted(path.glob("[!.]*.safetensors.index.json"))
         if len(indexes) > 1:
             raise ValueError(f"it has several indexes. Name one, such as {indexes[0].name}.")
-        if not (found := indexes or sorted(path.glob("*.safetensors"))):
+        if not (found := indexes or sorted(path.glob("[!.]*.safetensors"))):
             raise ValueError("it holds no safetensors files.")
         return shards(indexes[0]) if indexes else (found, set())
-    if path.suffix != ".json":
+    if path.suffix.lower() != ".json":
         return [path], set()
     if not (index := _json(path).get("weight_map")):
         raise ValueError(f"{path.name} is not an index of shards: it has no weight_map.")
@@ -117,7 +123,12 @@ def shards(path: Path) -> tuple[list[Path], set[str]]:
 
 def _json(path: Path) -> dict[str, Any]:
     with blaming(f"{path.name} is not valid JSON"):
-        return json.loads(path.read_bytes())
+        return json.loads(path.read_bytes(), parse_float=_number)
+
+
+def _number(text: str) -> float:
+    """JSON does not tell 4.0 from 4."""
+    return int(number) if (number := float(text)).is_integer() else number
 
 
 def _config(folder: Path) -> dict[str, Any] | None:
@@ -137,7 +148,7 @@ def _join_layers(tensors: dict[str, Tensor], config: dict[str, Any] | None) -> d
             if any(name.endswith(f".{parts[0]}") for parts, *_ in METHODS.values()):
                 raise ValueError(f"{name!r} is quantized, but no config.json beside it says how.")
         return tensors
-    if (method := config.get("quant_method")) not in METHODS:
+    if (method := str(config.get("quant_method", "")).lower()) not in METHODS:
         raise ValueError(
             f"the quant_method {method!r} is not supported, only {', '.join(METHODS)}."
         )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,12 +21,10 @@ from jaxquant.io.nodes import map_leaves, walk
 from jaxquant.io.plain import BY_COLUMN, Plain, part_shapes, to_plain
 from jaxquant.io.tensors import PathLike, Tensor
 from jaxquant.recipe import Recipe, Rule, as_recipe, matches
-from jaxquant.tree import FLAX_WEIGHT_NAMES, quantize_tree
+from jaxquant.tree import ContractAxes, has_flax_names, leaf_name, quantize_tree
 
 # Rounding makes several float32 copies, so it takes only about this many values at a time.
 CHUNK = 2**21
-
-ContractAxes = Axes | Callable[[str, Any], Axes | None] | None
 
 
 def quantize_file(
@@ -35,7 +33,7 @@ def quantize_file(
     recipe: Recipe | str,
     *,
     contract_axes: ContractAxes = None,
-    input_first: Sequence[str] = (),
+    input_first: str | Iterable[str] = (),
 ) -> None:
     """Saves `quantize_tree` of a checkpoint, holding only the result and one float tensor.
 
@@ -46,6 +44,7 @@ def quantize_file(
         input_first: Patterns for the matrices of a PyTorch checkpoint that are `[input, output]`.
     """
     recipe = as_recipe(recipe)
+    input_first = [input_first] if isinstance(input_first, str) else list(input_first)
     _check_target(source, target)
     with open_checkpoint(source, "quantize") as tree:
         tensors = {path: leaf for path, leaf in walk(tree) if isinstance(leaf, Tensor)}
@@ -78,23 +77,21 @@ def _plan(
 ) -> dict[str, QArray]:
     """For each weight, what it will become, with only shapes in place of arrays."""
     Recipe(rules=[Rule(pattern, None) for pattern in input_first]).check_rules((), tensors)
-    slashed = {path: path.replace(".", "/") for path in tensors}
-    names = {path: slashed[path].rpartition("/")[2] for path in tensors}
-    has_torch_names = "weight" in names.values()
-    is_flax = not has_torch_names and any(name in FLAX_WEIGHT_NAMES for name in names.values())
-    is_torch = not is_flax and axes is None
+    has_torch_names = "weight" in map(leaf_name, tensors)
+    is_torch = axes is None and not has_flax_names(tensors)
+    if input_first and not is_torch:
+        raise ValueError("input_first is for PyTorch's names, and without contract_axes.")
 
     def torch_axes(path: str, w: Any) -> Axes | None:
         if any(matches(pattern, path) for pattern in input_first):
             return -2
         # Arrays with other names, such as class tokens, are mostly added and not multiplied.
-        return range(1, w.ndim) if "weight" in names[path] or not has_torch_names else None
+        return range(1, w.ndim) if "weight" in leaf_name(path) or not has_torch_names else None
 
-    keys = slashed if is_flax else {path: path for path in tensors}
-    shapes = {keys[path]: jax.ShapeDtypeStruct(t.shape, t.dtype) for path, t in tensors.items()}
+    shapes = {path: jax.ShapeDtypeStruct(t.shape, t.dtype) for path, t in tensors.items()}
     quantize = partial(quantize_tree, recipe=recipe, contract_axes=torch_axes if is_torch else axes)
     planned = jax.eval_shape(quantize, shapes)
-    plans = {path: q for path in tensors if isinstance(q := planned[keys[path]], QArray)}
+    plans = {path: q for path in tensors if isinstance(q := planned[path], QArray)}
     if not plans:
         raise ValueError("it has no float weight that the recipe quantizes.")
     return {path: _as_filter(q) for path, q in plans.items()} if is_torch else plans

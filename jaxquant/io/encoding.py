@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxquant.arrays import Layout, QArray, Role, Spec
 from jaxquant.arrays.basis import Basis
-from jaxquant.arrays.qarray import Adapter
+from jaxquant.arrays.qarray import Adapter, check_has_values
 from jaxquant.io.nodes import Unsaved, join, open_node
 from jaxquant.io.plain import Plain, to_plain
 from jaxquant.io.tensors import DTYPES, Tensor, blaming
@@ -41,6 +41,7 @@ class Encoder:
         self._seen: dict[int, tuple[Any, Any]] = {}
 
     def encode(self, x: Any, path: str = "", in_module: bool = False) -> Any:
+        x = x.item() if isinstance(x, np.character) else x
         cls, name = type(x), type(x).__name__
         if x is None or cls in (bool, int, str) or (cls is float and math.isfinite(x)):
             return x
@@ -64,17 +65,23 @@ class Encoder:
         flax = sys.modules.get("flax.core")
         is_known = cls in (dict, OrderedDict, list, tuple, flax and flax.FrozenDict)
         items = [
-            [self.encode(key, path), self.encode(child, join(path, key), in_module or not is_known)]
+            [self._key(key, path), self.encode(child, join(path, key), in_module or not is_known)]
             for key, child in node.children.items()
         ]
         if cls in SEQUENCES.values():
             items = [child for _, child in items]
         return {"type": name if is_known else "dict", "items": items}
 
+    def _key(self, key: Any, path: str) -> Any:
+        """A NumPy scalar is the same key as its Python number, which needs no tensor."""
+        plain = jax.tree.map(lambda x: x.item() if isinstance(x, np.generic) else x, key)
+        return self.encode(plain, path)
+
     def _leaf(self, x: Any, path: str) -> dict[str, Any]:
         for part in jax.tree.leaves(x):
-            if isinstance(part, jax.core.Tracer | jax.ShapeDtypeStruct):
-                raise TypeError(f"Cannot save {path!r}: it is traced or abstract, with no values.")
+            check_has_values(part, f"Cannot save {path!r}: it")
+            if isinstance(part, jax.core.Tracer):
+                raise TypeError(f"Cannot save {path!r}: it is traced, with no values.")
             if isinstance(part, jax.Array) and not (
                 part.is_fully_addressable or part.is_fully_replicated
             ):
@@ -85,6 +92,8 @@ class Encoder:
         tensor = x if isinstance(x, Tensor) else _as_tensor(x)
         entry, array = {"type": "array", "kind": tensor.kind}, tensor.read()
         if array.dtype.newbyteorder("=") not in DTYPES.values():
+            if array.dtype.type is np.void:
+                raise TypeError(f"Cannot save {path!r}: it has the structured dtype {array.dtype}.")
             entry["dtype"], array = array.dtype.name, array[..., None].view(np.uint8)
         return entry | {"tensor": self._add(path, array)}
 

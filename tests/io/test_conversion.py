@@ -38,11 +38,13 @@ def test_pytorch_layouts_are_those_that_convert_finds(convert):
     shapes |= {"fc.bias": (5,), "token": (1, 4)}
     params = {name: normal(0, *shape) for name, shape in shapes.items()}
     expected = jq.convert(jq.quantized(model, "w8"), params, normal(1, 1, 3, 2, 2))
-    assert_identical(convert(params, "w8", input_first=["c_*"]), expected)
+    assert_identical(convert(params, "w8", input_first=iter(["c_*"])), expected)
 
 
 def test_flax_names_may_be_joined_by_dots(convert):
-    stored = convert({"embed.embedding": normal(0, 5, 4), "fc.kernel": normal(0, 5, 2)}, "w8")
+    tensors = {"embed.embedding": normal(0, 5, 4), "fc.kernel": normal(0, 5, 2)}
+    stored = convert(tensors, jq.Recipe(jq.Spec("int8"), rules=[("fc.*", jq.Spec("int4"))]))
+    assert stored["fc.kernel"].spec.bits == 4
     assert [q.layout.matrices_shape for q in stored.values()] == [(1, 4, 5), (1, 5, 2)]
 
 
@@ -67,6 +69,8 @@ def test_bad_requests_write_nothing(convert, tmp_path):
         convert({"fc.bias": w[0]}, "w8")
     with pytest.raises(ValueError, match=r"'fx\.\*' matches no weight"):
         convert({"fc.weight": w}, "w8", input_first=["fx.*"])
+    with pytest.raises(ValueError, match="input_first is for PyTorch's names"):
+        convert({"fc.kernel": w}, "w8", input_first="fc.*")
     with pytest.raises(ValueError, match="part of the source"):
         jq.quantize_file(tmp_path / "float", tmp_path / "float", "w8")
     with pytest.raises(ValueError, match="a folder that exists"):

@@ -76,7 +76,20 @@ def test_ordinary_values_come_back(path):
 
 
 def test_any_keys_keep_their_order_and_their_own_arrays(path):
-    keys = ["z", 1, "1", "", "a/b", None, (1, "x"), 2.5, "__metadata__", "type"]
+    keys = [
+        "z",
+        1,
+        "1",
+        "",
+        "a/b",
+        None,
+        (1, "x"),
+        2.5,
+        np.int64(7),
+        np.str_("s"),
+        "__metadata__",
+        "type",
+    ]
     tree = {key: np.array(i) for i, key in enumerate(keys)} | {"a": {"b": np.array(-1)}}
     assert list(round_trip(path, tree).items()) == list(tree.items())
 
@@ -84,7 +97,8 @@ def test_any_keys_keep_their_order_and_their_own_arrays(path):
 def test_a_tied_weight_is_kept_once(path):
     q = arbitrary(jq.Spec("int8"), (64, 21))
     loaded = round_trip(path, {"embed": q, "head": q})
-    assert loaded["embed"] is loaded["head"]
+    cast = jq.load_pretrained(path, dtype=jnp.float16)
+    assert loaded["embed"] is loaded["head"] and cast["embed"] is cast["head"]
     assert all(name.startswith("embed.") for name in safetensors.numpy.load_file(path))
 
 
@@ -171,6 +185,11 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
         jq.save(path, {"f": lambda: 0})
     with pytest.raises(TypeError, match="'w': it is traced"):
         jax.eval_shape(lambda w: jq.save(path, {"w": w}), 1.0)
+    with pytest.raises(TypeError, match="'w': it has the structured dtype"):
+        jq.save(path, {"w": np.zeros(2, "i4,f4")})
+    (donated := jnp.ones(2)).delete()
+    with pytest.raises(ValueError, match="'w': it has been deleted"):
+        jq.save(path, {"w": donated})
     monkeypatch.setattr(safetensors.numpy, "save_file", fill_the_disk)
     with pytest.raises(OSError, match=r"No space.*model\.safetensors"):
         jq.save(path, "new")

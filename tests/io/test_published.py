@@ -67,10 +67,18 @@ def test_shards_load_with_an_index_or_without(sharded):
     assert_identical(jq.load_pretrained(sharded), expected)
     assert_identical(jq.load_pretrained(index), expected)
     index.unlink()
+    (sharded / "._part-0.safetensors").write_bytes(b"What macOS knows of the file.")
     assert_identical(jq.load_pretrained(sharded), expected)
     shutil.copy(sharded / "part-0.safetensors", sharded / "copy.safetensors")
     with pytest.raises(ValueError, match="another file has"):
         jq.load_pretrained(sharded)
+
+
+def test_a_config_may_be_spelled_otherwise(tmp_path):
+    shutil.copy(DATA / "autoawq" / "model.safetensors", tmp_path)
+    config = {"quantization_config": {"quant_method": "AWQ", "bits": 4.0, "group_size": 16.0}}
+    (tmp_path / "config.json").write_text(json.dumps(config), "utf-8-sig")
+    assert_identical(jq.load_pretrained(tmp_path), jq.load_pretrained(DATA / "autoawq"))
 
 
 def test_a_bad_shard_is_named(sharded):
