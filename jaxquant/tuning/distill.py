@@ -19,6 +19,7 @@ from jaxquant.arrays.rounding import from_groups
 from jaxquant.ops.numerics import straight_through
 from jaxquant.transform.plan import Skeleton
 from jaxquant.tree import dequantize_tree
+from jaxquant.tuning.draft import find_owners
 from jaxquant.tuning.outputs import divergence, first_output
 
 LEAST_STEPS = 56
@@ -48,7 +49,7 @@ def distill(
     """
     import optax  # It loads on first use.
 
-    floats = held_out[0][1]
+    floats, owners = held_out[0][1], find_owners(leaves)
     stored = {i: leaves[i] for i in free if isinstance(leaves[i].spec.levels, Integer)}
     knobs = {i: _start(q, None if i in settled else floats[i]) for i, q in stored.items()}
     if not knobs:
@@ -68,10 +69,13 @@ def distill(
     @partial(jax.jit, static_argnums=0, donate_argnums=(1, 2))
     def step(skeleton: Skeleton, knobs: Any, state: Any, arrays: list[Any], exact: Array) -> Any:
         def loss(knobs: Mapping[int, Knobs]) -> Array:
-            turned = [_values(x, knobs[i]) if i in knobs else x for i, x in enumerate(arrays)]
+            values = {i: _values(arrays[i], own) for i, own in knobs.items()}
+            turned = [*map(values.get, owners, arrays), *arrays[len(owners) :]]
             return divergence(exact, output(skeleton, turned), outputs)
 
-        updates, state = optimizer.update(jax.grad(loss)(knobs), state)
+        # A batch that holds NaN teaches nothing, but must not undo the others.
+        gradients = jax.tree.map(lambda g: jnp.where(jnp.isfinite(g), g, 0), jax.grad(loss)(knobs))
+        updates, state = optimizer.update(gradients, state)
         return optax.apply_updates(knobs, updates), state
 
     state, turns = optimizer.init(knobs), np.random.default_rng(0).permutation(len(training))
@@ -81,13 +85,17 @@ def distill(
         knobs, state = jax.block_until_ready(
             step(skeleton, knobs, state, own, output(skeleton, arrays))
         )
-    trained = [_finish(x, knobs[i]) if i in knobs else x for i, x in enumerate(leaves)]
+    finished = {i: _finish(leaves[i], own) for i, own in knobs.items()}
+    trained = list(map(finished.get, owners, leaves))
 
     losses = []
     for skeleton, arrays in held_out:
         exact, inputs = output(skeleton, arrays), arrays[len(leaves) :]
         results = (output(skeleton, [*each, *inputs]) for each in (leaves, trained))
         losses.append([divergence(exact, y, outputs) for y in results])
+    losses = [pair for pair in losses if np.isfinite(pair[0])]
+    if not losses:
+        raise ValueError("Distilling got outputs that are not finite on every held-out batch.")
     before, after = np.sum(losses, axis=0)
     return trained if after < before else list(leaves)
 

@@ -15,10 +15,20 @@ from jaxquant.tree import is_stored
 from jaxquant.tuning.matrix import Stored
 
 
+def find_owners(leaves: Sequence[Any]) -> list[int]:
+    """For each leaf, the position of the first that is the same object, as tied weights are."""
+    first: dict[int, int] = {}
+    return [first.setdefault(id(leaf), i) for i, leaf in enumerate(leaves)]
+
+
 class Draft:
-    """A leaf that has changed is held in NumPy, so that one layer's change copies no other."""
+    """A leaf that has changed is held in NumPy, so that one layer's change copies no other.
+
+    Tied leaves are changed through their owner.
+    """
 
     def __init__(self, leaves: Sequence[Any]) -> None:
+        self.owners = find_owners(leaves)
         self._first = list(leaves)
         self._changed: dict[int, Any] = {}
 
@@ -30,6 +40,7 @@ class Draft:
 
     def value(self, leaf: int, layers: tuple[int, ...]) -> Array:
         """The float values at some leading indices."""
+        leaf = self.owners[leaf]
         whole = self[leaf]
         if not is_stored(whole):
             return jnp.array(whole[layers]) if leaf in self._changed else jnp.asarray(whole)[layers]
@@ -76,7 +87,7 @@ class Draft:
         leaves = list(self._first)
         for leaf, new in self._changed.items():
             leaves[leaf] = _placed_like(new, leaves[leaf])
-        return leaves
+        return [leaves[owner] for owner in self.owners]
 
     def _writable(self, leaf: int) -> Any:
         if leaf not in self._changed:

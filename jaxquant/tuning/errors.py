@@ -51,11 +51,11 @@ def report(
     Args:
         batches: As for `calibrate`, in the place of the example call. Each site's error is then
             measured on them, for which `params` must be float.
-        stored: The weights to measure, such as `tune`'s. By default, `convert`'s.
+        stored: The weights to report on, such as `tune`'s. By default, `convert`'s.
         outputs: What the function's first output is: `"logits"` or `"values"`.
     """
     if batches is None:
-        return describe(apply, params, *args, **kwargs)
+        return describe(apply, params if stored is None else stored, *args, **kwargs)
     if any(map(is_stored, Skeleton.split(params)[1])):
         raise ValueError("Measuring needs the float weights. Pass the stored ones as stored=.")
     inputs = [call[1:] for call in calls(params, batches, "The report")]

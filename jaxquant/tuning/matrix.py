@@ -35,10 +35,10 @@ class Problem(NamedTuple):
 
     @classmethod
     def of(cls, w: Array, moments: Moments) -> "Problem | None":
-        """None if the data says nothing."""
+        """None if the data says nothing, as one row, which may be chance, does."""
         hessian = np.asarray(moments.inputs, np.float64)
         energy = hessian.diagonal().mean()
-        if not (np.isfinite(hessian).all() and energy > 0):
+        if not (np.isfinite(hessian).all() and energy > 0 and moments.rows > 1):
             return None
         # The fewer the samples, the less they are trusted.
         scarcity = len(w) / float(moments.rows)

@@ -1,13 +1,15 @@
 """What tuning needs to know of the rows that one matrix multiplies."""
 
+import operator
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxquant.arrays import Role
 from jaxquant.transform.sites import Matmul, Weight
 from jaxquant.transform.stepwise import Pause
 
@@ -19,6 +21,8 @@ RESIDUAL_SHARE = 0.5
 
 class Moments(NamedTuple):
     """Sums over the rows `x` that a matrix gets in the quantized model. None stands for zero.
+
+    Rows that hold NaN or an infinity are left out.
 
     Attributes:
         inputs: Of `x.T @ x`.
@@ -53,6 +57,30 @@ class Moments(NamedTuple):
         return self.input_drift @ w + (0 if self.output_drift is None else self.output_drift)
 
 
+class Meter:
+    """Measures site after site, but not again the inputs that queries, keys and values share."""
+
+    def __init__(self) -> None:
+        self._last: tuple[Any, list[Any], Moments] | None = None
+
+    def measure(
+        self, weight: Weight, actual: Sequence[Pause], exact: Sequence[Pause] | None
+    ) -> Moments:
+        """`Moments.of`, over all batches."""
+        site = actual[0].site
+        contracted = [n for n, role in zip(site.view.shape, site.roles) if role == Role.CONTRACT]
+        cut = site.operand, site.eqn.params, contracted
+        pauses = (*actual, *(exact or ()))
+        inputs = [x for pause in pauses for x in (pause.operand(1 - site.operand), pause.residual)]
+        last = self._last
+        if last and last[0] == cut and all(map(operator.is_, last[1], inputs)):
+            return last[2]
+        each = map(partial(Moments.of, weight), actual, exact or [None] * len(actual))
+        moments = reduce(Moments.merge, each)
+        self._last = cut, inputs, moments
+        return moments
+
+
 def channel_shift(exact: Sequence[Array], actual: Sequence[Array], axis: Any) -> Array:
     """The mean error of each channel, shrunk by how much of it may be chance."""
     count, total, squares = jax.tree.map(
@@ -65,20 +93,27 @@ def channel_shift(exact: Sequence[Array], actual: Sequence[Array], axis: Any) ->
 
 
 @partial(jax.jit, static_argnames="axis")
-def _error_sums(exact: Array, actual: Array, axis: int) -> tuple[Any, Array, Array]:
+def _error_sums(exact: Array, actual: Array, axis: int) -> tuple[Array, Array, Array]:
     errors = jnp.moveaxis(exact.astype(jnp.float32) - actual, axis, -1)
     errors = errors.reshape(-1, exact.shape[axis])
-    return float(len(errors)), errors.sum(0), (errors**2).sum(0)
+    is_finite = jnp.isfinite(errors).all(1, keepdims=True)
+    errors = jnp.where(is_finite, errors, 0)
+    return is_finite.sum(dtype=jnp.float32), errors.sum(0), (errors**2).sum(0)
 
 
 @jax.jit
 def _measure(x: Array, exact: Array | None, streams: tuple[Array, Array] | None) -> Moments:
     x = x.astype(jnp.float32)
+    drifts = [None if exact is None else exact - x, None]
+    if streams is not None:
+        difference = (streams[0] - streams[1]).reshape(len(x), -1)
+        drifts[1] = RESIDUAL_SHARE * difference
+    is_finite = jnp.isfinite(x).all(1, keepdims=True)
+    x = jnp.where(is_finite, x, 0)
     energy = (x * x).sum(1, keepdims=True)
     limit = LOUDEST_ROW * jnp.nanmedian(jnp.where(energy > 0, energy, jnp.nan))
     weighted = (x * jnp.where(energy > limit, limit / energy, 1)).T
-    input_drift = None if exact is None else weighted @ (exact - x)
-    output_drift = None
-    if streams is not None:
-        output_drift = weighted @ (RESIDUAL_SHARE * (streams[0] - streams[1]).reshape(len(x), -1))
-    return Moments(jnp.float32(len(x)), weighted @ x, input_drift, output_drift)
+    input_drift, output_drift = jax.tree.map(
+        lambda drift: weighted @ jnp.where(jnp.isfinite(drift), drift, 0), drifts
+    )
+    return Moments(is_finite.sum(dtype=jnp.float32), weighted @ x, input_drift, output_drift)

@@ -29,7 +29,7 @@ def search(
     /,
     *,
     bits_per_weight: float,
-    specs: Sequence[Spec] = SPECS,
+    specs: Iterable[Spec] = SPECS,
     activations: Spec | None = None,
     outputs: str = "logits",
     **kwargs: Any,
@@ -43,6 +43,8 @@ def search(
         activations: The result's format for them.
         outputs: `"logits"`, whose KL divergence counts, or `"values"`, whose squared error does.
     """
+    if not (specs := tuple(specs)):
+        raise ValueError("specs holds no format to choose from.")
     arguments = list(calls(params, batches, "Searching"))
     plan = plan_call(quantized(fn, "w8"), arguments[0], kwargs)
     leaves = plan.arrays[: len(plan.paths)]

@@ -3,15 +3,15 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable
-from functools import reduce
 from typing import Any
 
 from tqdm import tqdm
 
 from jaxquant._errors import unknown
+from jaxquant.ranges import Ranges
 from jaxquant.transform import Quantized
 from jaxquant.transform.plan import Plan, Skeleton
-from jaxquant.transform.quantized import plan_call, store_weights
+from jaxquant.transform.quantized import CONTROL_KEYWORDS, plan_call, store_weights
 from jaxquant.transform.sites import Convolution, Lookup, Site, Weight
 from jaxquant.transform.stepwise import Pause, entered_sites
 from jaxquant.transform.views import Piece
@@ -20,7 +20,7 @@ from jaxquant.tuning.distill import distill
 from jaxquant.tuning.draft import Draft
 from jaxquant.tuning.lockstep import in_lockstep
 from jaxquant.tuning.matrix import Problem
-from jaxquant.tuning.moments import Moments, channel_shift
+from jaxquant.tuning.moments import Meter, Moments, channel_shift
 
 METHODS = ("gptq", "fit", "scaling", "hadamard", "bias", "distill")
 DEFAULT_METHODS = ("gptq", "fit", "hadamard", "bias")
@@ -41,6 +41,7 @@ def tune(
     """`convert`, with the codes and scales that keep the outputs on `batches` closest to float.
 
     The result has the recipe's own formats. `batches` and other keywords are as for `calibrate`.
+    Weights that learn their ranges need `ranges=`, and are stored as `convert` stores them.
 
     Args:
         methods: Any of these.
@@ -55,6 +56,8 @@ def tune(
     methods = (methods,) if isinstance(methods, str) else tuple(methods)
     for method in set(methods) - set(METHODS):
         raise unknown("tuning method", method, METHODS)
+    ranges = kwargs.get("ranges") or {}
+    kwargs = {name: value for name, value in kwargs.items() if name not in CONTROL_KEYWORDS}
     plans: dict[Any, Plan] = {}
     planned, split = [], []
     for args in calls(params, batches, "Tuning"):
@@ -68,13 +71,13 @@ def tune(
         if len(split) < 2:
             raise ValueError("Distilling needs at least two batches, since it holds some out.")
         del planned[::HOLD_OUT], split[::HOLD_OUT]
-    tuner = _Tuner(planned, methods)
+    tuner = _Tuner(planned, methods, ranges)
     if set(methods) - {"distill"}:
         tuner.tune_shared()
         tuner.tune_in_order()
     leaves = tuner.draft.finish()
     if "distill" in methods:
-        free = [i for i, weight in tuner.weights.items() if _is_free(weight)]
+        free = sorted({tuner.draft.owners[i] for i, w in tuner.weights.items() if _is_free(w)})
         settled = list(filter(tuner.draft.has_changed, free)) if "gptq" in methods else []
         leaves = distill(apply.fn, split, held_out, leaves, free, settled, outputs)
     return Skeleton.split(params)[0].fill(leaves)
@@ -83,26 +86,29 @@ def tune(
 class _Tuner:
     """`draft` starts as plain rounding, which a weight keeps if no site of it can be tuned."""
 
-    def __init__(self, planned: list[tuple[Plan, list[Any]]], methods: Collection[str]) -> None:
+    def __init__(
+        self, planned: list[tuple[Plan, list[Any]]], methods: Collection[str], ranges: Ranges
+    ) -> None:
         self.calls, self.plan, self.methods = planned, planned[0][0], methods
         self.weights, leaves = self.plan.weights, list(self.plan.arrays[: len(self.plan.paths)])
-        self.floats, self.draft = Draft(leaves), Draft(store_weights(leaves, self.weights, {}))
+        self.floats, self.draft = Draft(leaves), Draft(store_weights(leaves, self.weights, ranges))
+        owners = self.draft.owners
         # Fused layers take their inputs as codes, which cannot change their basis.
         fused = [s for s in self.plan.walk.sites if isinstance(s, Convolution)]
         self.keeps_basis = {
-            piece.leaf
+            owners[piece.leaf]
             for site in (*fused, *self.plan.static.inputs)
             for piece in site.view.pieces()
         }
         # A weight that is used again later must be settled before anything is fitted to it.
-        uses = Counter(piece.leaf for site in self.plan.walk.sites for piece in site.view.pieces())
+        uses = Counter(owners[p.leaf] for site in self.plan.walk.sites for p in site.view.pieces())
         self.shared: set[int] = set()
         self.single: set[int] = set()
         self.turns = 0
         for site, scans in entered_sites(self.plan.walk.root):
-            leaf = next(site.view.pieces()).leaf
+            leaf, weight = self._leaf(site), self.weights[next(site.view.pieces()).leaf]
             is_single = uses[leaf] == 1 and set(dict(site.view.indexed())) == set(scans)
-            if is_single and not isinstance(site, Lookup) and _is_free(self.weights[leaf]):
+            if is_single and not isinstance(site, Lookup) and _is_free(weight):
                 self.single.add(leaf)
                 self.turns += math.prod(size for _, size in site.view.indexed())
             elif self._tunable(site) is not None:
@@ -122,19 +128,21 @@ class _Tuner:
 
     def tune_in_order(self) -> None:
         """Runs all batches through the float and the quantized model together, site by site."""
-        count, left = len(self.calls), self.turns
+        count, left, meter = len(self.calls), self.turns, Meter()
         with tqdm(desc="Tuning", total=left, delay=1, leave=False) as progress:
             for pauses, results in (
                 in_lockstep(self.calls, [self.floats, self.draft]) if left else ()
             ):
                 site, exact, actual = pauses[0].site, pauses[:count], pauses[count:]
-                if (leaf := next(site.view.pieces()).leaf) not in self.single:
+                if (leaf := self._leaf(site)) not in self.single:
                     continue
                 if self._tunable(site) is not None:
-                    pairs = zip(actual, exact if "fit" in self.methods else [None] * count)
-                    each = (Moments.of(self.weights[leaf], *pair) for pair in pairs)
-                    self._settle(*self._matrix(leaf, pauses[0]), reduce(Moments.merge, each))
-                if "bias" in self.methods and (found := pauses[0].bias()):
+                    moments = meter.measure(
+                        self.weights[leaf], actual, exact if "fit" in self.methods else None
+                    )
+                    self._settle(*self._matrix(leaf, pauses[0]), moments)
+                found = pauses[0].bias() if "bias" in self.methods else None
+                if found and self.draft.owners.count(self.draft.owners[found[0].number]) == 1:
                     (bias, sign), ys = found, results()
                     shift = channel_shift(ys[:count], ys[count:], site.channel_axis())
                     self.draft.shift(bias.number, bias.layers, sign * shift)
@@ -142,17 +150,22 @@ class _Tuner:
                 if (left := left - 1) == 0:
                     break
 
+    def _leaf(self, site: Site) -> int:
+        return self.draft.owners[next(site.view.pieces()).leaf]
+
     def _tunable(self, site: Site) -> Any:
         """The site's leaf, if it multiplies by the whole of one matrix that is still float."""
         if isinstance(site, Lookup) or not isinstance(site.view, Piece):
             return None
         weight = self.plan.weights[site.view.leaf]
-        return site.view.leaf if _is_free(weight) and site.has_input_rows(weight) else None
+        return self._leaf(site) if _is_free(weight) and site.has_input_rows(weight) else None
 
     def _matrix(self, leaf: int, pause: Pause) -> tuple[int, int]:
         return leaf, pause.site.matrix(self.weights[leaf], pause.indices)
 
     def _settle(self, leaf: int, number: int, moments: Moments) -> None:
+        if moments.rows == 0:
+            raise ValueError(f"No batch gives {self.plan.paths[leaf]!r} a row of finite inputs.")
         draft, spec = self.draft, self.draft[leaf].spec
         problem = Problem.of(draft.float_matrix(leaf, number, self.floats[leaf]), moments)
         if problem is None:
@@ -167,4 +180,5 @@ class _Tuner:
 
 
 def _is_free(weight: Weight) -> bool:
-    return weight.spec is not None and not weight.is_stored and weight.partner is None
+    has_grid = weight.is_stored or weight.partner is not None
+    return weight.spec is not None and not weight.spec.learn and not has_grid

@@ -7,8 +7,10 @@ from jax import lax
 
 import jaxquant as jq
 from jaxquant.tree import flatten
+from jaxquant.tuning import moments
 from jaxquant.tuning.tune import METHODS
 from tests.helpers import normal, relative_error
+from tests.io.trees import assert_identical
 
 # Inputs with few strong directions, as real activations have.
 X = normal(0, 600, 48) * 0.9 ** jnp.arange(48) @ normal(1, 48, 48)
@@ -125,7 +127,7 @@ def test_a_tied_embedding_is_tuned_for_its_head():
 )
 def test_poor_data_does_no_harm(batch):
     plain, tuned = errors(*MODELS["layers"][:2], [batch], X[500:])
-    assert tuned <= 1.1 * plain
+    assert tuned <= plain
 
 
 def test_dead_inputs_do_no_harm_even_if_they_wake():
@@ -133,9 +135,61 @@ def test_dead_inputs_do_no_harm_even_if_they_wake():
     plain, tuned = errors(*MODELS["layers"][:2], [x[:300]], x[500:])
     assert tuned < plain
     plain, tuned = errors(lambda w, x: x @ w, W[0], [x[:300]], X[500:])
-    assert tuned <= 1.1 * plain
+    assert tuned <= plain
 
 
-def test_no_batches_is_an_error():
+def test_rows_that_are_not_finite_and_empty_batches_are_left_out():
+    apply = jq.quantized(lambda p, x: x @ p[0] + p[1], "w4")
+    params, bad = [W[0], jnp.zeros(48)], X[:300].at[0::2, 0].set(jnp.nan).at[1::2, 1].set(jnp.inf)
+    expected = jq.tune(apply, params, [X[:300] + 1])
+    assert expected[1].any()
+    assert_identical(jq.tune(apply, params, [bad, X[:300] + 1, X[:0]]), expected)
+    with pytest.raises(ValueError, match="gives '0' a row of finite inputs"):
+        jq.tune(apply, params, [bad])
     with pytest.raises(ValueError, match="no batches"):
-        jq.tune(jq.quantized(lambda w, x: x @ w, "w4"), W[0], [])
+        jq.tune(apply, params, [])
+
+
+def test_a_loader_may_reuse_its_buffer():
+    def loader(buffer):
+        for buffer[:] in (X[:300], X[300:]):
+            yield buffer
+
+    apply = jq.quantized(lambda w, x: x @ w, "w4")
+    tuned = jq.tune(apply, W[0], loader(np.empty((300, 48), "f4")))
+    assert_identical(tuned, jq.tune(apply, W[0], [X[:300], X[300:]]))
+
+
+def test_leaves_that_are_one_object_are_tuned_as_one_weight():
+    def fn(p, x):
+        return jnp.tanh(x @ p[0] / 9) @ p[-1]
+
+    apply, w = jq.quantized(fn, "w4"), W[0]
+    # Distilling skips the batch with NaN.
+    batches = [X[:300], X[300:], X[:300].at[0, 0].set(jnp.nan)]
+    options = {"methods": ("hadamard", "distill"), "outputs": "values"}
+    first, second = jq.tune(apply, [w, w], batches, **options)
+    assert first is second and first.basis
+    (rotated,) = jq.tune(apply, [w], batches[1:], methods="hadamard")
+    before, after = (relative_error(apply([q], X), fn([w], X)) for q in (rotated, first))
+    assert after < 0.95 * before
+
+
+def test_layers_that_read_one_input_measure_it_once(monkeypatch):
+    measured, measure = [], moments._measure
+    monkeypatch.setattr(moments, "_measure", lambda *xs: measured.append(xs) or measure(*xs))
+    apply = jq.quantized(lambda p, x: [x @ p[0], x @ p[1], (2 * x) @ p[2]], "w4")
+    tuned = jq.tune(apply, [W[0], W[1], W[0] / 2], [X[:300]])
+    assert len(measured) == 2
+    assert_identical(tuned[1], jq.tune(jq.quantized(lambda w, x: x @ w, "w4"), W[1], [X[:300]]))
+
+
+def test_ranges_serve_the_weights_that_learn_them_and_are_no_input():
+    rules = [("0", jq.Spec("int4", learn="step"))]
+    recipe = jq.Recipe(jq.Spec("int4", group_size=32, search=True), rules=rules)
+    apply = jq.quantized(lambda p, x, *, shift: [x @ p[0], (x + shift) @ p[1]], recipe)
+    params, shift = list(W), jnp.zeros(48)
+    ranges = jq.calibrate(apply, params, [X[:300]], shift=shift)
+    tuned = jq.tune(apply, params, [X[:300]], ranges=ranges, shift=shift)
+    assert_identical(tuned[0], jq.convert(apply, params, X, ranges=ranges, shift=shift)[0])
+    assert_identical(tuned[1], jq.tune(jq.quantized(lambda w, x: x @ w, "w4"), W[1], [X[:300]]))
