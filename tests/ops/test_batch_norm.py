@@ -7,15 +7,17 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxquant import ops
 from tests.helpers import normal
+from tests.ops.cases import in_one_shape
 
 
 @pytest.mark.parametrize("eager", [True, False])
 def test_matches_tensorflow(vectors, eager):
     for name, p, t in vectors("dequant_add_bn"):
+        t, axis = (in_one_shape(t, p["axis"]), 1) if eager else (t, p["axis"])
         expected = t.pop("y")
         with jax.disable_jit(eager):
             y = ops.dequant_add_bn(
-                **t, epsilon=p["epsilon"], channel_axis=p["axis"], relu=p["relu"]
+                **t, epsilon=p["epsilon"], channel_axis=axis, relu=p["relu"]
             )
         assert_allclose(y, expected, rtol=0, atol=2e-6 * abs(expected).max(), err_msg=name)
 

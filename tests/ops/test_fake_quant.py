@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxquant as jq
 from tests.helpers import normal
+from tests.ops.cases import in_one_shape
 
 
 def with_gradients(x, lower, upper, g, **options):
@@ -19,13 +20,12 @@ def as_constants(f):
     return lambda x, *bounds_and_g: jax.jit(lambda x: f(x, *bounds_and_g))(x)
 
 
-@pytest.mark.parametrize(
-    "mode", [lambda f: f, jax.jit, as_constants], ids=["eager", "jit", "const"]
-)
+@pytest.mark.parametrize("mode", [None, jax.jit, as_constants], ids=["eager", "jit", "const"])
 def test_matches_tensorflow_bit_for_bit(vectors, mode):
     for name, p, t in vectors("fake_quant"):
+        t = t if mode else in_one_shape(t, -1 if t["min"].ndim else None)
         f = partial(with_gradients, bits=p["num_bits"], narrow_range=p["narrow_range"])
-        results = mode(f)(t["x"], t["min"], t["max"], t["g"])
+        results = (mode(f) if mode else f)(t["x"], t["min"], t["max"], t["g"])
         for result, key in zip(results, ("y", "dx", "dmin", "dmax")):
             assert_array_equal(result, t[key], err_msg=f"{name} {key}", strict=True)
 

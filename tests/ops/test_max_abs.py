@@ -8,31 +8,42 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxquant import ops
 from tests.helpers import normal
+from tests.ops.cases import in_one_shape
 
-modes = pytest.mark.parametrize("mode", [lambda f: f, jax.jit], ids=["eager", "jit"])
+modes = pytest.mark.parametrize("is_eager", [True, False], ids=["eager", "jit"])
+
+
+def cases(vectors, operator, is_eager):
+    """Each with its channel axis, and how to call it."""
+    for name, p, t in vectors(operator):
+        axis = p.get("axis")
+        if is_eager:
+            yield name, p, in_one_shape(t, axis), None if axis is None else 1, lambda f: f
+        else:
+            yield name, p, t, axis, jax.jit
 
 
 @modes
-def test_quantize_matches_paddle(vectors, mode):
-    for name, p, t in vectors("quantize_max_abs"):
-        f = partial(ops.quantize_max_abs, bits=p["num_bits"], channel_axis=p["axis"])
+def test_quantize_matches_paddle(vectors, is_eager):
+    for name, p, t, axis, mode in cases(vectors, "quantize_max_abs", is_eager):
+        f = partial(ops.quantize_max_abs, bits=p["num_bits"], channel_axis=axis)
         codes, scale = mode(f)(t["x"])
         assert_array_equal(codes, t["codes"], err_msg=name, strict=True)
         assert_array_equal(scale, t["scale"], err_msg=name, strict=True)
 
 
 @modes
-def test_dequantize_matches_paddle(vectors, mode):
-    for name, p, t in vectors("dequantize_max_abs"):
+def test_dequantize_matches_paddle(vectors, is_eager):
+    for name, p, t, _, mode in cases(vectors, "dequantize_max_abs", is_eager):
         y = mode(partial(ops.dequantize_max_abs, **p))(t["x"], t["scale"])
         assert_array_equal(y, t["y"], err_msg=name, strict=True)
 
 
 @modes
-def test_channel_wise_matches_paddle(vectors, mode):
-    for name, p, t in vectors("dequantize_channel_wise"):
+def test_channel_wise_matches_paddle(vectors, is_eager):
+    for name, p, t, axis, mode in cases(vectors, "dequantize_channel_wise", is_eager):
         bits = {"weight_bits": p["weight_bits"], "activation_bits": p["activation_bits"] or 8}
-        f = partial(ops.dequantize_channel_wise, channel_axis=p["axis"], **bits)
+        f = partial(ops.dequantize_channel_wise, channel_axis=axis, **bits)
         y = mode(f)(t["x"], t["weight_scales"], t.get("activation_scale"))
         assert_array_equal(y, t["y"], err_msg=name, strict=True)
 
