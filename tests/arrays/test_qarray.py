@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import jaxquant as jq
@@ -21,9 +23,18 @@ def round_trip(w, spec, *axes):
 
 
 @pytest.mark.parametrize("bits", BITS)
-def test_unpack_inverts_pack(bits):
-    codes = np.random.default_rng(bits).integers(0, 2**bits, (2, 37, 5), np.int32)
-    assert_array_equal(packing.unpack(packing.pack(jnp.asarray(codes), bits), bits, 37), codes)
+@settings(max_examples=settings().max_examples // 3)
+@given(shape=st.tuples(st.integers(1, 3), st.integers(1, 150), st.integers(1, 40)))
+def test_unpack_inverts_pack(bits, shape):
+    @jax.jit
+    def pack_and_unpack(codes):
+        packed = packing.pack(packing.to_tiles(codes), bits)
+        return packed, packing.from_tiles(packing.unpack(packed, bits, shape[1]), shape[2])
+
+    codes = np.random.default_rng(bits).integers(0, 2**bits, shape, np.int32)
+    packed, unpacked = pack_and_unpack(codes)
+    assert (packed.shape, packed.dtype) == (packing.packed_shape(shape, bits), np.uint8)
+    assert_array_equal(unpacked, codes)
 
 
 @pytest.mark.parametrize("bits", BITS)

@@ -12,11 +12,16 @@ import pytest
 import safetensors.numpy
 from flax import nnx
 from flax.core import FrozenDict
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
 
 import jaxquant as jq
+from jaxquant.arrays import Role, packing
 from jaxquant.arrays.formats import FORMATS
 from tests.helpers import normal
 from tests.io.trees import RECIPE, arbitrary, assert_identical, with_extras
+from tests.strategies import FLOATS, specs
 
 
 @pytest.fixture
@@ -50,6 +55,47 @@ def test_every_granularity_and_field_comes_back(path):
         ),
     ]
     assert_identical(round_trip(path, tree), tree)
+
+
+@st.composite
+def weights(draw):
+    shape = draw(st.lists(st.sampled_from([21, 1, 2, 3, 16, 37, 64]), min_size=1, max_size=3))
+    roles = [draw(st.sampled_from([Role.CONTRACT, Role.OUTPUT, Role.STACK])) for _ in shape]
+    axes = [[i for i, own in enumerate(roles) if own == role] for role in Role]
+    q = arbitrary(draw(specs()), tuple(shape), axes[Role.CONTRACT], axes[Role.STACK])
+    q = dataclasses.replace(q, dtype=jnp.dtype(draw(FLOATS)))
+    return with_extras(q) if draw(st.booleans()) else q
+
+
+@given(weights())
+def test_any_weight_comes_back(tmp_path_factory, q):
+    # Bits past a column's last code are no part of the file.
+    depth, bits = q.layout.size(Role.CONTRACT), q.spec.bits
+    clear = jax.jit(lambda codes: packing.pack(packing.unpack(codes, bits, depth), bits))
+    q = dataclasses.replace(q, codes=clear(q.codes))
+    assert_identical(round_trip(tmp_path_factory.mktemp("weight") / "file", q), q)
+
+
+ARRAYS = hnp.arrays(
+    hnp.boolean_dtypes() | hnp.integer_dtypes(endianness="=") | hnp.floating_dtypes(endianness="="),
+    hnp.array_shapes(min_dims=0, min_side=0),
+)
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary()
+TREES = st.recursive(
+    ARRAYS | SCALARS,
+    lambda each: (
+        st.lists(each)
+        | st.tuples(each, each)
+        | st.dictionaries(st.text(), each)
+        | st.dictionaries(st.integers(), each)
+    ),
+)
+
+
+@settings(max_examples=settings().max_examples * 3)
+@given(TREES)
+def test_any_tree_comes_back(tmp_path_factory, tree):
+    assert_identical(round_trip(tmp_path_factory.mktemp("tree") / "file", tree), tree)
 
 
 def test_a_new_field_of_qarray_is_not_forgotten():

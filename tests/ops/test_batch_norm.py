@@ -16,9 +16,7 @@ def test_matches_tensorflow(vectors, eager):
         t, axis = (in_one_shape(t, p["axis"]), 1) if eager else (t, p["axis"])
         expected = t.pop("y")
         with jax.disable_jit(eager):
-            y = ops.dequant_add_bn(
-                **t, epsilon=p["epsilon"], channel_axis=axis, relu=p["relu"]
-            )
+            y = ops.dequant_add_bn(**t, epsilon=p["epsilon"], channel_axis=axis, relu=p["relu"])
         assert_allclose(y, expected, rtol=0, atol=2e-6 * abs(expected).max(), err_msg=name)
 
 

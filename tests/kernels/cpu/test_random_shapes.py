@@ -1,0 +1,137 @@
+"""Each tuned kernel against its definition. `--hypothesis-profile=thorough` tries many more."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+import jaxquant as jq
+from jaxquant.arrays.basis import Basis
+from jaxquant.arrays.matrices import Matrices
+from jaxquant.arrays.rounding import grid_for_range
+from jaxquant.kernels import backward, matmul
+from jaxquant.kernels.layer import Epilogue, Window, encode, layer
+from jaxquant.native.primitive import SMALLEST_TUNED_PASS
+from tests.helpers import normal, relative_error
+from tests.strategies import FLOATS, specs
+
+INTEGERS = ("int4", "int8", "int2", "int3", "int5", "int6", "int7")
+WEIGHTS = specs((*INTEGERS, "nf4", "mxfp4", "nvfp4"), (32, None, 64, 16, 48))
+A8 = jq.Spec("int8", symmetric=False)
+
+quantize = jax.jit(Matrices.quantize, static_argnums=1)
+# Each example compiles a kernel.
+few = settings(max_examples=settings().max_examples // 2)
+
+
+def tuned_and_plain(f, *args):
+    """Pairs of leaves. An exported program holds only the plain definition."""
+    jitted = jax.jit(lambda *args: jax.tree.leaves(f(*args)))
+    lowered = jitted.lower(*args)
+    assume("jaxquant_" in lowered.as_text())
+    plain = jax.export.export(jitted, platforms=["cpu"])(*args).call(*args)
+    return zip(lowered.compile()(*args), plain, strict=True)
+
+
+def tolerance(is_coded, spec):
+    """For sums of about one. Kernels keep 16 bits of float inputs and of NF4's levels."""
+    return 3e-4 if spec and (not is_coded or spec.format == "nf4") else 1e-5
+
+
+def sizes(data, *largest):
+    return [data.draw(st.integers(1, n)) for n in largest]
+
+
+def large_shape(data, *least):
+    """A shape that is worth a pass of its own, with any one axis the long one."""
+    shape = [data.draw(st.integers(n, n + 40)) for n in least]
+    axis = data.draw(st.integers(0, len(shape) - 1))
+    shape[axis] += SMALLEST_TUNED_PASS * shape[axis] // int(np.prod(shape))
+    return shape
+
+
+@few
+@given(st.data(), WEIGHTS, FLOATS, st.booleans())
+def test_matmul(data, spec, dtype, is_static):
+    groups = (None,) if is_static else (32, None, 64, 16)
+    activations = data.draw(st.none() | specs(("int8", "int4"), groups))
+    count, rows, depth, columns = sizes(data, 3, 40, 400, 70)
+    x, w = normal(0, 2, rows, depth, dtype=dtype), quantize(normal(1, count, depth, columns), spec)
+    grid = None
+    if is_static and activations:
+        grid = grid_for_range(jnp.float32(-1.3), jnp.float32(2.1), activations)
+    f = partial(matmul, index=np.array([count - 1, 0]), activations=activations, grid=grid)
+    for tuned, plain in tuned_and_plain(f, x, w):
+        assert abs(tuned - plain).max() < tolerance(activations, spec) * depth**0.5
+
+
+@few
+@given(st.data(), st.sampled_from(["conv", "max", "conv", "sum"]), st.booleans(), st.booleans())
+def test_layer(data, operation, is_coded, has_residual):
+    size, strides, dilation = (sizes(data, n, n) for n in (3, 3, 2))
+    padding = [(data.draw(st.integers(0, n - 1)), data.draw(st.integers(0, n - 1))) for n in size]
+    groups = data.draw(st.sampled_from([1, 3, 20])) if operation == "conv" else 1
+    count, height, width, inputs, outputs = sizes(data, 3, 6, 6, 20, 20)
+    window, weights = Window.over(operation, size, strides, dilation, padding, groups), None
+    if operation == "conv":
+        w = normal(1, 2, size[0] * size[1] * inputs, groups * outputs)
+        weights = quantize(w / len(w[0]) ** 0.5, data.draw(WEIGHTS))
+
+    def f(x, weights):
+        grid = grid_for_range(jnp.float32(-1.3), jnp.float32(2.1), A8)
+        x = encode(x, A8, grid) if is_coded else x
+        shape = jax.eval_shape(lambda: layer(x, window, weights, 1)[0]).shape
+        residual = normal(2, *shape) if has_residual else None
+        return layer(x, window, weights, 1, Epilogue(*normal(3, 2, shape[-1]), -2, 3, residual))
+
+    x = normal(0, count, height + 4, width + 4, groups * inputs)
+    for tuned, plain in tuned_and_plain(f, x, weights):
+        assert abs(tuned - plain).max() < 3 * tolerance(is_coded, weights and weights.spec)
+
+
+@few
+@given(st.data(), specs(INTEGERS, (32, None, 64, 96)), FLOATS, st.booleans())
+def test_quantize_and_dequantize(data, spec, dtype, is_stochastic):
+    def f(w):
+        matrices = Matrices.quantize(w, spec, jnp.uint32(7) if is_stochastic else None)
+        return matrices, matrices.dequantize()
+
+    for tuned, plain in tuned_and_plain(f, normal(0, *large_shape(data, 1, 1, 16), dtype=dtype)):
+        assert_array_equal(tuned, plain, strict=True)
+
+
+@few
+@given(st.data(), FLOATS, st.integers(2, 16), st.booleans(), st.sampled_from([0, None, 1, 2]))
+def test_fake_quant(data, dtype, bits, narrow, axis):
+    def f(g, *operands):
+        rounding = partial(jq.fake_quant, bits=bits, narrow_range=narrow, channel_axis=axis or 0)
+        y, pull_back = jax.vjp(rounding, *operands)
+        return y, pull_back(g)
+
+    shape = large_shape(data, 1, 1, 1)
+    lower, upper = abs(normal(1, 2, *([] if axis is None else [shape[axis]]))) + 0.1
+    # Whole numbers have one sum in any order.
+    x, g = normal(0, *shape, dtype=dtype), jnp.round(normal(2, *shape) * 8).astype(dtype)
+    for tuned, plain in tuned_and_plain(f, g, x, -lower, upper):
+        assert_array_equal(tuned, plain, strict=True)
+
+
+@few
+@given(st.data(), st.sampled_from([32, 2, 4, 8, 16, 64]))
+def test_rotation(data, block):
+    count, rows, blocks = sizes(data, 3, 9, 5)
+    x = normal(0, count, rows, blocks * block)
+    for tuned, plain in tuned_and_plain(Basis(block=block).inputs, x):
+        assert relative_error(tuned, plain) < 1e-6
+
+
+@few
+@given(st.data())
+def test_transpose(data):
+    x = normal(0, *large_shape(data, 1, 8, 8))
+    for tuned, plain in tuned_and_plain(backward._transpose_p.bind, x):
+        assert_array_equal(tuned, plain, strict=True)
