@@ -121,8 +121,7 @@ class Matrices:
 
     def cover(self, rows: range, columns: range) -> tuple[range, range]:
         """The smallest block that holds the given one and that `block` can cut out."""
-        quads, _ = packing.pack_shape(self.spec.bits)
-        unit = math.lcm(quads * QUAD, self.spec.group_size or 1)
+        unit = math.lcm(packing.pack_depth(self.spec.bits), self.spec.group_size or 1)
         return _widen(rows, unit, self.depth), _widen(columns, TILE, self.columns)
 
     def block(self, rows: range, columns: range) -> "Matrices":

@@ -2,6 +2,7 @@
 
 import glob
 import heapq
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ from jaxquant.tuning.batches import calls
 from jaxquant.tuning.outputs import first_output, probe
 
 SPECS = (*(Spec(f"int{bits}", group_size=32, search=True) for bits in range(2, 7)), Spec("int8"))
+# So that spare bytes still go to weights that these batches do not use, or saturate.
+LEAST_CURVATURE = 1e-30
 
 
 def search(
@@ -51,12 +54,19 @@ def search(
     floats = {i: leaves[i] for i, weight in plan.weights.items() if not weight.is_stored}
     fisher = _fisher(fn, floats, arguments, kwargs, outputs)
 
-    options: dict[int, list[tuple[int, float]]] = {i: [] for i in floats}
-    for i in tqdm(floats, "Trying formats", delay=1, leave=False):
+    # Tied leaves share one choice, or `convert` would store them apart.
+    ties = defaultdict[Any, list[int]](list)
+    for i, w in floats.items():
+        ties[id(w), plan.weights[i].layout].append(i)
+    options: dict[int, list[tuple[int, float]]] = {}
+    for tied in tqdm(ties.values(), "Trying formats", delay=1, leave=False):
+        w, weight, options[tied[0]] = floats[tied[0]], plan.weights[tied[0]], []
         for spec in specs:
-            q = store(floats[i], spec, plan.weights[i].layout, f"The weight {plan.paths[i]!r}")
-            error = dequantize(q).astype(jnp.float32) - floats[i]
-            options[i].append((q.nbytes, float(jnp.vdot(fisher[i], error * error))))
+            q = store(w, spec, weight.layout, f"The weight {weight.path!r}")
+            squares = (dequantize(q).astype(jnp.float32) - w) ** 2
+            harm = sum(float(jnp.vdot(fisher[i], squares)) for i in tied)
+            harm += LEAST_CURVATURE * float(squares.sum())
+            options[tied[0]].append((len(tied) * q.nbytes, harm))
 
     counted = [i for i, leaf in enumerate(leaves) if is_float(leaf)]
     size = sum(leaves[i].size for i in counted)
@@ -67,9 +77,8 @@ def search(
             f"bits_per_weight={bits_per_weight} is too few: these formats need {least:.3f}."
         )
     chosen = _spend(options, bits_per_weight * size / 8 - fixed)
-    rules = [
-        Rule(glob.escape(plan.paths[i]), specs[number]) for i, number in sorted(chosen.items())
-    ]
+    formats = {i: specs[chosen[tied[0]]] for tied in ties.values() for i in tied}
+    rules = [Rule(glob.escape(plan.paths[i]), formats[i]) for i in sorted(formats)]
     return Recipe(activations=activations, rules=rules)
 
 
