@@ -106,6 +106,7 @@ def test_a_bad_shard_is_named(sharded):
         ("compressed", {"format": "marlin-24"}, "'marlin-24' format is not supported"),
         ("compressed", {"sparsity_config": {"format": "sparse-bitmask"}}, "'sparse-bitmask'"),
         ("compressed", {"transform_config": {"config_groups": {}}}, "transforms"),
+        ("compressed", {"config_groups": {"a": {"weights": {"num_bits": "4"}}}}, "bits .* got '4'"),
         ("compressed", {"config_groups": {}}, "fit no supported scheme"),
     ],
 )

@@ -34,6 +34,10 @@ def check_config(config: dict[str, Any]) -> None:
     for group in (config, *_groups(config)):
         if (name := group.get("format")) and name not in FORMATS:
             raise ValueError(f"compressed-tensors' {name!r} format is not supported.")
+    for scheme in _schemes(config):
+        for key in ("num_bits", "group_size"):
+            if not isinstance(value := scheme.get(key), int | None):
+                raise ValueError(f"the config's {key} must be a whole number, got {value!r}.")
 
 
 def read(layer: dict[str, Tensor], config: dict[str, Any]) -> Plain:
@@ -84,6 +88,10 @@ def _groups(config: dict[str, Any]) -> list[dict[str, Any]]:
     return list((config.get("config_groups") or {}).values())
 
 
+def _schemes(config: dict[str, Any]) -> list[dict[str, Any]]:
+    return [group["weights"] for group in _groups(config) if group.get("weights")]
+
+
 def _scheme(
     config: dict[str, Any],
     codes: Tensor,
@@ -107,7 +115,7 @@ def _scheme(
             and (scheme["symmetric"] or has_zero_point)
         )
 
-    schemes = [group["weights"] for group in _groups(config) if group.get("weights")]
+    schemes = _schemes(config)
     if not (fitting := list(filter(fits, schemes))):
         described = ", ".join(f"{s['type']}{s['num_bits']} by {s['strategy']}" for s in schemes)
         raise ValueError(f"its tensors fit no supported scheme of the config ({described}).")
