@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Sequence
 from functools import partial, reduce
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import jax
@@ -75,7 +76,7 @@ class Meter:
         last = self._last
         if last and last[0] == cut and all(map(operator.is_, last[1], inputs)):
             return last[2]
-        each = map(partial(Moments.of, weight), actual, exact or [None] * len(actual))
+        each = (Moments.of(weight, *pair) for pair in zip_longest(actual, exact or ()))
         moments = reduce(Moments.merge, each)
         self._last = cut, inputs, moments
         return moments
