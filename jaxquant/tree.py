@@ -13,9 +13,10 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from tqdm import tqdm
 
 from jaxquant.arrays import Layout, QArray, Spec, dequantize
+from jaxquant.arrays.devices import place
 from jaxquant.arrays.layout import Axes
-from jaxquant.arrays.qarray import place, store
 from jaxquant.arrays.sharding import move, where_it_fits
+from jaxquant.arrays.storing import store
 from jaxquant.recipe import Recipe, as_recipe
 
 FLAX_WEIGHT_NAMES = ("kernel", "embedding")

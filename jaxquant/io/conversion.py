@@ -14,7 +14,7 @@ from tqdm import tqdm
 from jaxquant.arrays import Layout, QArray, Role
 from jaxquant.arrays.layout import Axes
 from jaxquant.arrays.packing import TILE
-from jaxquant.arrays.qarray import store
+from jaxquant.arrays.storing import store
 from jaxquant.io.checkpoints import open_checkpoint, shards
 from jaxquant.io.files import save
 from jaxquant.io.nodes import map_leaves, walk

@@ -14,7 +14,8 @@ import numpy as np
 
 from jaxquant.arrays import Layout, QArray, Role, Spec
 from jaxquant.arrays.basis import Basis
-from jaxquant.arrays.qarray import Adapter, check_has_values
+from jaxquant.arrays.qarray import Adapter
+from jaxquant.arrays.storing import check_has_values
 from jaxquant.io.nodes import Unsaved, join, open_node
 from jaxquant.io.plain import Plain, to_plain
 from jaxquant.io.tensors import DTYPES, Tensor, blaming

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, Sharding
 from tqdm import tqdm
 
 from jaxquant.arrays import QArray
-from jaxquant.arrays.qarray import part_shardings, place
+from jaxquant.arrays.devices import part_shardings, place
 from jaxquant.arrays.sharding import where_it_fits
 from jaxquant.io.nodes import Unsaved, join, open_node, walk
 from jaxquant.io.plain import Plain

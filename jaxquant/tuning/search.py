@@ -12,7 +12,7 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxquant.arrays import Spec, dequantize
-from jaxquant.arrays.qarray import store
+from jaxquant.arrays.storing import store
 from jaxquant.recipe import Recipe, Rule
 from jaxquant.transform.plan import Skeleton
 from jaxquant.transform.quantized import plan_call, quantized

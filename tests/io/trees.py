@@ -9,7 +9,8 @@ import numpy as np
 import jaxquant as jq
 from jaxquant.arrays import Layout
 from jaxquant.arrays.basis import Basis
-from jaxquant.arrays.qarray import Adapter, stored_shapes
+from jaxquant.arrays.qarray import Adapter
+from jaxquant.arrays.storing import stored_shapes
 from tests.helpers import normal
 
 RECIPE = jq.Recipe(

@@ -1,0 +1,111 @@
+"""From floats to a `QArray`, and back."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import NamedSharding
+from jax.typing import ArrayLike
+
+from jaxquant.arrays.devices import (
+    float_spec,
+    known_sharding,
+    pack_sharded,
+    part_shardings,
+    split_like,
+)
+from jaxquant.arrays.layout import Axes, Layout
+from jaxquant.arrays.matrices import Matrices
+from jaxquant.arrays.qarray import QArray
+from jaxquant.arrays.rounding import LARGEST_SCALE, saturate
+from jaxquant.arrays.sharding import auto_sharded
+from jaxquant.arrays.spec import Spec
+from jaxquant.ops.numerics import largest_magnitude
+
+
+def quantize(w: ArrayLike, spec: Spec, contract_axes: Axes = 0, *, stack_axes: Axes = ()) -> QArray:
+    """Quantizes a weight.
+
+    Args:
+        w: A float array with only finite values. One that is traced cannot be checked; its
+            non-finite values make their whole group NaN.
+        spec: The format and granularity.
+        contract_axes: The axes that a product sums over. Scales are shared along them.
+        stack_axes: The axes that hold separate matrices, such as layers for `scan`.
+
+    >>> quantize(jnp.ones((64, 32)), Spec("int4", group_size=32)).nbytes
+    1152
+    """
+    return store(w, spec, Layout.from_axes(jnp.shape(w), contract_axes, stack_axes), "The array")
+
+
+def store(w: ArrayLike, spec: Spec, layout: Layout, name: str, seed: Array | None = None) -> QArray:
+    """`quantize` for any layout. Errors call the weight `name`. A `seed` rounds stochastically."""
+    if not isinstance(spec, Spec):
+        raise TypeError(f"Expected a Spec such as Spec('int8'), got {spec!r}.")
+    check_has_values(w, name)
+    w = jnp.asarray(w)
+    if not jnp.issubdtype(w.dtype, jnp.floating) or w.size == 0:
+        raise ValueError(f"{name} must be a non-empty float array, got {w.dtype}{list(w.shape)}.")
+    q, largest = _store(w, spec, layout, seed, known_sharding(w))
+    # The scales tell of any trouble, which spares ordinary weights a second pass.
+    if not isinstance(largest, jax.core.Tracer) and not float(largest) < 2.0**100:
+        check_finite(w, name)
+        if largest > LARGEST_SCALE or not jnp.isfinite(dequantize(q)).all():
+            raise ValueError(f"{name} holds values too near float32's largest for {spec}.")
+    return split_like(q, w)
+
+
+def check_has_values(x: Any, name: str) -> None:
+    if isinstance(x, jax.ShapeDtypeStruct):
+        raise TypeError(f"{name} is abstract, with no values.")
+    if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.is_deleted():
+        raise ValueError(f"{name} has been deleted. Was it donated to a jitted function?")
+
+
+def check_finite(w: Array, name: str) -> None:
+    finite = jnp.isfinite(w.astype(jnp.float32)).all()
+    if not isinstance(finite, jax.core.Tracer) and not finite:
+        cause = "NaN" if jnp.isnan(w).any() else "an infinity (or a value beyond float32)"
+        raise ValueError(f"{name} holds {cause}, so it cannot be quantized.")
+
+
+@partial(jax.jit, static_argnums=(1, 2, 4))
+def _store(
+    w: Array, spec: Spec, layout: Layout, seed: Array | None, sharding: NamedSharding | None
+) -> tuple[QArray, Array]:
+    def pack(w: Array, seed: Array | None) -> QArray:
+        return QArray.of(Matrices.quantize(layout.to_matrices(w), spec, seed), layout, w.dtype)
+
+    q = pack_sharded(pack, layout, w, seed)
+    if sharding and not sharding.mesh.explicit_axes:  # Or XLA may make them whole on each device.
+        q = jax.lax.with_sharding_constraint(q, part_shardings(q, sharding))
+    scales = q.scale.astype(jnp.float32) * (1 if q.unit is None else q.unit)
+    return q, largest_magnitude(scales, tuple(range(scales.ndim))).squeeze()
+
+
+def stored_shapes(w: Any, spec: Spec, layout: Layout) -> QArray:
+    """What `store` returns, with only a shape and dtype in each field."""
+    return _store.eval_shape(jax.ShapeDtypeStruct(w.shape, w.dtype), spec, layout, None, None)[0]
+
+
+def dequantize(q: QArray) -> Array:
+    """The float array that `q` stands for, in its original shape and dtype."""
+    if not isinstance(q, QArray):
+        raise TypeError(f"Expected a QArray, got {type(q).__name__}. Trees take dequantize_tree.")
+    return _dequantize(q)
+
+
+@jax.jit
+def _dequantize(q: QArray) -> Array:
+    def unpack(q: QArray) -> Array:
+        values = q.matrices().dequantize()
+        if basis := q.flat_basis():
+            values = basis.from_stored(values)
+        if adapter := q.flat_adapter():
+            values += adapter.down @ adapter.up
+        return q.layout.from_matrices(saturate(values, jax.dtypes.canonicalize_dtype(q.dtype)))
+
+    return auto_sharded(unpack, partial(float_spec, q), q)
