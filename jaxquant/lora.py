@@ -13,8 +13,9 @@ from jax import Array
 from jaxquant._errors import suggestion
 from jaxquant.arrays import QArray, Spec, dequantize
 from jaxquant.arrays.matrices import Matrices
-from jaxquant.arrays.qarray import Adapter, store
+from jaxquant.arrays.qarray import Adapter
 from jaxquant.arrays.rounding import uniform_noise
+from jaxquant.arrays.storing import store
 from jaxquant.recipe import Recipe, Rule, matches
 from jaxquant.tree import flatten, is_stored
 

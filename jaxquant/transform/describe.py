@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxquant import kernels
-from jaxquant.arrays.qarray import stored_shapes
+from jaxquant.arrays.storing import stored_shapes
 from jaxquant.ranges import Ranges
 from jaxquant.transform.plan import Plan
 from jaxquant.transform.quantized import Quantized, plan_call

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import NamedSharding
 
-from jaxquant.arrays.qarray import check_finite, split_like
+from jaxquant.arrays.devices import split_like
+from jaxquant.arrays.storing import check_finite
 from jaxquant.ranges import Observer, Range, Ranges
 from jaxquant.recipe import Recipe, as_recipe
 from jaxquant.transform.plan import Plan, Skeleton, make_plan, refuse_modules

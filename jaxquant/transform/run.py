@@ -18,9 +18,10 @@ from jax.extend.core import Literal
 
 from jaxquant._compat import open_jaxpr, type_of
 from jaxquant.arrays import QArray, dequantize
-from jaxquant.arrays.qarray import pack_sharded, store
+from jaxquant.arrays.devices import pack_sharded
 from jaxquant.arrays.rounding import Grid
 from jaxquant.arrays.sharding import auto_sharded, replicate
+from jaxquant.arrays.storing import store
 from jaxquant.ops.numerics import straight_through
 from jaxquant.ranges import Range, weights
 from jaxquant.transform.control import Construct, ShardMap
