@@ -1,7 +1,13 @@
+import copy
+import pickle
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import jaxquant as jq
@@ -17,9 +23,18 @@ def round_trip(w, spec, *axes):
 
 
 @pytest.mark.parametrize("bits", BITS)
-def test_unpack_inverts_pack(bits):
-    codes = np.random.default_rng(bits).integers(0, 2**bits, (2, 37, 5), np.int32)
-    assert_array_equal(packing.unpack(packing.pack(jnp.asarray(codes), bits), bits, 37), codes)
+@settings(max_examples=settings().max_examples // 3)
+@given(shape=st.tuples(st.integers(1, 3), st.integers(1, 150), st.integers(1, 40)))
+def test_unpack_inverts_pack(bits, shape):
+    @jax.jit
+    def pack_and_unpack(codes):
+        packed = packing.pack(packing.to_tiles(codes), bits)
+        return packed, packing.from_tiles(packing.unpack(packed, bits, shape[1]), shape[2])
+
+    codes = np.random.default_rng(bits).integers(0, 2**bits, shape, np.int32)
+    packed, unpacked = pack_and_unpack(codes)
+    assert (packed.shape, packed.dtype) == (packing.packed_shape(shape, bits), np.uint8)
+    assert_array_equal(unpacked, codes)
 
 
 @pytest.mark.parametrize("bits", BITS)
@@ -126,3 +141,30 @@ def test_tuned_kernel_dequantizes_float_formats(name, columns):
     q = jq.quantize(normal(0, 40_000 // columns, columns) ** 5, jq.Spec(name))
     plain = jax.export.export(jax.jit(lambda: jq.dequantize(q)))().call()
     assert_array_equal(jq.dequantize(q), plain)
+
+
+@pytest.mark.parametrize("spec", [jq.Spec("nf4"), jq.Spec("int4", symmetric=False)], ids=str)
+def test_values_near_the_largest_float_are_right_or_refused(spec):
+    w = jnp.clip(normal(0, 32, 4), -1, 1)
+    assert relative_error(round_trip(w * 2.0**120, spec), round_trip(w, spec) * 2.0**120) < 1e-6
+    with pytest.raises(ValueError, match="too near float32's largest"):
+        jq.quantize(w * jnp.finfo(w.dtype).max, spec)
+
+
+def test_a_cast_of_the_whole_tree_is_right_or_refused():
+    q, x = jq.quantize(normal(0, 32, 4), jq.Spec("int4", symmetric=False)), np.eye(32, dtype="f4")
+    apply, expected = jq.quantized(lambda w, x: x @ w, "w4"), jq.dequantize(q)
+    with jax.enable_x64():
+        cast = replace(q, scale=q.scale.astype("f8"), zero_point=q.zero_point.astype("f2"))
+        assert relative_error(apply(cast, x), expected) < 1e-6
+    with pytest.raises(TypeError, match="have become int8"):
+        apply(replace(q, codes=q.codes.astype("i1")), x)
+
+
+def test_a_stored_weight_can_be_copied_but_is_no_array():
+    q = jq.quantize(normal(0, 32, 4), jq.Spec("int8"))
+    for copied in (pickle.loads(pickle.dumps(q)), copy.deepcopy(q)):
+        assert_array_equal(jq.dequantize(copied), jq.dequantize(q))
+    for use in (jnp.asarray, lambda q: np.ones(32) @ q, lambda q: jq.quantize(q, q.spec)):
+        with pytest.raises(TypeError, match="is a stored weight"):
+            use(q)

@@ -12,11 +12,16 @@ import pytest
 import safetensors.numpy
 from flax import nnx
 from flax.core import FrozenDict
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
 
 import jaxquant as jq
+from jaxquant.arrays import Role, packing
 from jaxquant.arrays.formats import FORMATS
 from tests.helpers import normal
 from tests.io.trees import RECIPE, arbitrary, assert_identical, with_extras
+from tests.strategies import FLOATS, specs
 
 
 @pytest.fixture
@@ -52,6 +57,47 @@ def test_every_granularity_and_field_comes_back(path):
     assert_identical(round_trip(path, tree), tree)
 
 
+@st.composite
+def weights(draw):
+    shape = draw(st.lists(st.sampled_from([21, 1, 2, 3, 16, 37, 64]), min_size=1, max_size=3))
+    roles = [draw(st.sampled_from([Role.CONTRACT, Role.OUTPUT, Role.STACK])) for _ in shape]
+    axes = [[i for i, own in enumerate(roles) if own == role] for role in Role]
+    q = arbitrary(draw(specs()), tuple(shape), axes[Role.CONTRACT], axes[Role.STACK])
+    q = dataclasses.replace(q, dtype=jnp.dtype(draw(FLOATS)))
+    return with_extras(q) if draw(st.booleans()) else q
+
+
+@given(weights())
+def test_any_weight_comes_back(tmp_path_factory, q):
+    # Bits past a column's last code are no part of the file.
+    depth, bits = q.layout.size(Role.CONTRACT), q.spec.bits
+    clear = jax.jit(lambda codes: packing.pack(packing.unpack(codes, bits, depth), bits))
+    q = dataclasses.replace(q, codes=clear(q.codes))
+    assert_identical(round_trip(tmp_path_factory.mktemp("weight") / "file", q), q)
+
+
+ARRAYS = hnp.arrays(
+    hnp.boolean_dtypes() | hnp.integer_dtypes(endianness="=") | hnp.floating_dtypes(endianness="="),
+    hnp.array_shapes(min_dims=0, min_side=0),
+)
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary()
+TREES = st.recursive(
+    ARRAYS | SCALARS,
+    lambda each: (
+        st.lists(each)
+        | st.tuples(each, each)
+        | st.dictionaries(st.text(), each)
+        | st.dictionaries(st.integers(), each)
+    ),
+)
+
+
+@settings(max_examples=settings().max_examples * 3)
+@given(TREES)
+def test_any_tree_comes_back(tmp_path_factory, tree):
+    assert_identical(round_trip(tmp_path_factory.mktemp("tree") / "file", tree), tree)
+
+
 def test_a_new_field_of_qarray_is_not_forgotten():
     saved = "codes scale zero_point unit spec item_layout dtype adapter unsplit basis"
     assert [field.name for field in dataclasses.fields(jq.QArray)] == saved.split()
@@ -76,7 +122,20 @@ def test_ordinary_values_come_back(path):
 
 
 def test_any_keys_keep_their_order_and_their_own_arrays(path):
-    keys = ["z", 1, "1", "", "a/b", None, (1, "x"), 2.5, "__metadata__", "type"]
+    keys = [
+        "z",
+        1,
+        "1",
+        "",
+        "a/b",
+        None,
+        (1, "x"),
+        2.5,
+        np.int64(7),
+        np.str_("s"),
+        "__metadata__",
+        "type",
+    ]
     tree = {key: np.array(i) for i, key in enumerate(keys)} | {"a": {"b": np.array(-1)}}
     assert list(round_trip(path, tree).items()) == list(tree.items())
 
@@ -84,7 +143,8 @@ def test_any_keys_keep_their_order_and_their_own_arrays(path):
 def test_a_tied_weight_is_kept_once(path):
     q = arbitrary(jq.Spec("int8"), (64, 21))
     loaded = round_trip(path, {"embed": q, "head": q})
-    assert loaded["embed"] is loaded["head"]
+    cast = jq.load_pretrained(path, dtype=jnp.float16)
+    assert loaded["embed"] is loaded["head"] and cast["embed"] is cast["head"]
     assert all(name.startswith("embed.") for name in safetensors.numpy.load_file(path))
 
 
@@ -171,6 +231,11 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
         jq.save(path, {"f": lambda: 0})
     with pytest.raises(TypeError, match="'w': it is traced"):
         jax.eval_shape(lambda w: jq.save(path, {"w": w}), 1.0)
+    with pytest.raises(TypeError, match="'w': it has the structured dtype"):
+        jq.save(path, {"w": np.zeros(2, "i4,f4")})
+    (donated := jnp.ones(2)).delete()
+    with pytest.raises(ValueError, match="'w': it has been deleted"):
+        jq.save(path, {"w": donated})
     monkeypatch.setattr(safetensors.numpy, "save_file", fill_the_disk)
     with pytest.raises(OSError, match=r"No space.*model\.safetensors"):
         jq.save(path, "new")
@@ -185,3 +250,13 @@ def test_a_file_has_ordinary_permissions_and_keeps_its_own(path):
     path.chmod(0o640)
     jq.save(path, 2)
     assert path.stat().st_mode & 0o777 == 0o640
+
+
+def test_a_link_is_followed_and_what_is_no_file_is_left_alone(path):
+    (link := path.with_name("link")).symlink_to(path)
+    jq.save(link, 1)
+    assert link.is_symlink() and jq.load(path) == 1
+    os.mkfifo(pipe := path.with_name("pipe"))
+    with pytest.raises(OSError, match=r"pipe: it is .* not a file"):
+        jq.save(pipe, 1)
+    assert pipe.is_fifo()
