@@ -73,6 +73,9 @@ class Quantized:
         outcome, arrays = call(skeleton, arrays)
         return outcome.fill(arrays)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Quantized, (self.fn, self.recipe, self.must_quantize)
+
     def __repr__(self) -> str:
         return f"quantized({self.fn!r}, {self.recipe!r})"
 

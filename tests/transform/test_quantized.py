@@ -1,5 +1,8 @@
 """The transform's contract: dtypes, static arguments, errors and the report."""
 
+import operator
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -117,3 +120,15 @@ def test_an_export_keeps_its_narrow_dot(preset, operand, platform):
     exported = jax.export.export(jax.jit(apply), platforms=[platform])(jq.convert(apply, W, X), X)
     dots = [line for line in exported.mlir_module().splitlines() if "dot_general" in line]
     assert any(line.count(operand) == 2 for line in dots)
+
+
+@pytest.mark.parametrize("dtype", [jnp.int32, bool])
+def test_whole_numbers_as_inputs_train_like_floats(dtype):
+    w, x = normal(0, 40, 8), (3 * normal(1, 5, 40)).astype(jnp.int32).astype(dtype)
+    step = jax.value_and_grad(lambda w, x: jq.quantized(jnp.inner, "w8a8")(w.T, x).sum())
+    assert_close(step(w, x), step(w, x.astype(float)))
+
+
+def test_a_quantized_function_can_be_pickled():
+    apply, w, x = jq.quantized(operator.matmul, "w4"), normal(0, 8, 40), normal(1, 40)
+    assert_close(pickle.loads(pickle.dumps(apply))(w, x), apply(w, x), 0)

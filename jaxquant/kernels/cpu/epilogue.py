@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxquant.arrays import Spec
+from jaxquant.arrays.rounding import SMALLEST_SCALE
 from jaxquant.kernels.cpu.activations import ROUNDER
 from jaxquant.native.codegen import Value, f32, i8, i32, i64, vector
 from jaxquant.native.ffi import Call, Operand
@@ -16,7 +17,6 @@ from jaxquant.native.kernel import Kernel
 
 LANES = 16
 FLOATS, BYTES = vector(f32, LANES), vector(i8, LANES)
-EMPTY_RANGE_SCALE = 2.0**-100
 GEOMETRY = ("taps_y", "taps_x", "stride_y", "stride_x", "step_y", "step_x", "top", "left", "parts")
 
 
@@ -84,7 +84,7 @@ class LayerKernel(Kernel):
         if ends.codes:
             # In an empty range any code means zero, and its true inverse would overflow.
             scale = terms["given_scale"]
-            terms["inverse"] = 1 / p.f.select(scale < EMPTY_RANGE_SCALE, 1, scale)
+            terms["inverse"] = 1 / p.f.select(scale <= SMALLEST_SCALE, 1, scale)
         return terms
 
     def finisher(

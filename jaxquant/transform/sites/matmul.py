@@ -67,6 +67,7 @@ class Matmul(Site):
         stack, contract, output = dims_by_role(self.eqn, self.operand)
         x_stack, x_contract, x_rows = dims_by_role(self.eqn, 1 - self.operand)
         x, w = operands[1 - self.operand], operands[self.operand]
+        x = x if jnp.issubdtype(jnp.result_type(x), jnp.floating) else jnp.asarray(x, result.dtype)
         row_shape = [x.shape[dim] for dim in x_rows]
         x = jnp.transpose(x, x_stack + x_rows + x_contract)
         x = lax.collapse(x, len(stack), len(stack) + len(x_rows))
