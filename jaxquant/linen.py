@@ -18,14 +18,13 @@ from jaxquant.ranges import Observer, Range
 from jaxquant.recipe import Recipe, as_recipe
 from jaxquant.transform.layers import (
     Settings,
+    controls_of,
     convert_layers,
     fake_quant_step,
-    only_ranges,
     recording,
 )
 from jaxquant.transform.plan import make_plan
 from jaxquant.transform.quantized import run_plan
-from jaxquant.transform.tracking import Controls
 from jaxquant.tree import is_stored
 
 __all__ = ["RANGES", "FakeQuant", "convert", "quantized"]
@@ -94,17 +93,20 @@ def _wrap(cls: Any, settings: Settings) -> Any:
     def call_function(self: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return function(self, *args, **kwargs)
 
-    @nn.nowrap
-    def apply(self: Any, *args: Any, method: Any = None, **kwargs: Any) -> Any:
-        # `method=Model.encode` names the float class's function, which would bypass ours.
-        if callable(method):
-            function = getattr(method, "__func__", method)
-            function = getattr(cls, function.__name__) if _is_ours(function) else function
-            method = lambda module, *a, **kw: module._call_function(function, *a, **kw)  # noqa: E731
-        return cls.apply(self, *args, method=method, **kwargs)
+    def redirected(method: Any) -> Any:
+        """`method=Model.encode` names the float class's function, which would bypass ours."""
+        if not callable(method):
+            return method
+        function = getattr(method, "__func__", method)
+        if function is getattr(wrapped, getattr(function, "__name__", ""), None):
+            function = getattr(cls, function.__name__)
+        return lambda module, *args, **kwargs: module._call_function(function, *args, **kwargs)
 
-    def _is_ours(function: Any) -> bool:
-        return function is getattr(wrapped, getattr(function, "__name__", ""), None)
+    def entry(name: str) -> Callable[..., Any]:
+        def enter(self: Any, *args: Any, method: Any = None, **kwargs: Any) -> Any:
+            return getattr(cls, name)(self, *args, method=redirected(method), **kwargs)
+
+        return nn.nowrap(functools.wraps(getattr(cls, name))(enter))
 
     @nn.nowrap
     def param(self: Any, name: str, *args: Any, **kwargs: Any) -> Any:
@@ -125,7 +127,8 @@ def _wrap(cls: Any, settings: Settings) -> Any:
     }
     options["_call_function"] = {"settings": settings, "must_quantize": False}
     wrapped = lift_transform(_lift, base, methods=options)
-    wrapped.apply, wrapped.param, wrapped._float_class = apply, param, cls
+    wrapped.apply, wrapped.init_with_output = entry("apply"), entry("init_with_output")
+    wrapped.param, wrapped._float_class = param, cls
     wrapped.__name__, wrapped.__qualname__ = cls.__name__, cls.__qualname__
     return wrapped
 
@@ -149,8 +152,8 @@ def _lift(
         )
         observer = settings.observer if is_mutable else None
         observer = observer or (Observer() if is_initializing else None)
-        kept = only_ranges(own.variables().get(RANGES, {}))
-        controls = Controls(kept, quantize, rounding_key, observer, starts_ranges=bool(observer))
+        kept = _own_ranges(own)
+        controls = controls_of(kept, quantize, rounding_key, observer)
         new_ranges: dict[str, Range] = {}
 
         def call(scope_fn: Any, repack: Any, groups: Any, rngs: Any, in_float: bool) -> Any:
@@ -168,22 +171,43 @@ def _lift(
             plan = make_plan(fn, settings.recipe, (variables, *args), kwargs, must_quantize)
             if recording.value:
                 recording.value.add(plan, functools.partial(_full_path, roots), own.path)
+            if not (kept or controls.starts_ranges) and plan.range_shapes():
+                raise ValueError(_no_ranges_message(own))
             outcome = run_plan(plan, controls)
             for name, new in outcome.ranges.items():
                 is_guess = is_initializing and name in outcome.statics
                 new_ranges[name] = _provisional(new) if is_guess else new
             return outcome.result
 
-        packed = lift.pack(call, (True,), (True,), (True,))
-        result = packed(scopes, bool(is_initializing))
+        def start_ranges(scope_fn: Any, repack: Any, groups: Any, rngs: Any) -> Any:
+            # Attention that finds a cache would take `init`'s whole sequence for one step.
+            uncached = [{k: v for k, v in group.items() if k != "cache"} for group in groups[0]]
+            return call(scope_fn, repack, [uncached], rngs, False)[0], ()
+
+        everything = (True,), (True,), (True,)
+        result = lift.pack(call, *everything)(scopes, bool(is_initializing))
         if is_initializing and is_mutable and settings.recipe.keeps_ranges:
-            # The weights exist only now. This pass only starts the ranges, and stores nothing else.
-            lift.pack(lambda *a: (call(*a)[0], ()), (True,), (True,), (True,))(scopes, False)
+            # The weights exist only now. This pass stores nothing but the ranges.
+            lift.pack(start_ranges, *everything)(scopes)
         for name, new in new_ranges.items():
             own.put_variable(RANGES, name, new)
         return result
 
     return lifted
+
+
+def _own_ranges(scope: Scope) -> dict[str, Any]:
+    """Without those of the modules inside. A restored checkpoint has dictionaries for ranges."""
+    found = scope.variables().get(RANGES, {})
+    return {name: x for name, x in found.items() if isinstance(x, Range) or "lower" in x}
+
+
+def _no_ranges_message(scope: Scope) -> str:
+    return (
+        f"The quantized module at {scope.path_text!r} has no ranges. A call with "
+        f"mutable=[{RANGES!r}] starts them. Inside nn.scan, nn.vmap or nn.RNN, list that "
+        "collection in variable_axes, or wrap the module that holds the loop."
+    )
 
 
 def _roots(scopes: list[Scope]) -> list[Scope]:

@@ -1,5 +1,6 @@
 """Flax NNX modules over the transform. Ranges live in `QuantRanges` variables."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
@@ -14,9 +15,14 @@ from jaxquant.arrays import Spec
 from jaxquant.ranges import Observer
 from jaxquant.recipe import Recipe, as_recipe
 from jaxquant.transform import Quantized, Report
-from jaxquant.transform.layers import Settings, convert_layers, fake_quant_step, recording
+from jaxquant.transform.layers import (
+    Settings,
+    controls_of,
+    convert_layers,
+    fake_quant_step,
+    recording,
+)
 from jaxquant.transform.quantized import plan_call
-from jaxquant.transform.tracking import Controls
 
 __all__ = ["FakeQuant", "QuantRanges", "calibrate", "convert", "quantized", "report"]
 
@@ -36,7 +42,7 @@ def quantized(model: Any, recipe: Recipe | str, *, observer: Observer | None = O
     """
     if not isinstance(model, nnx.Module):
         raise TypeError(f"Expected an NNX module, got {model!r}.")
-    settings = Settings(as_recipe(recipe), observer)
+    settings = Settings(_sparing_overwritten(model, as_recipe(recipe)), observer)
     twin: Any = nnx.clone(model)
     _set_class(twin, _wrap(getattr(model, "_float_class", type(model)), settings))
     if settings.recipe.keeps_ranges and not hasattr(twin, "quant_ranges"):
@@ -62,8 +68,7 @@ def convert(model: Any, /, *args: Any, method: str = "__call__", **kwargs: Any) 
 
     variables = {_join(path): variable for path, variable in nnx.to_flat_state(state)}
     stored = convert_layers(state, call, lambda owner: variables[owner].get_value())
-    result = nnx.merge(graph, stored, copy=True)
-    return result
+    return nnx.merge(graph, stored, copy=True)
 
 
 def calibrate(model: Any, batches: Iterable[Any], /, **options: Any) -> None:
@@ -81,7 +86,7 @@ def calibrate(model: Any, batches: Iterable[Any], /, **options: Any) -> None:
 def report(model: Any, /, *args: Any, method: str = "__call__", **kwargs: Any) -> Report:
     """`jq.report` for a wrapper."""
     _, (weights, rest) = _split(model, args, kwargs)
-    return tuning.report(_function(model, method), weights, rest)
+    return tuning.report(_function(model, method), weights, rest, ranges=_ranges(model))
 
 
 class FakeQuant(nnx.Module):
@@ -100,10 +105,16 @@ class FakeQuant(nnx.Module):
             self.quant_ranges.set_value(new)
         return y
 
-    def set_view(self, use_running_average: bool | None = None, **others: Any) -> dict[str, Any]:
+    def set_view(self, use_running_average: bool | None = None) -> None:
         if use_running_average is not None:
             self.use_running_average = use_running_average
-        return others
+
+
+def _sparing_overwritten(model: Any, recipe: Recipe) -> Recipe:
+    """Spectral norm writes its layer's weights back, which must not be their rounded values."""
+    norms = (path for path, node in nnx.iter_modules(model) if isinstance(node, nnx.SpectralNorm))
+    rules = [(_join((*path, "layer_instance", "**")), None) for path in norms]
+    return dataclasses.replace(recipe, rules=[*rules, *recipe.rules])
 
 
 @functools.cache
@@ -115,9 +126,19 @@ def _wrap(cls: Any, settings: Settings) -> Any:
         or not (name.startswith("_") or name == "set_view" or hasattr(nnx.Module, name))
         if not isinstance(inspect.getattr_static(cls, name), staticmethod)
     }
-    if settings.recipe.keeps_ranges and not hasattr(cls, "set_view"):
-        members["set_view"] = FakeQuant.set_view
+    if settings.recipe.keeps_ranges:
+        members["set_view"] = _set_view_too if hasattr(cls, "set_view") else FakeQuant.set_view
     return type(cls)(cls.__name__, (cls,), {**members, "_float_class": cls, "_settings": settings})
+
+
+def _set_view_too(self: Any, **modes: Any) -> None:
+    """For a class with modes of its own, of which `nnx.view` passes only those that it names."""
+    inherited = self._float_class.set_view
+    own = inspect.getfullargspec(inherited)
+    inherited(
+        self, **{k: v for k, v in modes.items() if own.varkw or k in own.args + own.kwonlyargs}
+    )
+    FakeQuant.set_view(self, modes.get("use_running_average"))
 
 
 def _wrap_method(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -130,8 +151,7 @@ def _wrap_method(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         observer = (
             self._settings.observer if kept is not None and not self.use_running_average else None
         )
-        ranges = None if kept is None else kept.get_value()
-        controls = Controls(ranges, quantize, rounding_key, observer, starts_ranges=bool(observer))
+        controls = controls_of(_ranges(self), quantize, rounding_key, observer)
         outcome = apply.run(inputs, {}, controls)
         if recording.value:
             tags = {
@@ -150,10 +170,15 @@ def _wrap_method(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _split(model: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, tuple[Any, Any]]:
-    """A call as one graph, and as pure arguments: the model's own state, and all else."""
+    """A call as one graph, and as pure arguments: the model's variables, and all else."""
     nodes = (model, args, kwargs)
-    graph, state = nnx.split(nodes)
-    return nodes, (state.pop(0, nnx.State({})), (graph, state))
+    # Ranges go with the rest, so that nothing takes them for weights.
+    graph, ranges, state = nnx.split(nodes, QuantRanges, ...)
+    return nodes, (state.pop(0, nnx.State({})), (graph, state, ranges))
+
+
+def _ranges(model: Any) -> Any:
+    return model.quant_ranges.get_value() if hasattr(model, "quant_ranges") else None
 
 
 def _function(model: Any, name: str) -> Quantized:
@@ -167,8 +192,9 @@ def _class_function(cls: Any, name: str) -> Quantized:
         raise TypeError(f"Expected a module from jq.nnx.quantized, got a {cls.__name__}.")
 
     def call(weights: Any, rest: Any, *more: Any, **more_kwargs: Any) -> tuple[Any, Any]:
-        graph, others = rest
-        nodes = model, args, kwargs = nnx.merge(graph, nnx.State({0: weights, **others}), copy=True)
+        graph, others, ranges = rest
+        state = nnx.State({0: weights, **others})
+        nodes = model, args, kwargs = nnx.merge(graph, state, ranges, copy=True)
         before = {path: jax.tree.leaves(v) for path, v in _variables(nnx.state(nodes))}
         _set_class(model, cls._float_class)
         result = getattr(model, name)(*args, *more, **kwargs, **more_kwargs)

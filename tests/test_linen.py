@@ -162,3 +162,23 @@ def test_wrapping_again_replaces_the_recipe():
     once = jq.linen.quantized(nn.Dense(4), "w4")
     twice = jq.linen.quantized(jq.linen.quantized(nn.Dense(4), "w8a8"), "w4")
     assert_close(twice.apply(twice.init(KEY, X), X), once.apply(once.init(KEY, X), X), 0)
+
+
+def test_init_starts_the_ranges_of_a_decoder_and_of_a_named_method():
+    model = jq.linen.quantized(nn.MultiHeadAttention(2, decode=True), "w8a8-static")
+    variables = jax.eval_shape(model.init, KEY, X[None])
+    assert variables["cache"]["cached_key"].shape == (1, 6, 2, 8)
+    assert len(variables["quant_ranges"]) == 2
+    table = jq.linen.quantized(nn.Embed(10, 16), "w8a8-static")
+    variables = jax.eval_shape(lambda: table.init(KEY, X, method=nn.Embed.attend))
+    assert list(variables["quant_ranges"]) == ["params/embedding:matmul"]
+
+
+def test_a_float_checkpoint_converts_without_ranges_and_runs_with_the_transforms():
+    model, variables = jq.linen.quantized(nn.Dense(4), "w8a8-static"), nn.Dense(4).init(KEY, X)
+    stored = jq.linen.convert(model, variables, X)
+    with pytest.raises(ValueError, match=r"no ranges.*mutable=\['quant_ranges'\]"):
+        model.apply(stored, X)
+    apply = jq.quantized(nn.Dense(4).apply, "w8a8-static")
+    ranges = jq.calibrate(apply, variables, [X])
+    assert_close(model.apply(stored | {"quant_ranges": ranges}, X), apply(stored, X, ranges=ranges))

@@ -134,7 +134,11 @@ def test_calibrate_sets_the_ranges():
     model.eval()
     with pytest.raises(ValueError, match="no ranges"):
         model(X)
+    assert len(stored_leaves(nnx.state(jq.nnx.convert(model, X)))) == 1
     jq.nnx.calibrate(model, [X, X * 2], method="min_max")
+    report = jq.nnx.report(model, X)
+    assert report.ranges[0].bounds == (2 * X.min(), 2 * X.max())
+    assert not any("quant_ranges" in row.path for row in report.rows)
     assert model.quant_ranges["linear/kernel:matmul"].upper == 2 * X.max()
     assert jnp.isfinite(model(X)).all()
 
@@ -146,3 +150,18 @@ def test_a_method_can_make_the_cache_that_calls_then_update():
         each.init_cache((1, 6, 16))
     for row in X[:3, None, None]:
         assert_close(wrapped(row), model(row), 0.05)
+
+
+def test_a_view_sets_both_the_wrappers_mode_and_the_modules_own():
+    model = jq.nnx.quantized(nnx.MultiHeadAttention(2, 16, rngs=nnx.Rngs(0)), "w8a8-static")
+    view = nnx.view(model, use_running_average=True, deterministic=True)
+    assert view.use_running_average and view.deterministic and not model.use_running_average
+
+
+def test_spectral_norm_does_not_write_rounded_weights_back():
+    rngs = nnx.Rngs(0)
+    normalized = nnx.SpectralNorm(nnx.Linear(16, 16, rngs=rngs), rngs=rngs)
+    model = nnx.Sequential(normalized, nnx.Linear(16, 4, rngs=rngs))
+    wrapped = jq.nnx.quantized(model, "w8")
+    assert 1e-4 < relative_error(wrapped(X), nnx.jit(lambda m: m(X))(model)) < 0.05
+    assert_close(nnx.state(wrapped, nnx.Param), nnx.state(model, nnx.Param))

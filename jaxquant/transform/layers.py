@@ -5,7 +5,7 @@ wrapper records the weights that it would round.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from jaxquant.recipe import Recipe
 from jaxquant.transform.plan import Plan
 from jaxquant.transform.quantized import store_weights
 from jaxquant.transform.sites import Weight
-from jaxquant.transform.tracking import manual_axes
+from jaxquant.transform.tracking import Controls, manual_axes
 from jaxquant.tree import flatten
 
 
@@ -40,6 +40,14 @@ class Recording:
 
 # JAX keys its trace caches by this, so that a jitted part of the model is traced again.
 recording: Any = jax.make_user_context(None)
+
+
+def controls_of(
+    ranges: Ranges | None, quantize: Any, rounding_key: Any, observer: Observer | None
+) -> Controls:
+    """For a wrapped method. Converting only traces it, so needs no activation's range."""
+    starts_ranges = bool(observer or recording.value)
+    return Controls(ranges, quantize, rounding_key, observer, starts_ranges=starts_ranges)
 
 
 def convert_layers(tree: Any, call: Callable[[], Any], ranges_of: Callable[[Any], Ranges]) -> Any:
@@ -77,12 +85,3 @@ def fake_quant_step(
     if observer:
         kept = observer.update(kept, Seen.of(x).across(observer.axes(manual_axes())), spec)
     return kept.fake_quantize(x, spec), jax.lax.stop_gradient(kept)
-
-
-def only_ranges(collection: Mapping[str, Any]) -> dict[str, Any]:
-    """A layer's own ranges, without those of the layers inside it."""
-    return {
-        name: kept
-        for name, kept in collection.items()
-        if isinstance(kept, Range) or "lower" in kept
-    }
