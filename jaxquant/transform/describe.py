@@ -1,12 +1,14 @@
 """Says what is quantized, what is not, and why."""
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import jax
 
 from jaxquant import kernels
+from jaxquant.arrays import Spec
 from jaxquant.arrays.qarray import stored_shapes
 from jaxquant.ranges import Ranges
 from jaxquant.transform.plan import Plan
@@ -14,10 +16,12 @@ from jaxquant.transform.quantized import Quantized, plan_call
 from jaxquant.transform.report import RangeRow, Report, Row
 from jaxquant.transform.sites import Convolution, Lookup, Site
 from jaxquant.transform.static import Static
-from jaxquant.transform.static.chains import UNBOUNDED
+from jaxquant.transform.static.flow import UNBOUNDED, Chain
 from jaxquant.transform.tracking import range_of
 from jaxquant.transform.views import Piece
 from jaxquant.tree import is_float, is_stored
+
+Chains = Mapping[Site | None, Chain]
 
 
 def describe(apply: Quantized, params: Any, /, *args: Any, **kwargs: Any) -> Report:
@@ -28,9 +32,10 @@ def describe(apply: Quantized, params: Any, /, *args: Any, **kwargs: Any) -> Rep
         for piece in site.view.pieces():
             uses[piece.leaf].append((site, piece))
     chains = {c.site: c for flow in plan.static.flows.values() for c in flow.chains.values()}
+    ends = _dead_ends(plan)
     leaves = [i for i in range(len(plan.paths)) if is_float(plan.arrays[i])]
     return Report(
-        tuple(_row(plan, chains, i, uses[i]) for i in leaves),
+        tuple(_row(plan, chains, i, uses[i], ends[i]) for i in leaves),
         tuple(_range_row(static, kwargs.get("ranges")) for static in plan.static.kept.values()),
         tuple(
             f"{count} x {primitive} in float: {reason}."
@@ -47,35 +52,52 @@ def _range_row(static: Static, ranges: Ranges | None) -> RangeRow:
     )
 
 
-def _row(plan: Plan, chains: dict, i: int, uses: list[tuple[Site, Piece]]) -> Row:
+def _row(plan: Plan, chains: Chains, i: int, uses: list[tuple[Site, Piece]], ends: set[str]) -> Row:
     leaf, weight = plan.arrays[i], plan.weights.get(i)
     if weight and weight.spec and not weight.is_stored:
         leaf = stored_shapes(leaf, weight.spec, weight.layout)
-    others = ", ".join(sorted(plan.walk.dead_ends.get(i, ())))
+    others = ", ".join(sorted(ends))
     if is_stored(leaf):
         counts = Counter(_use(plan, site, chains, piece, leaf) for site, piece in uses)
         notes = [use if count == 1 else f"{count} x {use}" for use, count in counts.items()]
         notes += [f"dequantized for {others}"] if others else []
     elif weight:
         notes = ["left float by the recipe"]
+    elif others:
+        notes = [f"not quantized: reaches {others}, but is no matmul's, conv's or lookup's weight"]
     else:
-        notes = [f"not quantized: reaches {others}, not a matmul, conv or lookup"] if others else []
-    multiplies = weight and not all(isinstance(site, Lookup) for site, _ in uses)
+        notes = []
     return Row(
         plan.paths[i],
         leaf.shape,
         leaf.size,
         leaf.nbytes if is_stored(leaf) else leaf.size * leaf.dtype.itemsize,
         leaf.spec if is_stored(leaf) else None,
-        weight.activations if weight and multiplies else None,
+        next(filter(None, (_input_format(plan, site, i) for site, _ in uses)), None),
         "; ".join(notes) or "not used in this call",
     )
 
 
-def _use(plan: Plan, site: Site, chains: dict, piece: Piece, leaf: Any) -> str:
-    weight = plan.weights[piece.leaf]
+def _dead_ends(plan: Plan) -> dict[int, set[str]]:
+    """What each leaf reaches besides its sites. One that is only handed back reaches nothing."""
+    ends = defaultdict(set, {leaf: set(names) for leaf, names in plan.walk.dead_ends.items()})
+    for view in filter(None, plan.walk.results):
+        for piece in view.pieces():
+            if view != Piece.whole(piece.leaf, plan.arrays[piece.leaf].shape):
+                ends[piece.leaf].add("the result")
+    return ends
+
+
+def _input_format(plan: Plan, site: Site, leaf: int) -> Spec | None:
+    spec = None if isinstance(site, Lookup) else plan.site_weights(site)[leaf].activations
+    # A convolution has one scale for a whole example.
+    return replace(spec, group_size=None) if spec and isinstance(site, Convolution) else spec
+
+
+def _use(plan: Plan, site: Site, chains: Chains, piece: Piece, leaf: Any) -> str:
+    weight = plan.site_weights(site)[piece.leaf]
     stored, chain = replace(weight, is_stored=True), chains.get(site)
-    if chain and site.form(stored):
+    if chain and chain.is_fusable:
         links = {
             "scale and shift": chain.affine,
             "residual": chain.residual,

@@ -14,10 +14,8 @@ from jax.extend.core import JaxprEqn, Literal
 from jaxquant._compat import open_jaxpr, type_of
 from jaxquant.kernels.layer import Window
 from jaxquant.transform.sites.base import Form
-from jaxquant.transform.static.flow import Chain, Flow
+from jaxquant.transform.static.flow import UNBOUNDED, Bounds, Chain, Flow
 
-Bounds = tuple[float, float]
-UNBOUNDED = (-math.inf, math.inf)
 POOLS = {"reduce_window_max": "max", "reduce_window_sum": "sum"}
 
 
@@ -52,9 +50,8 @@ def _absorb(chain: Chain, eqn: JaxprEqn, channel: int, flow: Flow) -> int | None
         return None
     if name == "convert_element_type":
         return channel
-    if bounds := clamp_bounds(
-        eqn, [chain.bounds if v is chain.result else None for v in eqn.invars]
-    ):
+    known = [chain.bounds if var is chain.result else None for var in eqn.invars]
+    if bounds := clamp_bounds(eqn, known):
         chain.bounds = bounds
         return channel
     if name not in ("add", "sub", "mul", "div") or chain.residual or chain.bounds != UNBOUNDED:
@@ -98,10 +95,8 @@ def _clamp(eqn: JaxprEqn, inputs: Sequence[Any]) -> Bounds | float | None:
     limits = [value for value in values if isinstance(value, float)]
     if name not in ("max", "min") or len(limits) != 1:
         return None
-    (lower, upper), choose = (
-        next(v for v in values if isinstance(v, tuple)),
-        max if name == "max" else min,
-    )
+    lower, upper = next(value for value in values if isinstance(value, tuple))
+    choose = max if name == "max" else min
     return choose(lower, limits[0]), choose(upper, limits[0])
 
 
@@ -114,12 +109,8 @@ def pool_form(eqn: JaxprEqn) -> Form | None:
     p, shape = eqn.params, type_of(eqn.invars[0]).shape
     parts = p["window_dimensions"], p["window_strides"], p["window_dilation"], p["padding"]
     still = [i for i, axis in enumerate(zip(*parts)) if axis == (1, 1, 1, (0, 0))]
-    if (
-        len(shape) not in (3, 4)
-        or len(still) < 2
-        or still[0] != 0
-        or set(p["base_dilation"]) != {1}
-    ):
+    is_image = len(shape) in (3, 4) and len(still) >= 2 and still[0] == 0
+    if not is_image or set(p["base_dilation"]) != {1}:
         return None
     moving = [i for i in range(1, len(shape)) if i != still[-1]]
     order = (0, *moving, still[-1])

@@ -1,5 +1,6 @@
 """What is planned for one scope of a static recipe."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,9 @@ from jaxquant.scale_table import ScaleAlgo
 from jaxquant.transform.sites import Site
 from jaxquant.transform.sites.base import Form
 from jaxquant.transform.walk import Scope
+
+Bounds = tuple[float, float]
+UNBOUNDED = (-math.inf, math.inf)
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,11 @@ class Static:
     def shape(self) -> tuple[int, ...]:
         return tuple(size for _, size in self.layers)
 
+    @property
+    def is_codable(self) -> bool:
+        """Whether the layer kernel reads and writes its codes."""
+        return self.spec.levels.fits_int8
+
     def passed_on(self) -> "Static":
         return replace(self, sources=self.sources or (self.name,))
 
@@ -44,7 +53,8 @@ class Chain:
 
     Attributes:
         affine: Each step's primitive, its per-channel operand, and whether that is on the left.
-        form: How it runs as one kernel, if it can.
+        form: How it runs as one kernel, if it does.
+        is_fusable: Whether it does, or would with its weight stored.
     """
 
     positions: list[int]
@@ -53,8 +63,9 @@ class Chain:
     site: Site | None = None
     affine: list[tuple[str, Any, bool]] = field(default_factory=list)
     residual: Any = None
-    bounds: tuple[float, float] = (-float("inf"), float("inf"))
+    bounds: Bounds = UNBOUNDED
     form: Form | None = None
+    is_fusable: bool = False
 
 
 class Flow:

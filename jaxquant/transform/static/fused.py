@@ -16,7 +16,7 @@ from jaxquant.arrays.rounding import Grid, saturate
 from jaxquant.kernels.layer import Coded, Epilogue, encode, layer
 from jaxquant.ops.numerics import largest_magnitude, straight_through
 from jaxquant.transform.static.flow import Chain, Flow, Static
-from jaxquant.transform.static.planner import Planner, is_codable
+from jaxquant.transform.static.planner import Planner
 
 
 @dataclass
@@ -37,7 +37,11 @@ class Fuser:
         form, site, result = chain.form, chain.site, type_of(chain.result)
         assert form
         first = type_of(self.flow.jaxpr.eqns[chain.positions[0]].outvars[0])
-        x = self._image(chain.x, self._input_range(chain), lambda x: form.to_image(x, form.x_order))
+        x = self._image(
+            chain.x,
+            self.planner.input_range(self.flow, chain),
+            lambda x: form.to_image(x, form.x_order),
+        )
         scale, shift = self._fold(chain)
         residual = chain.residual and self._image(
             chain.residual,
@@ -66,18 +70,20 @@ class Fuser:
             return unfused
         return straight_through(restore(y).astype(result.dtype), unfused)
 
-    def _input_range(self, chain: Chain) -> Static | None:
-        return self.planner.inputs[chain.site] if chain.site else self.flow.on_grid.get(chain.x)
-
     def _output_range(self, chain: Chain) -> Static | None:
         static = self.flow.points.get(chain.result) or self.flow.wanted.get(chain.result)
         # A later dynamic slice may not have its index yet; an enclosing scan does.
         is_known = static and all(self.flow.scope.is_inside(key) for key, _ in static.layers)
-        return static if is_known and is_codable(static) else None
+        return static if static and is_known and static.is_codable else None
 
     def _has_float_readers(self, chain: Chain, static: Static) -> bool:
         def takes_codes(other: Chain | None) -> bool:
-            wanted = other and other.form and other.x is chain.result and self._input_range(other)
+            wanted = (
+                other
+                and other.form
+                and other.x is chain.result
+                and self.planner.input_range(self.flow, other)
+            )
             return bool(wanted and _key(None, wanted) == _key(None, static))
 
         return not all(
@@ -86,7 +92,7 @@ class Fuser:
 
     def _image(self, var: Any, static: Static | None, to_image: Callable[[Array], Array]) -> Any:
         value = lax.stop_gradient(self.read(var))
-        if static is None or not is_codable(static):
+        if static is None or not static.is_codable:
             return to_image(value)
         if _key(var, static) not in self.coded:
             by_example = value.reshape(len(to_image(value)), -1)

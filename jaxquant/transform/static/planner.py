@@ -12,10 +12,10 @@ from jaxquant.recipe import Recipe
 from jaxquant.scale_table import ScaleAlgo
 from jaxquant.transform.control import Loop
 from jaxquant.transform.sites import Lookup, Site, Weight
+from jaxquant.transform.sites.base import Form
 from jaxquant.transform.static.chains import POOLS, extend, pool_form
 from jaxquant.transform.static.flow import Chain, Flow, Static
 from jaxquant.transform.static.table import TablePlanner
-from jaxquant.transform.views import Piece
 from jaxquant.transform.walk import Scope
 
 
@@ -68,7 +68,10 @@ class Planner:
         return None if isinstance(site, Lookup) else next(filter(None, specs), None)
 
     def path(self, site: Site) -> str:
-        return self.weights[next(site.view.pieces()).leaf].path
+        return self._weight(site).path
+
+    def input_range(self, flow: Flow, chain: Chain) -> Static | None:
+        return self.inputs.get(chain.site) if chain.site else flow.on_grid.get(chain.x)
 
     def keep(self, name: str, spec: Spec, layers: Any, algo: ScaleAlgo | None = None) -> Static:
         """A new range, named by a weight, an operation and a turn, which no shape changes."""
@@ -106,25 +109,26 @@ class Planner:
             flow.chains[chain.positions[-1]] = flow.starts[position] = chain
 
     def _fuse(self, flow: Flow, chain: Chain) -> None:
+        static = self.input_range(flow, chain)
+        form = self._form(flow, chain, static)
+        chain.is_fusable = form is not None
+        if form and (chain.site is None or self._weight(chain.site).is_stored):
+            chain.form = form
+            if static and static.is_codable:
+                flow.wanted.setdefault(chain.x, static)
+
+    def _form(self, flow: Flow, chain: Chain, static: Static | None) -> Form | None:
         x, result = type_of(chain.x), type_of(chain.result)
+        mesh = result.sharding.mesh
         is_float = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize <= 4
-        if not (is_float and x.size and result.size) or result.sharding.mesh.explicit_axes:
-            return
+        if not (is_float and x.size and result.size) or mesh.explicit_axes:
+            return None
         if chain.site is None:
-            chain.form, static = (
-                pool_form(flow.jaxpr.eqns[chain.positions[0]]),
-                flow.on_grid.get(chain.x),
-            )
-        else:
-            piece, static = chain.site.view, self.inputs.get(chain.site)
-            if not isinstance(piece, Piece) or not is_codable(static):
-                return
-            weight = self.weights[piece.leaf]
-            if weight.is_stored:
-                chain.form = chain.site.form(weight)
-        if chain.form and static and is_codable(static):
-            flow.wanted.setdefault(chain.x, static)
+            return pool_form(flow.jaxpr.eqns[chain.positions[0]])
+        form = chain.site.form(self._weight(chain.site)) if static and static.is_codable else None
+        # Where XLA partitions the program, the matmul runs by shard but the layer kernel cannot.
+        is_partitioned = any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+        return None if form and form.is_dense and is_partitioned else form
 
-
-def is_codable(static: Static | None) -> bool:
-    return static is not None and static.spec.levels.fits_int8
+    def _weight(self, site: Site) -> Weight:
+        return self.weights[next(site.view.pieces()).leaf]

@@ -18,8 +18,8 @@ from jaxquant._compat import type_of
 from jaxquant.arrays.formats import Integer
 from jaxquant.scale_table import ScaleAlgo, scale_algo
 from jaxquant.transform.sites import Convolution, Site
-from jaxquant.transform.static.chains import POOLS, UNBOUNDED, clamp_bounds
-from jaxquant.transform.static.flow import Chain, Flow, Static
+from jaxquant.transform.static.chains import POOLS, clamp_bounds
+from jaxquant.transform.static.flow import UNBOUNDED, Chain, Flow, Static
 
 # The operations that pass their input's scale on, with their name and input in the table.
 REARRANGE = {
