@@ -81,6 +81,7 @@ def reductions(x, i):
         "running": [x.cumsum(1), lax.cumsum(i, reverse=True)],
         "scanned": [x.cumprod(1), lax.cummax(i, reverse=True)],
         "order": [lax.top_k(x, 2), jnp.sort(x, 1), jnp.argsort(jnp.round(x), 2)],
+        "search": [jnp.searchsorted(jnp.sort(i), i - 1, side) for side in ("left", "right")],
         "softmax": jax.nn.softmax(jnp.where(x > -1, x, -jnp.inf)),
     }
 
@@ -90,6 +91,7 @@ def products(x, i):
     conv, pool = lax.conv_general_dilated, lax.reduce_window
     return {
         "dots": [jnp.einsum("abc,dbc->bda", x, x[:3]), x[0, 0] @ x[1, 0], jnp.outer(i, i) @ i],
+        "ragged": lax.ragged_dot(x[0], x[:3].mT, abs(i[:3]) % 3),
         "strided": conv(image, w, (2, 1), "SAME", None, (1, 2), last),
         "grouped": conv(image, w[:, :, :3], (1, 1), ((-1, 2), (0, 1)), None, None, last, 2),
         "transposed": lax.conv_transpose(image, w, (2, 3), "SAME"),

@@ -31,6 +31,12 @@ def _call(eqn: JaxprEqn, *operands: Value) -> list[Value]:
     return translate(eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"], operands)
 
 
+@rule("call_hi_primitive", holds_jaxprs=True)
+def _expand(eqn: JaxprEqn, *operands: Value) -> list[Value]:
+    """From JAX 0.12, `searchsorted` and others stay one equation until they are lowered."""
+    return trace(lambda *xs: eqn.primitive.to_lojax(*xs, **eqn.params), *operands)
+
+
 @rule("cond", holds_jaxprs=True)
 def _cond(eqn: JaxprEqn, index: Value, *operands: Value) -> Sequence[Value]:
     branches = eqn.params["branches"]

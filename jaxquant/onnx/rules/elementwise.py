@@ -43,6 +43,9 @@ FORMULAS: dict[str, Callable[..., Array]] = {
     "log1p": lambda x: jnp.where(abs(x) < 0.01, x * (1 - x * (0.5 - x / 3)), jnp.log(1 + x)),
     "log2": lambda x: jnp.log(x) / np.log(2).item(),
     "is_finite": lambda x: abs(x) < jnp.inf,
+    # The order of `sort` and `searchsorted`, in which NaN comes last.
+    "le_to": lambda x, y: (x <= y) | (y != y),
+    "lt_to": lambda x, y: (x < y) | (y != y) & (x == x),
     "ne": lambda x, y: ~(x == y),
     "rsqrt": lambda x: 1 / jnp.sqrt(x),
     "square": lambda x: x * x,

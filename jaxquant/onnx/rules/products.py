@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from jaxquant.kernels.layer import Window
@@ -31,6 +31,24 @@ def _dot(eqn: JaxprEqn, x: Value, y: Value) -> Node:
     y_free = [i for i in range(y.ndim) if i not in (*y_sum, *y_stack)]
     operands = matrices(x, x_stack, x_free, x_sum), matrices(y, y_stack, y_sum, y_free)
     return reshape(op("MatMul", *operands), result.shape)
+
+
+@rule("ragged_dot_general")
+def _ragged_dot(eqn: JaxprEqn, x: Value, w: Value, sizes: Value) -> Value:
+    """Every row meets every group's matrix, and keeps its own group's product."""
+    numbers = eqn.params["ragged_dot_dimension_numbers"]
+    (x_sum, w_sum), (stack, _) = numbers.dot_dimension_numbers
+    is_usual = (x.ndim, w.ndim, sizes.ndim) == (2, 3, 1) and list(x_sum) == [1] and not stack
+    if not is_usual or list(numbers.lhs_ragged_dimensions) != [0]:
+        raise Unsupported("batch axes, or groups of anything but rows")
+
+    def product(x: Array, w: Array, sizes: Array) -> Array:
+        w = jnp.moveaxis(w, (*numbers.rhs_group_dimensions, *w_sum), (0, 1))
+        ys = jnp.einsum("mk,gkn->gmn", x, w, preferred_element_type=result_type(eqn).dtype)
+        ends, rows = sizes.cumsum()[:, None, None], jnp.arange(len(x))[:, None]
+        return jnp.where((rows >= ends - sizes[:, None, None]) & (rows < ends), ys, 0).sum(0)
+
+    return trace(product, x, w, sizes)
 
 
 @rule("conv_general_dilated")
