@@ -58,6 +58,13 @@ class Window:
         )
         return cls(operation, size, strides, dilation, ((0, 0),) * missing + tuple(padding), groups)
 
+    def output_size(self, image: tuple[int, ...]) -> tuple[int, ...]:
+        axes = zip(image, self.padding, self.size, self.dilation, self.strides)
+        return tuple(
+            max((n + sum(padding) - (size - 1) * step - 1) // stride + 1, 0)
+            for n, padding, size, step, stride in axes
+        )
+
 
 class Epilogue(NamedTuple):
     """`clip(y * scale + shift + residual, lower, upper)`. The scale and shift are per channel."""
@@ -144,12 +151,13 @@ def unfold(image: Array, window: Window) -> Array:
     return lax.collapse(jnp.concatenate(taps, axis=3), 0, 3)
 
 
-def _plain(*leaves: Array, tree: Any, window: Window, spec: Spec | None, as_float: bool) -> list:
-    o: Operands = tree.unflatten(leaves)
-    x = _floats(o.x)
-    if o.weights:
-        w = o.weights.take(o.index[None]).dequantize().reshape(*window.size, -1, o.weights.columns)
-        names = ("NHWC", "HWIO", "NHWC")
+def in_float(
+    x: Array, window: Window, weights: Matrices | None, index: Any, epilogue: Epilogue
+) -> Array:
+    """What `layer` computes before it rounds, with gradients to all but the weights."""
+    if weights:
+        w = lax.stop_gradient(weights).take(index[None]).dequantize()
+        w, names = w.reshape(*window.size, -1, weights.columns), ("NHWC", "HWIO", "NHWC")
         y = lax.conv_general_dilated(
             x, w, window.strides, window.padding, None, window.dilation, names, window.groups
         )
@@ -160,8 +168,15 @@ def _plain(*leaves: Array, tree: Any, window: Window, spec: Spec | None, as_floa
         )
         padding = ((0, 0), *window.padding, (0, 0))
         y = lax.reduce_window(x, start, combine, size, strides, padding, None, dilation)
-    shift = o.affine[1] if o.residual is None else o.affine[1] + _floats(o.residual)
-    y = scale_shift_clamp(y, o.affine[0], shift, *o.bounds)
+    scale, shift, lower, upper, residual = epilogue
+    shift = shift if residual is None else shift + _floats(residual)
+    return scale_shift_clamp(y, scale, shift, lower, upper)
+
+
+def _plain(*leaves: Array, tree: Any, window: Window, spec: Spec | None, as_float: bool) -> list:
+    o: Operands = tree.unflatten(leaves)
+    epilogue = Epilogue(o.affine[0], o.affine[1], o.bounds[0], o.bounds[1], o.residual)
+    y = in_float(_floats(o.x), window, o.weights, o.index, epilogue)
     results = [y] if as_float else []
     if spec:
         scale, zero_point = o.output_grids.T
@@ -171,16 +186,27 @@ def _plain(*leaves: Array, tree: Any, window: Window, spec: Spec | None, as_floa
     return results
 
 
-def _choose_tuned(*leaves: Any, tree: Any, **params: Any) -> Any:
+def _result_types(
+    *types: Any, tree: Any, window: Window, spec: Spec | None, as_float: bool
+) -> list[Any]:
+    """Those of `_plain`, which takes far longer to trace."""
+    o: Operands = tree.unflatten(types)
+    x: Any = _image(o.x)
+    shape = (x.shape[0], *window.output_size(x.shape[1:3]), o.affine.shape[1])
+    floats, codes = (x.update(shape=shape, dtype=np.dtype(t)) for t in ("float32", "uint8"))
+    return [floats] * as_float + [codes, o.output_grids] * bool(spec)
+
+
+def _choose_tuned(*types: Any, tree: Any, **params: Any) -> Any:
     from jaxquant.kernels.cpu.layer import choose_layer  # LLVM loads on first use.
 
-    shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
-    results = jax.eval_shape(lambda *xs: _plain(*xs, tree=tree, **params), *shapes)
-    kernel = results[0].size and choose_layer(tree.unflatten(shapes), **params)
+    results = _result_types(*types, tree=tree, **params)
+    kernel = results[0].size and choose_layer(tree.unflatten(types), **params)
     return kernel and (lambda *xs: kernel(tree.unflatten(xs), params["window"], results))
 
 
 layer_p = primitive.define("quantized_layer", _plain, _choose_tuned)
+layer_p.def_abstract_eval(_result_types)
 
 
 def _batch(leaves: list[Array], axes: list[int | None], tree: Any, **params: Any) -> Any:
