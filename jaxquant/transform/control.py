@@ -4,14 +4,14 @@ A rebuilt body closes over the stored codes, so only `shard_map` needs new opera
 """
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxquant._compat import open_jaxpr, scan_counts
@@ -26,6 +26,18 @@ Result = tuple[Sightings, list[Any]]
 Body = Callable[..., Result]
 
 
+def called_jaxpr(eqn: JaxprEqn) -> Any:
+    return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
+
+
+def inner_equations(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    """Those in the jaxprs that an equation holds, at any depth."""
+    for jaxpr in jaxprs_in_params(eqn.params):
+        for inner in jaxpr.eqns:
+            yield inner
+            yield from inner_equations(inner)
+
+
 class Construct:
     """By default a call: one body, with the equation's operands and results, which is inlined."""
 
@@ -38,8 +50,7 @@ class Construct:
 
     def bodies(self) -> list[tuple[Any, Sequence[int]]]:
         """Each inner jaxpr, and the operand that each of its inputs comes from."""
-        jaxpr = self.params["jaxpr" if "jaxpr" in self.params else "call_jaxpr"]
-        return [(jaxpr, range(len(self.eqn.invars)))]
+        return [(called_jaxpr(self.eqn), range(len(self.eqn.invars)))]
 
     def enter(self, operand: int, view: View) -> View:
         """What a body sees of an operand. Raises `Unfollowable` if it is no longer a weight."""
@@ -170,7 +181,9 @@ class Loop(Construct):
             return True
         before, after = self._ends(operand)
         return any(
-            eqn.outvars == [after] and eqn.invars[0] is before and hasattr(eqn.invars[1], "val")
+            eqn.outvars == [after]
+            and eqn.invars[0] is before
+            and isinstance(eqn.invars[1], Literal)
             for eqn in self.body.eqns
             if eqn.primitive.name in ("add", "sub")
         )
@@ -184,9 +197,8 @@ class Loop(Construct):
 
     def _ends(self, operand: int) -> tuple[Any, Any]:
         """The body's variables for a carried operand, before and after a step."""
-        return self.body.invars[operand - len(self.eqn.invars)], self.body.outvars[
-            operand - self.consts
-        ]
+        before = self.body.invars[operand - len(self.eqn.invars)]
+        return before, self.body.outvars[operand - self.consts]
 
 
 class Scan(Loop):

@@ -20,7 +20,7 @@ def follow(eqn: JaxprEqn, views: Views, key: Hashable) -> Views:
         Unfollowable: If the equation computes with a weight, or moves it in an unknown way.
     """
     name, results = eqn.primitive.name, [var.aval for var in eqn.outvars]
-    if name in _UNCHANGED:
+    if name in UNCHANGED:
         return views
     if not all(getattr(aval, "size", 0) for aval in results):
         raise Unfollowable
@@ -117,7 +117,7 @@ def _all_gather(view: View, result: Any, all_gather_dimension: int, tiled: bool,
     return view.resize(all_gather_dimension, result.shape[all_gather_dimension])
 
 
-_UNCHANGED = {
+UNCHANGED = {
     "copy",
     "device_put",
     "layout_constraint",

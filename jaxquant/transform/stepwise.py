@@ -13,11 +13,9 @@ from jaxquant._compat import open_jaxpr, type_of
 from jaxquant.transform.control import Checkpoint, Construct, Scan
 from jaxquant.transform.sites import Site
 from jaxquant.transform.sites.base import evaluate
-from jaxquant.transform.static.chains import extend
+from jaxquant.transform.static.chains import RESHAPES, extend
 from jaxquant.transform.static.flow import Chain, Flow, variables
 from jaxquant.transform.walk import Scope
-
-RESHAPES = ("reshape", "squeeze", "broadcast_in_dim", "convert_element_type")
 
 
 @dataclass(frozen=True)
@@ -129,14 +127,10 @@ def _is_entered(construct: Construct) -> bool:
 
 
 def _added_to(flow: Flow, result: Any) -> Any:
-    readers = flow.readers[result]
-    if (
-        len(readers) != 1
-        or readers[0] is None
-        or flow.jaxpr.eqns[readers[0]].primitive.name != "add"
-    ):
+    eqn = flow.only_reader(result)
+    if eqn is None or eqn.primitive.name != "add":
         return None
-    (other,) = (var for var in flow.jaxpr.eqns[readers[0]].invars if var is not result)
+    (other,) = (var for var in eqn.invars if var is not result)
     return other if flow.is_data(other) and type_of(other).shape == type_of(result).shape else None
 
 
@@ -151,9 +145,10 @@ def _bias(site: Site, flow: Flow, leaves: dict[Any, Leaf]) -> tuple[Leaf, int] |
             break
         if var in leaves and not leaves[var].is_shared:
             return leaves[var], 1 if name == "add" else -1
-        if var not in flow.makers or flow.makers[var].primitive.name not in RESHAPES:
+        maker = flow.makers.get(var)
+        if not maker or maker.primitive.name not in (*RESHAPES, "convert_element_type"):
             break
-        var = flow.makers[var].invars[0]
+        var = maker.invars[0]
     return None
 
 

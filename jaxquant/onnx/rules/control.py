@@ -9,16 +9,9 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxquant._compat import scan_counts, type_of
-from jaxquant.onnx.graph import (
-    Body,
-    Node,
-    Value,
-    next_number,
-    op,
-    reached,
-    results,
-)
+from jaxquant.onnx.graph import Body, Node, Value, next_number, op, reached, results
 from jaxquant.onnx.translate import rule, trace, translate
+from jaxquant.transform.control import called_jaxpr
 
 CALLS = ("closed_call", "custom_jvp_call", "custom_vjp_call", "eval_jaxpr", "jit", "remat2")
 
@@ -28,7 +21,7 @@ _STEP = np.zeros((), np.int64)
 
 @rule(*CALLS, holds_jaxprs=True)
 def _call(eqn: JaxprEqn, *operands: Value) -> list[Value]:
-    return translate(eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"], operands)
+    return translate(called_jaxpr(eqn), operands)
 
 
 @rule("call_hi_primitive", holds_jaxprs=True)

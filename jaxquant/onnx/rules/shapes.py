@@ -9,16 +9,12 @@ from jax.extend.core import JaxprEqn
 
 from jaxquant.onnx.graph import Node, Value, carrier, cast, op, reshape, transpose
 from jaxquant.onnx.translate import result_type, rule, trace
+from jaxquant.transform.follow import UNCHANGED
 
 
-@rule("copy", "mesh_cast", "name", "pvary", "reshard", "sharding_constraint", "stop_gradient")
-def _identity(eqn: JaxprEqn, x: Value) -> Value:
-    return x
-
-
-@rule("device_put", "optimization_barrier")
-def _identities(eqn: JaxprEqn, *operands: Value) -> tuple[Value, ...]:
-    return operands
+@rule(*UNCHANGED)
+def _identity(eqn: JaxprEqn, *operands: Value) -> Value | tuple[Value, ...]:
+    return operands if eqn.primitive.multiple_results else operands[0]
 
 
 @rule("reshape", "squeeze")

@@ -43,15 +43,10 @@ class Convolution(Site):
     def form(self, weight: Weight) -> Form | None:
         p, piece = self.eqn.params, self.view
         x_spec, (output, channel, *window), y_spec = p["dimension_numbers"]
-        is_plain = (
-            set(p["lhs_dilation"]) <= {1} and p["batch_group_count"] == 1 and len(window) <= 2
-        )
-        if (
-            not (is_plain and isinstance(piece, Piece) and weight.spec)
-            or weight.has_extras
-            or x_spec[0]
-            or y_spec[0]
-        ):
+        is_plain = set(p["lhs_dilation"]) <= {1} and p["batch_group_count"] == 1
+        is_image = len(window) <= 2 and x_spec[0] == y_spec[0] == 0
+        has_codes = weight.spec and not weight.has_extras
+        if not (is_plain and is_image and has_codes and isinstance(piece, Piece)):
             return None
         roles = [Role.CONTRACT] * (len(window) + 1) + [Role.OUTPUT]
         placement = Placement.find(
@@ -76,12 +71,8 @@ class Convolution(Site):
 
     def run(self, context: Context, operands: Sequence[Any]) -> Array:
         (x, w), leaf = operands, next(self.view.pieces()).leaf
-        numbers, spec, grid = (
-            self.eqn.params["dimension_numbers"],
-            context.weights[leaf].activations,
-            None,
-        )
-        values = lax.stop_gradient(x)
+        numbers, spec = self.eqn.params["dimension_numbers"], context.weights[leaf].activations
+        values, grid = lax.stop_gradient(x), None
         if spec is not None:
             # A window spans positions, so a whole example must share its scale.
             shared = tuple(i for i in range(x.ndim) if spec.per_tensor or i != numbers.lhs_spec[0])

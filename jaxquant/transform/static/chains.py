@@ -13,9 +13,11 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jaxquant._compat import open_jaxpr, type_of
 from jaxquant.kernels.layer import Window
+from jaxquant.transform.control import called_jaxpr
 from jaxquant.transform.sites.base import Form
 from jaxquant.transform.static.flow import UNBOUNDED, Bounds, Chain, Flow
 
+RESHAPES = ("reshape", "squeeze", "broadcast_in_dim")
 POOLS = {"reduce_window_max": "max", "reduce_window_sum": "sum"}
 
 
@@ -39,8 +41,8 @@ def _absorb(chain: Chain, eqn: JaxprEqn, channel: int, flow: Flow) -> int | None
     if len(eqn.outvars) != 1 or not jnp.issubdtype(type_of(eqn.outvars[0]).dtype, jnp.floating):
         return None
     new_shape = type_of(eqn.outvars[0]).shape
-    if name in ("reshape", "squeeze", "broadcast_in_dim"):
-        keeps_order = eqn.params.get("dimensions") is None or name == "squeeze"
+    if name in RESHAPES:
+        keeps_order = name != "reshape" or eqn.params["dimensions"] is None
         if not keeps_order or [n for n in shape if n != 1] != [n for n in new_shape if n != 1]:
             return None
         before = math.prod(shape[:channel]), shape[channel]
@@ -84,7 +86,7 @@ def _clamp(eqn: JaxprEqn, inputs: Sequence[Any]) -> Bounds | float | None:
     if None in values or len(eqn.outvars) != 1:
         return None
     if name in ("jit", "custom_jvp_call"):
-        jaxpr, _ = open_jaxpr(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"])
+        jaxpr, _ = open_jaxpr(called_jaxpr(eqn))
         known = dict(zip(map(id, jaxpr.invars), values))
         for inner in jaxpr.eqns:
             result = _clamp(inner, [known.get(id(var)) for var in inner.invars])

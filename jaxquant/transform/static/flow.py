@@ -99,6 +99,11 @@ class Flow:
         self.on_grid: dict[Any, Static] = {}
         self.wanted: dict[Any, Static] = {}
 
+    def only_reader(self, var: Any) -> Any:
+        """The equation that reads a variable, if nothing else does."""
+        (position, *others) = self.readers[var] or [None]
+        return None if others or position is None else self.jaxpr.eqns[position]
+
     def is_data(self, var: Any) -> bool:
         return not isinstance(var, Literal) and var in self.data
 

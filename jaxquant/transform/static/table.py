@@ -12,20 +12,21 @@ from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn
 
 from jaxquant._compat import type_of
 from jaxquant.arrays.formats import Integer
 from jaxquant.scale_table import ScaleAlgo, scale_algo
+from jaxquant.transform.control import inner_equations
 from jaxquant.transform.sites import Convolution, Site
-from jaxquant.transform.static.chains import POOLS, clamp_bounds
+from jaxquant.transform.static.chains import POOLS, RESHAPES, clamp_bounds
 from jaxquant.transform.static.flow import UNBOUNDED, Chain, Flow, Static
 
 # The operations that pass their input's scale on, with their name and input in the table.
 REARRANGE = {
     "transpose": ("transpose2", "X"),
     **dict.fromkeys(("slice", "split", "dynamic_slice"), ("slice", "Input")),
-    **dict.fromkeys(("reshape", "squeeze", "broadcast_in_dim"), ("reshape2", "X")),
+    **dict.fromkeys(RESHAPES, ("reshape2", "X")),
 }
 JOINS = {"add": "elementwise_add", "mul": "elementwise_mul", "dot_general": "matmul"}
 GATES = {"logistic", "tanh"}
@@ -93,9 +94,8 @@ class TablePlanner:
         assert chain.site
         op, self.latest = _operation(chain.site), self.planner.path(chain.site)
         if chain.residual:
-            self._round(
-                chain.residual, *((op, "ResidualData") if op == "conv2d" else (JOINS["add"], "Y"))
-            )
+            entry = (op, "ResidualData") if op == "conv2d" else (JOINS["add"], "Y")
+            self._round(chain.residual, *entry)
         self._round(chain.result, op, "Output" if op == "conv2d" else "Out")
         self.origins[chain.result] = chain.result
 
@@ -219,5 +219,4 @@ def _is_float(var: Any) -> bool:
 
 
 def _primitives(eqn: JaxprEqn) -> set[str]:
-    inner = (each for jaxpr in jaxprs_in_params(eqn.params) for each in jaxpr.eqns)
-    return {eqn.primitive.name}.union(*map(_primitives, inner))
+    return {each.primitive.name for each in (eqn, *inner_equations(eqn))}

@@ -35,7 +35,7 @@ def trained(model, x):
         noise = normal(len(str(path)), *leaf.shape)
         return {"var": 0.5 + noise**2, "kernel": leaf}.get(path[-1].key, noise)
 
-    return jax.tree.map_with_path(perturb, model.init(KEY, x))
+    return jax.tree.map_with_path(perturb, jax.jit(model.init)(KEY, x))
 
 
 def kernel_calls(f, *args, **kwargs):
@@ -50,7 +50,7 @@ def test_stored_and_fused_is_the_model_that_was_trained(recipe):
     stored = jq.convert(apply, params, IMAGES)
     y, unfused = apply(stored, IMAGES, ranges=ranges), apply(params, IMAGES, ranges=ranges)
     # Float rounding may move a rare code by a step; quantization moves them all.
-    assert relative_error(y, unfused) < relative_error(y, Net().apply(params, IMAGES)) / 4 < 0.02
+    assert relative_error(y, unfused) < relative_error(y, jax.jit(Net().apply)(params, IMAGES)) / 4 < 0.02
     assert_close(apply(stored, IMAGES[:1], ranges=ranges), y[:1])
     assert_close(jax.vmap(lambda x: apply(stored, x[None], ranges=ranges)[0])(IMAGES), y)
     assert apply(stored, IMAGES.astype(jnp.bfloat16), ranges=ranges).dtype == jnp.float32

@@ -89,7 +89,7 @@ def test_relu_is_unsigned_and_shapes_pooling_and_concatenation_pass_scales_on():
 @pytest.mark.parametrize("cell", [nn.GRUCell, nn.LSTMCell, nn.OptimizedLSTMCell])
 def test_recurrent_cells_round_only_input_and_hidden_and_share_column_scales(cell):
     model = nn.Sequential([nn.Bidirectional(nn.RNN(cell(8)), nn.RNN(cell(8))), nn.RNN(cell(8))])
-    params = model.init(KEY, X)
+    params = jax.jit(model.init)(KEY, X)
     assert len(names(model.apply, params)) == 6
     y, ranges = calibrated(model.apply, params)
     apply = jq.quantized(model.apply, "w8a8-full")
