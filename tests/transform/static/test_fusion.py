@@ -50,15 +50,18 @@ def test_stored_and_fused_is_the_model_that_was_trained(recipe):
     stored = jq.convert(apply, params, IMAGES)
     y, unfused = apply(stored, IMAGES, ranges=ranges), apply(params, IMAGES, ranges=ranges)
     # Float rounding may move a rare code by a step; quantization moves them all.
-    assert relative_error(y, unfused) < relative_error(y, jax.jit(Net().apply)(params, IMAGES)) / 4 < 0.02
+    assert (
+        relative_error(y, unfused)
+        < relative_error(y, jax.jit(Net().apply)(params, IMAGES)) / 4
+        < 0.02
+    )
     assert_close(apply(stored, IMAGES[:1], ranges=ranges), y[:1])
     assert_close(jax.vmap(lambda x: apply(stored, x[None], ranges=ranges)[0])(IMAGES), y)
-    assert apply(stored, IMAGES.astype(jnp.bfloat16), ranges=ranges).dtype == jnp.float32
+    narrow = IMAGES.astype(jnp.bfloat16)
+    assert jax.eval_shape(apply, stored, narrow, ranges=ranges).dtype == jnp.float32
 
-    gradients = [
-        jax.grad(lambda x, p=p: apply(p, x, ranges=ranges).sum())(IMAGES) for p in (stored, params)
-    ]
-    assert_close(*gradients, 0.1)
+    gradient = jax.jit(jax.grad(lambda x, p: apply(p, x, ranges=ranges).sum()))
+    assert_close(gradient(IMAGES, stored), gradient(IMAGES, params), 0.1)
     y_nan = apply(stored, IMAGES.at[1, 4, 4, 0].set(jnp.nan), ranges=ranges)
     assert jnp.isnan(y_nan[1]).all() and (y_nan[::2] == y[::2]).all()
 
@@ -78,7 +81,7 @@ def test_batch_norm_in_training_is_left_alone_and_observing_starts_every_range(r
     params, apply = trained(Net(), IMAGES), jq.quantized(Net().apply, recipe)
     options = {"train": True, "mutable": ["batch_stats"]}
     observed, ranges = jq.observe(apply)(params, IMAGES, **options)
-    assert_close(observed, Net().apply(params, IMAGES, **options), 0.15)
+    assert_close(observed, jax.jit(lambda p: Net().apply(p, IMAGES, **options))(params), 0.15)
     assert_close(
         apply(jq.convert(apply, params, IMAGES), IMAGES, ranges=ranges, **options), observed, 0.03
     )
