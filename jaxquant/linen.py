@@ -97,9 +97,8 @@ def _wrap(cls: Any, settings: Settings) -> Any:
         """`method=Model.encode` names the float class's function, which would bypass ours."""
         if not callable(method):
             return method
-        function = getattr(method, "__func__", method)
-        if function is getattr(wrapped, getattr(function, "__name__", ""), None):
-            function = getattr(cls, function.__name__)
+        name, function = getattr(method, "__name__", ""), getattr(method, "__func__", method)
+        function = getattr(cls, name) if function is getattr(wrapped, name, None) else function
         return lambda module, *args, **kwargs: module._call_function(function, *args, **kwargs)
 
     def entry(name: str) -> Callable[..., Any]:

@@ -173,7 +173,8 @@ def _split(model: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, tuple[
     """A call as one graph, and as pure arguments: the model's variables, and all else."""
     nodes = (model, args, kwargs)
     # Ranges go with the rest, so that nothing takes them for weights.
-    graph, ranges, state = nnx.split(nodes, QuantRanges, ...)
+    graph, state = nnx.split(nodes)
+    ranges, state = nnx.split_state(state, QuantRanges, ...)
     return nodes, (state.pop(0, nnx.State({})), (graph, state, ranges))
 
 
