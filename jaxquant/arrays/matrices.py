@@ -184,9 +184,15 @@ def _dequantize(wait: Array, codes: Array, *grid: Array, tree: Any) -> list[Arra
     return [packing.from_tiles(from_groups(unpacked.decode(levels, m.spec), 2, m.depth), m.columns)]
 
 
-def _choose_dequantize(wait: Any, *parts: Any, tree: Any) -> Any:
+def _dequantized_types(wait: Any, *parts: Any, tree: Any) -> list[Any]:
+    """Those of `_dequantize`, which takes far longer to trace."""
     m = tree.unflatten(parts)
-    result = jax.ShapeDtypeStruct((m.codes.shape[0], m.depth, m.columns), jnp.float32)
+    shape = (m.codes.shape[0], m.depth, m.columns)
+    return [wait.update(shape=shape, dtype=jnp.dtype(jnp.float32))]
+
+
+def _choose_dequantize(wait: Any, *parts: Any, tree: Any) -> Any:
+    m, (result,) = tree.unflatten(parts), _dequantized_types(wait, *parts, tree=tree)
     if result.size < primitive.SMALLEST_TUNED_PASS or m.columns < TILE or not m.has_whole_packs:
         return None
     from jaxquant.arrays.matrices_cpu import Decoder, Dequantize
@@ -202,6 +208,7 @@ def _choose_dequantize(wait: Any, *parts: Any, tree: Any) -> Any:
 
 _quantize_p = primitive.define("quantize", _quantize, _choose_quantize)
 _dequantize_p = primitive.define("dequantize", _dequantize, _choose_dequantize)
+_dequantize_p.def_abstract_eval(_dequantized_types)
 
 
 def _units(span: range, unit: int) -> slice:

@@ -1,8 +1,13 @@
 """Arithmetic that rounds the same way eager and jitted, and the straight-through estimator."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import batching
 
 from jaxquant.native import primitive
@@ -65,6 +70,32 @@ def _straight_through_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     return straight_through(*primals), tangents[1]
+
+
+def with_derivative_of(surrogate: Callable[..., Array], value: Array, *operands: Any) -> Array:
+    """`straight_through(value, surrogate(*operands))`, which only a derivative traces.
+
+    `surrogate` must not close over arrays that are being traced.
+    """
+    leaves, tree = jax.tree.flatten(operands)
+    return _with_derivative(lambda *xs: surrogate(*jax.tree.unflatten(tree, xs)), value, *leaves)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _with_derivative(surrogate: Callable[..., Array], value: Array, *leaves: Array) -> Array:
+    return value
+
+
+@partial(_with_derivative.defjvp, symbolic_zeros=True)
+def _with_derivative_jvp(surrogate: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # A `custom_vjp` in the surrogate would refuse tangents that are plain zeros.
+    moving = {i: t for i, t in enumerate(tangents) if i and not isinstance(t, SymbolicZero)}
+
+    def of_moving(xs: dict[int, Array]) -> Array:
+        return surrogate(*(xs.get(i, x) for i, x in enumerate(primals) if i))
+
+    _, tangent = jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
+    return _with_derivative(surrogate, *primals), tangent
 
 
 def varying_axes(x: Array) -> frozenset[str]:

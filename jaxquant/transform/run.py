@@ -19,7 +19,6 @@ from jax.extend.core import Literal
 from jaxquant._compat import open_jaxpr, type_of
 from jaxquant.arrays import QArray, dequantize
 from jaxquant.arrays.devices import pack_sharded
-from jaxquant.arrays.rounding import Grid
 from jaxquant.arrays.sharding import auto_sharded, replicate
 from jaxquant.arrays.storing import store
 from jaxquant.ops.numerics import straight_through
@@ -29,7 +28,6 @@ from jaxquant.transform.plan import Plan
 from jaxquant.transform.sites import Context, Site, Weight
 from jaxquant.transform.sites.base import bind
 from jaxquant.transform.static import Flow, Static
-from jaxquant.transform.static.chains import Chain
 from jaxquant.transform.static.fused import Fuser
 from jaxquant.transform.tracking import Controls, Sightings, Tracker, manual_axes, weight_range
 from jaxquant.transform.views import Piece
@@ -98,13 +96,6 @@ def _unsharded(site: Site) -> Site:
     return replace(site, eqn=site.eqn.replace(params={**site.eqn.params, "out_sharding": None}))
 
 
-def _fuses(chain: Chain) -> bool:
-    """Where XLA partitions the program, the matmul runs by shard but the layer kernel cannot."""
-    mesh = type_of(chain.result).sharding.mesh
-    is_partitioned = any(mesh.shape[name] > 1 for name in mesh.auto_axes)
-    return chain.form is not None and not (chain.form.is_dense and is_partitioned)
-
-
 @dataclass(frozen=True)
 class _Evaluator:
     plan: Plan
@@ -127,10 +118,14 @@ class _Evaluator:
         fuser = flow and self._fuser(flow, read)
         seen = self._round_points(flow, jaxpr.invars, values, seen)
         for position, eqn in enumerate(jaxpr.eqns):
-            operands = [read(var) for var in eqn.invars]
             names = source_info_util.current_name_stack() + eqn.source_info.name_stack
             source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
             with source, eqn.ctx.manager:
+                if fuser and (chain := fuser.flow.fused.get(position)):
+                    if position == chain.positions[-1]:
+                        values[chain.result] = fuser.run(chain)
+                    continue
+                operands = [read(var) for var in eqn.invars]
                 if position in scope.picks:
                     self.indices.update(scope.picked(position, operands[1:]))
                 if position in scope.sites:
@@ -140,13 +135,12 @@ class _Evaluator:
                 else:
                     results = bind(eqn, operands)
                     results = results if eqn.primitive.multiple_results else [results]
-                # A scale table may round a value on its way from the cache.
-                if position in scope.attentions and not (flow and flow.points):
-                    results = [scope.attentions[position].run(results[0], read)]
+                # A scale table may round a value on its way from the cache, and a kernel skip it.
+                attention = scope.attentions.get(position)
+                if attention and attention.cache in values and not (flow and flow.points):
+                    results = [attention.run(results[0], read)]
                 values.update(zip(eqn.outvars, results))
                 seen = self._round_points(flow, eqn.outvars, values, seen)
-                if fuser and (chain := fuser.flow.chains.get(position)) and _fuses(chain):
-                    values[chain.result] = fuser.run(chain)
         return seen, [read(var) for var in jaxpr.outvars]
 
     def _construct(
@@ -173,14 +167,19 @@ class _Evaluator:
         return construct.run(bodies, seen, operands, indices)
 
     def _fuser(self, flow: Flow, read: Any) -> Fuser | None:
-        """None while observing, when a layer's output range is not known before it runs."""
-        if not self.quantize or self.tracker.controls.observer:
+        """None while observing, when a layer's output range is not known before it runs.
+
+        A fused layer has no quantized backward pass either.
+        """
+        controls = self.tracker.controls
+        rounds_gradients = self.plan.recipe.gradients and controls.rounding_key is not None
+        if not self.quantize or controls.observer or rounds_gradients:
             return None
 
-        def grid(static: Static) -> Grid:
-            return self.tracker.current(static, self.indices, {}, self.in_step).grid(static.spec)
+        def kept(static: Static) -> Range:
+            return self.tracker.current(static, self.indices, {}, self.in_step)
 
-        return Fuser(self.plan.static, flow, self.codes, self.indices, read, grid)
+        return Fuser(self.plan.static, flow, self.codes, self.indices, read, kept)
 
     def _visit(self, static: Static, x: Array, seen: Sightings) -> tuple[Range, Sightings]:
         # Explicit axes cannot type the histogram of a split array.

@@ -43,6 +43,11 @@ class Static:
         """Whether the layer kernel reads and writes its codes."""
         return self.spec.levels.fits_int8
 
+    @property
+    def identity(self) -> Hashable:
+        """Equal for those that round to the same codes."""
+        return self.sources or (self.name,), self.spec
+
     def passed_on(self) -> "Static":
         return replace(self, sources=self.sources or (self.name,))
 
@@ -75,6 +80,7 @@ class Flow:
         data: Those that depend on more than the weights.
         chains: By the position of their last equation.
         starts: The same, by that of their first.
+        fused: Those that run as one kernel, by each of their positions.
         points: Those that are rounded where they are made.
         on_grid: Those, and the ones that only rearrange them.
         wanted: Those whose codes a fused chain reads, with the range it wants them in.
@@ -95,6 +101,7 @@ class Flow:
             self.readers[var].append(None)
         self.chains: dict[int, Chain] = {}
         self.starts: dict[int | None, Chain] = {}
+        self.fused: dict[int, Chain] = {}
         self.points: dict[Any, Static] = {}
         self.on_grid: dict[Any, Static] = {}
         self.wanted: dict[Any, Static] = {}

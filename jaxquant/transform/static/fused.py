@@ -1,22 +1,27 @@
-"""Runs a chain as one kernel, and hands its codes straight to the next.
-
-The chain's own equations are evaluated too. They supply the gradient, and are otherwise dropped.
-"""
+"""Runs a chain as one kernel, in the place of its equations, and hands its codes to the next."""
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxquant._compat import type_of
 from jaxquant.arrays import QArray
 from jaxquant.arrays.rounding import Grid, saturate
-from jaxquant.kernels.layer import Coded, Epilogue, encode, layer
-from jaxquant.ops.numerics import largest_magnitude, straight_through
+from jaxquant.kernels.layer import Coded, Epilogue, encode, in_float, layer
+from jaxquant.ops.numerics import largest_magnitude, with_derivative_of
+from jaxquant.ranges import Range
+from jaxquant.transform.sites.base import Form
 from jaxquant.transform.static.flow import Chain, Flow, Static
 from jaxquant.transform.static.planner import Planner
+
+# Traced once, and not for each layer.
+_decode = jax.jit(Coded.decode)
+_grid: Callable[..., Grid] = jax.jit(Range.grid, static_argnums=1)
 
 
 @dataclass
@@ -28,97 +33,120 @@ class Fuser:
     weights: Mapping[int, QArray]
     indices: Mapping[Hashable, Array]
     read: Callable[[Any], Array]
-    grid: Callable[[Static], Grid]
+    kept: Callable[[Static], Range]
     # Values that exist as codes, in their own shape, by variable and range.
     coded: dict[tuple[Any, Any], Coded] = field(default_factory=dict)
+    # Results that were rounded for their readers, which then must not round them again.
+    handed_on: set[Any] = field(default_factory=set)
 
     def run(self, chain: Chain) -> Array:
-        """The chain's result."""
-        form, site, result = chain.form, chain.site, type_of(chain.result)
+        """The chain's result: rounded, unless something reads it in float."""
+        form, site, dtype = chain.form, chain.site, type_of(chain.result).dtype
         assert form
-        first = type_of(self.flow.jaxpr.eqns[chain.positions[0]].outvars[0])
-        x = self._image(
-            chain.x,
-            self.planner.input_range(self.flow, chain),
-            lambda x: form.to_image(x, form.x_order),
-        )
-        scale, shift = self._fold(chain)
-        residual = chain.residual and self._image(
-            chain.residual,
-            self.flow.on_grid.get(chain.residual),
-            lambda y: form.to_image(y.reshape(first.shape), form.y_order),
-        )
+        images = _Images(form, self.flow.jaxpr.eqns[chain.positions[0]].outvars[0], chain.result)
+        source, target = self.planner.input_range(self.flow, chain), self._output_range(chain)
+        as_float = target is None or self._has_float_readers(chain, target)
+        steps = tuple((name, is_left) for name, _, is_left in chain.affine)
+        affine = _fold(steps, [self.read(var) for _, var, _ in chain.affine])
         weights = self.weights[next(site.view.pieces()).leaf].matrices() if site else None
-        index = form.placement.first_matrix(self.indices) if form.placement else 0
+        index = form.placement.first_matrix(self.indices) if form.placement else jnp.int32(0)
 
-        static = self._output_range(chain)
-        is_rounded = static is not None and chain.result in self.flow.points
-        as_float = not is_rounded and (static is None or self._has_float_readers(chain, static))
-        output = (static.spec, self.grid(static)) if static else None
-        epilogue = Epilogue(scale, shift, *chain.bounds, residual)
+        x, added = self._image(chain.x, source, images.of_input), chain.residual
+        residual = added and self._image(added, self.flow.on_grid.get(added), images.of_result)
+        epilogue = Epilogue(affine[0], affine[1], *chain.bounds, residual)
+        output = (target.spec, self._grid(target)) if target else None
         y, coded = layer(x, form.window, weights, index, epilogue, output, as_float)
+        if target:
+            codes = images.to_result(coded.codes)
+            self.coded[chain.result, target.identity] = coded._replace(codes=codes)
+        if not as_float and chain.result not in self.flow.points:
+            self.handed_on.add(chain.result)
 
-        def restore(image: Array) -> Array:
-            return form.from_image(image, first.shape).reshape(result.shape)
+        before = source if site and chain.x not in self.handed_on else None
+        after = None if as_float else target
 
-        if static:
-            self.coded[_key(chain.result, static)] = coded._replace(codes=restore(coded.codes))
-        unfused = self.read(chain.result)
-        if is_rounded:
-            return straight_through(saturate(restore(coded.decode()), result.dtype), unfused)
-        if not as_float or chain.result in self.flow.points:
-            return unfused
-        return straight_through(restore(y).astype(result.dtype), unfused)
+        def unfused(x: Array, added: Any, affine: Any, matrix: Any, ranges: Any) -> Array:
+            x = ranges[0].fake_quantize(x, before.spec) if before else x
+            (weights, index), residual = matrix, None if added is None else images.of_result(added)
+            epilogue = Epilogue(affine[0], affine[1], *chain.bounds, residual)
+            y = in_float(
+                images.of_input(x).astype(jnp.float32), form.window, weights, index, epilogue
+            )
+            y = images.to_result(y).astype(dtype)
+            return ranges[1].fake_quantize(y, after.spec) if after else y
+
+        y = images.to_result(y.astype(dtype) if as_float else saturate(_decode(coded), dtype))
+        ranges = [static and self.kept(static) for static in (before, after)]
+        inputs = self.read(chain.x), added and self.read(added), affine, (weights, index), ranges
+        return with_derivative_of(unfused, y, *inputs)
+
+    def _grid(self, static: Static) -> Grid:
+        return _grid(self.kept(static), static.spec)
 
     def _output_range(self, chain: Chain) -> Static | None:
         static = self.flow.points.get(chain.result) or self.flow.wanted.get(chain.result)
         # A later dynamic slice may not have its index yet; an enclosing scan does.
         is_known = static and all(self.flow.scope.is_inside(key) for key, _ in static.layers)
-        return static if static and is_known and static.is_codable else None
+        return static if is_known else None
 
     def _has_float_readers(self, chain: Chain, static: Static) -> bool:
         def takes_codes(other: Chain | None) -> bool:
-            wanted = (
-                other
-                and other.form
-                and other.x is chain.result
-                and self.planner.input_range(self.flow, other)
-            )
-            return bool(wanted and _key(None, wanted) == _key(None, static))
+            if not (other and other.form and other.x is chain.result):
+                return False
+            wanted = self.planner.input_range(self.flow, other)
+            return wanted is not None and wanted.identity == static.identity
 
-        return not all(
-            takes_codes(self.flow.starts.get(i)) for i in self.flow.readers[chain.result]
-        )
+        readers = map(self.flow.starts.get, self.flow.readers[chain.result])
+        return chain.result not in self.flow.points and not all(map(takes_codes, readers))
 
     def _image(self, var: Any, static: Static | None, to_image: Callable[[Array], Array]) -> Any:
-        value = lax.stop_gradient(self.read(var))
         if static is None or not static.is_codable:
-            return to_image(value)
-        if _key(var, static) not in self.coded:
+            return to_image(self.read(var))
+        if (var, static.identity) not in self.coded:
+            value = self.read(var)
             by_example = value.reshape(len(to_image(value)), -1)
-            codes, grids = encode(by_example, static.spec, self.grid(static))
-            self.coded[_key(var, static)] = Coded(codes.reshape(value.shape), grids)
-        codes, grids = self.coded[_key(var, static)]
+            codes, grids = encode(by_example, static.spec, self._grid(static))
+            self.coded[var, static.identity] = Coded(codes.reshape(value.shape), grids)
+        codes, grids = self.coded[var, static.identity]
         image = to_image(codes)
         # A dense layer takes each pixel for an example. The maximum keeps a NaN scale.
         if len(image) < len(grids):
-            return Coded(image, largest_magnitude(grids.reshape(len(image), -1, 2), (1,))[:, 0])
-        return Coded(image, jnp.repeat(grids, len(image) // len(grids), axis=0))
-
-    def _fold(self, chain: Chain) -> tuple[Any, Any]:
-        scale: Any = 1.0
-        shift: Any = 0.0
-        for name, var, is_left in chain.affine:
-            term = jnp.ravel(self.read(var)).astype(jnp.float32)
-            if name in ("mul", "div"):
-                factor = term if name == "mul" else 1 / term
-                scale, shift = scale * factor, shift * factor
-            elif name == "sub" and is_left:
-                scale, shift = -scale, term - shift
-            else:
-                shift += term if name == "add" else -term
-        return scale, shift
+            grids = largest_magnitude(grids.reshape(len(image), -1, 2), (1,))[:, 0]
+        elif len(image) > len(grids):
+            grids = jnp.repeat(grids, len(image) // len(grids), axis=0)
+        return Coded(image, grids)
 
 
-def _key(var: Any, static: Static) -> tuple[Any, Any]:
-    return var, (static.passed_on().sources, static.spec)
+@dataclass(frozen=True)
+class _Images:
+    """Between a chain's values and the kernel's. `product` is its first equation's result."""
+
+    form: Form
+    product: Any
+    result: Any
+
+    def of_input(self, x: Array) -> Array:
+        return self.form.to_image(x, self.form.x_order)
+
+    def of_result(self, y: Array) -> Array:
+        return self.form.to_image(y.reshape(type_of(self.product).shape), self.form.y_order)
+
+    def to_result(self, image: Array) -> Array:
+        y = self.form.from_image(image, type_of(self.product).shape)
+        return y.reshape(type_of(self.result).shape)
+
+
+@partial(jax.jit, static_argnums=0)
+def _fold(steps: tuple[tuple[str, bool], ...], terms: list[Array]) -> tuple[Array, Array]:
+    """A chain's per-channel steps as one scale and one shift."""
+    scale, shift = jnp.float32(1), jnp.float32(0)
+    for (name, is_left), term in zip(steps, terms):
+        term = jnp.ravel(term).astype(jnp.float32)
+        if name in ("mul", "div"):
+            factor = term if name == "mul" else 1 / term
+            scale, shift = scale * factor, shift * factor
+        elif name == "sub" and is_left:
+            scale, shift = -scale, term - shift
+        else:
+            shift += term if name == "add" else -term
+    return scale, shift

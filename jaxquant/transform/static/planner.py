@@ -114,6 +114,7 @@ class Planner:
         chain.is_fusable = form is not None
         if form and (chain.site is None or self._weight(chain.site).is_stored):
             chain.form = form
+            flow.fused.update(dict.fromkeys(chain.positions, chain))
             if static and static.is_codable:
                 flow.wanted.setdefault(chain.x, static)
 
@@ -122,6 +123,8 @@ class Planner:
         mesh = result.sharding.mesh
         is_float = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize <= 4
         if not (is_float and x.size and result.size) or mesh.explicit_axes:
+            return None
+        if (point := flow.points.get(chain.result)) and not point.is_codable:
             return None
         if chain.site is None:
             return pool_form(flow.jaxpr.eqns[chain.positions[0]])

@@ -137,3 +137,25 @@ def test_padding_is_real_zero_and_a_bias_survives_tiny_weights():
     )
     assert_close(y, model.apply(params, x), 0.005)
     assert (y[..., 1] == 3).all()
+
+
+def test_a_fused_layer_has_the_gradients_of_training_and_lowers_to_its_kernel_alone():
+    def fn(p, x):
+        return nn.relu(x @ p["a"] * p["gain"] + p["bias"]) @ p["b"] + x
+
+    params = {"a": normal(1, 8, 16), "b": normal(2, 16, 8)}
+    others = {"gain": normal(3, 16), "bias": normal(4, 16)}
+    learned, x = jq.Spec("int6", symmetric=False, learn="step"), normal(0, 12, 8)
+    apply = jq.quantized(fn, jq.Recipe(jq.Spec("int8"), learned, static=True))
+    ranges = jq.calibrate(apply, params | others, [x / 2])
+    stored = jq.convert(apply, params | others, x)
+
+    def loss(weights, others, ranges, x):
+        return jnp.sin(apply(weights | others, x, ranges=ranges) / 9).sum()
+
+    gradient = jax.jit(jax.grad(loss, (1, 2, 3)))
+    expected = gradient(params, others, ranges, x)
+    assert_close(gradient(stored, others, ranges, x), expected, 1e-4)
+    # Here neither the input nor the ranges have a tangent.
+    assert_close(jax.jit(jax.grad(loss, 1))(stored, others, ranges, x), expected[0], 1e-4)
+    assert "dot_general" not in str(jax.make_jaxpr(loss)(stored, others, ranges, x))
