@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Literal
 
 from jaxquant._compat import open_jaxpr, type_of
 from jaxquant.arrays import Role
 from jaxquant.transform.attention import Attention, find_attention
-from jaxquant.transform.control import CONSTRUCTS, Construct
+from jaxquant.transform.control import CONSTRUCTS, Construct, inner_equations
 from jaxquant.transform.follow import follow
 from jaxquant.transform.sites import KINDS, Site
 from jaxquant.transform.sites.base import gather_ones
@@ -161,14 +161,14 @@ class Walk:
             scope.constructs[key[-1]] = construct, scopes
         return results
 
-    def _count_float_products(self, eqn: JaxprEqn, has_constant: bool, inside: str = "") -> None:
-        if eqn.primitive.name in PRODUCTS:
+    def _count_float_products(self, eqn: JaxprEqn, has_constant: bool) -> None:
+        name = eqn.primitive.name
+        if name in PRODUCTS:
             reason = "an operand is a closed-over array or a constant" if has_constant else ""
-            reason = inside or reason or "no operand is a weight"
-            self.float_products[eqn.primitive.name, reason] += 1
-        for jaxpr in jaxprs_in_params(eqn.params):
-            for inner in jaxpr.eqns:
-                self._count_float_products(inner, False, inside or f"inside {eqn.primitive.name}")
+            self.float_products[name, reason or "no operand is a weight"] += 1
+        for inner in inner_equations(eqn):
+            if inner.primitive.name in PRODUCTS:
+                self.float_products[inner.primitive.name, f"inside {name}"] += 1
 
     def _end(self, views: Sequence[View | None], primitive: str) -> None:
         for view in filter(None, views):
