@@ -28,7 +28,7 @@ def init(
     """Adapters, by path, for the stored weights that match a pattern. They start as no change."""
     if not isinstance(rank, int) or rank < 1:
         raise ValueError(f"rank must be a positive int, got {rank!r}.")
-    patterns = [patterns] if isinstance(patterns, str) else patterns
+    patterns = [patterns] if isinstance(patterns, str) else list(patterns)
     stored = _stored(qparams)
     if not stored:
         raise ValueError("Adapters go on stored weights, but there are none. Use jq.convert first.")

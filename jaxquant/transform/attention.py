@@ -52,6 +52,8 @@ def find_attention(eqn: JaxprEqn, makers: Makers) -> Attention | None:
         return None
 
     cache, scale, piece = _origin(eqn.invars[side], makers)
+    if isinstance(cache, Literal):
+        return None
     summed, kept = _positions(piece, contract), _positions(piece, output)
     sums_width = _stride(summed) == 1
     across, along = (kept, summed) if sums_width else (summed, kept)

@@ -231,7 +231,7 @@ class _Evaluator:
             self.indices[path[:n]] for n in range(len(path)) if path[:n] in self.indices
         ]
         for number in (
-            self.plan.walk.sites.index(site),
+            self.plan.walk.numbers[site],
             *steps,
             *map(lax.axis_index, manual_axes()),
         ):

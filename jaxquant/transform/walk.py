@@ -60,6 +60,7 @@ class Walk:
 
     Attributes:
         sites: In the order in which they run.
+        numbers: Each one's position in that order.
         dead_ends: For each leaf, the other primitives that it reaches.
         float_products: Counts the products without a weight, by primitive and reason.
     """
@@ -70,6 +71,7 @@ class Walk:
         self.float_products: Counter[tuple[str, str]] = Counter()
         self._shapes = shapes
         self.root, self.results = self._scope(jaxpr, (), views, [False] * len(views))
+        self.numbers = {site: number for number, site in enumerate(self.sites)}
 
     def _scope(
         self,
