@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -43,8 +43,9 @@ class Distribution:
         order = np.argsort(abs(self.values))
         return abs(self.values)[order], np.cumsum(self.counts[order])
 
-    def within(self, limit: float) -> Bounds:
-        return max(self.lower, -limit), min(self.upper, limit)
+    def within(self, limit: Any) -> tuple[Any, Any]:
+        """The bounds for a limit on the magnitude, or for each of several."""
+        return np.maximum(self.lower, -limit), np.minimum(self.upper, limit)
 
     def without_outliers(self) -> "Distribution":
         magnitudes, totals = self.magnitudes()
@@ -54,13 +55,13 @@ class Distribution:
         kept = abs(self.values) <= limit
         return Distribution(self.values[kept], self.counts[kept], *self.within(limit))
 
-    def squared_error(self, bounds: Bounds, spec: Spec) -> float:
-        """That of clipping, and that of rounding: a twelfth of the squared step."""
-        lower, upper = bounds
+    def squared_errors(self, lower: Any, upper: Any, spec: Spec) -> np.ndarray:
+        """For each pair of bounds: that of clipping, and a twelfth of the squared step."""
+        lower, upper = np.reshape(lower, (-1, 1)), np.reshape(upper, (-1, 1))
         step = (upper - lower) / (2**spec.bits - 1)
-        step = max(upper, -lower) / (2 ** (spec.bits - 1) - 1) if spec.symmetric else step
+        step = np.maximum(upper, -lower) / (2 ** (spec.bits - 1) - 1) if spec.symmetric else step
         clipping = (self.values - np.clip(self.values, lower, upper)) ** 2
-        return float(self.counts @ (clipping + np.minimum(step**2 / 12, self.values**2)))
+        return (clipping + np.minimum(step**2 / 12, self.values**2)) @ self.counts
 
 
 def min_max(seen: Distribution, spec: Spec, percentile: float) -> Bounds:
@@ -80,13 +81,12 @@ def at_percentile(seen: Distribution, spec: Spec, percentile: float) -> Bounds:
 
 
 def least_squares(seen: Distribution, spec: Spec, percentile: float) -> Bounds:
-    error = partial(seen.squared_error, spec=spec)
-    largest = max(seen.upper, -seen.lower)
-    options = [seen.within(largest * share) for share in CANDIDATE_SHARES]
-    lower, upper = min(options, key=error)
+    lowers, uppers = seen.within(max(seen.upper, -seen.lower) * CANDIDATE_SHARES)
+    best = seen.squared_errors(lowers, uppers, spec).argmin()
+    lower, upper = lowers[best], uppers[best]
     if not spec.symmetric:
-        lower, _ = min(((option[0], upper) for option in options), key=error)
-        _, upper = min(((lower, option[1]) for option in options), key=error)
+        lower = lowers[seen.squared_errors(lowers, upper, spec).argmin()]
+        upper = uppers[seen.squared_errors(lower, uppers, spec).argmin()]
     return lower, upper
 
 
@@ -114,7 +114,7 @@ def least_divergence(seen: Distribution, spec: Spec, percentile: float) -> Bound
 def _lowest_harmless_bound(seen: Distribution, spec: Spec) -> float:
     """KL counts values and ignores their size, so it would clip all that attention attends to."""
     limits = max(seen.upper, -seen.lower) * CANDIDATE_SHARES
-    errors = np.array([seen.squared_error(seen.within(limit), spec) for limit in limits])
+    errors = seen.squared_errors(*seen.within(limits), spec)
     return limits[errors <= KL_ERROR_ALLOWANCE * errors.min()].min()
 
 

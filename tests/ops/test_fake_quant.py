@@ -16,16 +16,25 @@ def with_gradients(x, lower, upper, g, **options):
     return y, *pull_back(g)
 
 
-def as_constants(f):
-    return lambda x, *bounds_and_g: jax.jit(lambda x: f(x, *bounds_and_g))(x)
+@pytest.mark.parametrize("traced", [0, 1, 4], ids=["eager", "const", "jit"])
+def test_matches_tensorflow_bit_for_bit(vectors, traced):
+    """`traced` says how many operands are arguments of a jitted call, and not its constants."""
+    cases = [
+        (name, p, t if traced else in_one_shape(t, -1 if t["min"].ndim else None))
+        for name, p, t in vectors("fake_quant")
+    ]
+    operands = [[t[key] for key in ("x", "min", "max", "g")] for _, _, t in cases]
 
+    def run_all(arguments):
+        return [
+            with_gradients(
+                *given, *own[traced:], bits=p["num_bits"], narrow_range=p["narrow_range"]
+            )
+            for given, own, (_, p, _) in zip(arguments, operands, cases)
+        ]
 
-@pytest.mark.parametrize("mode", [None, jax.jit, as_constants], ids=["eager", "jit", "const"])
-def test_matches_tensorflow_bit_for_bit(vectors, mode):
-    for name, p, t in vectors("fake_quant"):
-        t = t if mode else in_one_shape(t, -1 if t["min"].ndim else None)
-        f = partial(with_gradients, bits=p["num_bits"], narrow_range=p["narrow_range"])
-        results = (mode(f) if mode else f)(t["x"], t["min"], t["max"], t["g"])
+    each = (jax.jit(run_all) if traced else run_all)([own[:traced] for own in operands])
+    for (name, _, t), results in zip(cases, each, strict=True):
         for result, key in zip(results, ("y", "dx", "dmin", "dmax")):
             assert_array_equal(result, t[key], err_msg=f"{name} {key}", strict=True)
 
