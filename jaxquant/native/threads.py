@@ -107,14 +107,20 @@ def _write_work(f: Function) -> None:
 
 def _write_helper(f: Function) -> None:
     deadline = Variable(_now(f) + LINGER_NANOSECONDS)
-    with f.loop_while(lambda: _now(f) < deadline.value):
+
+    def look_for_work() -> None:
         with (
             f.loop(0, SLOTS * SLOT_BYTES, SLOT_BYTES) as slot,
             f.when(f.call("work", i64, f.symbol("board") + slot) > 0),
         ):
             deadline.value = _now(f) + LINGER_NANOSECONDS
+
+    with f.loop_while(lambda: _now(f) < deadline.value):
+        look_for_work()
         f.call("sched_yield", i32)
     _update("sub", f.symbol("helpers"), 1)
+    # A caller may have counted on this helper while it was off its core, and asked for no other.
+    look_for_work()
     f.finish()
 
 
