@@ -98,7 +98,8 @@ class Checkpoint(Construct):
 
     def leave(self, outer: Sequence[View | None], inner: list[View | None]) -> list[View | None]:
         # An index from inside the body is out of reach after it.
-        return [None if view is None or view.index_keys() else view for view in inner]
+        kept = [None if view is None or any(view.indexed()) else view for view in inner]
+        return [view.blur() if view and view.index_keys() else view for view in kept]
 
     def run(self, bodies: list[Body], seen: Sightings, operands: list, indices: dict) -> Result:
         options = {name: self.params[name] for name in ("prevent_cse", "policy")}

@@ -135,9 +135,8 @@ class Piece:
         new = tuple((axis,) if axis.extent > 1 else () for axis in axes)
         kept = tuple(dim for i, dim in enumerate(self.dims) if i not in dims)
         chosen = tuple(axis for i in dims for axis in self.dims[i])
-        if self.gathered:
-            return dataclasses.replace(self, dims=new + kept, fixed=self.fixed + chosen).blur()
-        return dataclasses.replace(self, dims=new + kept, gathered=(key, chosen))
+        source = self.blur() if self.gathered else self  # Only one gather's choices are kept.
+        return dataclasses.replace(source, dims=new + kept, gathered=(key, chosen))
 
     def stretch(self, dim: int, size: int) -> "Piece":
         """Broadcasts a dimension of size one."""
@@ -152,7 +151,8 @@ class Piece:
         return self._with(dim, (outer, *inner)).blur()
 
     def blur(self) -> "Piece":
-        return dataclasses.replace(self, exact=False)
+        held = self.gathered[1] if self.gathered else ()
+        return dataclasses.replace(self, fixed=self.fixed + held, gathered=None, exact=False)
 
     def _with(self, dim: int, axes: Dim) -> "Piece":
         return dataclasses.replace(self, dims=(*self.dims[:dim], axes, *self.dims[dim + 1 :]))

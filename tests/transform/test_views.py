@@ -130,6 +130,8 @@ def test_uses_that_the_codes_cannot_serve_are_dequantized():
     w = normal(1, 40, 40)
     check(lambda w, x: jnp.tanh(x @ w / 6) @ w.T, w, X, on_kernels=False)
     check(lambda w, x: x @ w + w.sum(0), w, X, on_kernels=False)
+    choose = jax.checkpoint(lambda w: w[X[:2].argmax(1) % 3])
+    check(lambda w, x: x @ choose(w), normal(1, 3, 40, 8), X, on_kernels=False)
 
 
 @pytest.mark.parametrize(
