@@ -72,3 +72,13 @@ def test_epilogue_and_a_nan_example(name, residual_is_coded):
     assert (codes[::2] != plain_codes[::2]).mean() < 0.002
     np.testing.assert_array_equal(grids, plain_grids)
     assert np.isnan(grids[:, 0]).tolist() == [False, True, False]
+
+
+def test_a_tiny_output_range_is_not_taken_for_an_empty_one():
+    def f(x, weights):
+        grid = grid_for_range(jnp.float32(-4e-30), jnp.float32(4e-30), A8)
+        return layer(x, Window(), weights, 0, Epilogue(), (A8, grid), False)[1].decode()
+
+    x, weights = 1e-30 * normal(0, 1, 2, 2, 8), Matrices.quantize(normal(1, 1, 8, 5) / 4, W8)
+    expected = 1e30 * x @ weights.dequantize()
+    assert relative_error(1e30 * jax.jit(f)(x, weights), expected) < 0.03
