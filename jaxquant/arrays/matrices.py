@@ -75,11 +75,6 @@ class Matrices:
     def has_float_zero_point(self) -> bool:
         return self.zero_point is not None and self.zero_point.dtype == jnp.float32
 
-    @property
-    def has_whole_packs(self) -> bool:
-        """Whether no pack of codes holds parts of two groups."""
-        return (self.spec.group_size or 0) % packing.pack_depth(self.spec.bits) == 0
-
     def unpack(self) -> tuple[Array, Grid]:
         """Codes `[matrix, tile, group, member, column]`, and the grid that broadcasts to them."""
         codes = packing.unpack(self.codes, self.spec.bits, self.depth)
@@ -193,7 +188,11 @@ def _dequantized_types(wait: Any, *parts: Any, tree: Any) -> list[Any]:
 
 def _choose_dequantize(wait: Any, *parts: Any, tree: Any) -> Any:
     m, (result,) = tree.unflatten(parts), _dequantized_types(wait, *parts, tree=tree)
-    if result.size < primitive.SMALLEST_TUNED_PASS or m.columns < TILE or not m.has_whole_packs:
+    if (
+        result.size < primitive.SMALLEST_TUNED_PASS
+        or m.columns < TILE
+        or not m.spec.has_whole_packs
+    ):
         return None
     from jaxquant.arrays.matrices_cpu import Decoder, Dequantize
 

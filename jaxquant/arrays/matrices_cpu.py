@@ -22,8 +22,7 @@ TASK_ROWS = 128
 
 def choose_quantize(spec: Spec, columns: int, stochastic: bool) -> "Quantize | None":
     is_plain = spec.symmetric and not (spec.search or spec.learn or spec.per_tensor)
-    has_whole_packs = (spec.group_size or 0) % pack_depth(spec.bits) == 0
-    fits = is_plain and has_whole_packs and spec.levels.fits_int8 and columns >= TILE
+    fits = is_plain and spec.has_whole_packs and spec.levels.fits_int8 and columns >= TILE
     return Quantize(spec, stochastic) if fits else None
 
 

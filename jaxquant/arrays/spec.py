@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxquant._errors import unknown
 from jaxquant.arrays.formats import FORMATS, Format, Integer
+from jaxquant.arrays.packing import pack_depth
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,11 @@ class Spec:
     def lowest_code(self) -> int:
         """Symmetric levels skip the lowest integer, unless a search or LSQ can make use of it."""
         return int(self.symmetric and not self.search and self.learn != "step")
+
+    @property
+    def has_whole_packs(self) -> bool:
+        """Whether no pack of a weight's codes holds parts of two groups."""
+        return (self.group_size or 0) % pack_depth(self.bits) == 0
 
     def group_length(self, depth: int) -> int:
         """How many of `depth` contracted values share a scale."""

@@ -18,6 +18,6 @@ def choose_matmul(
     product = Product.choose(weights, activations, precise, static)
     if product and (product.cost < FLOAT_COST or rows <= DECODING_ROWS):
         return Matmul(product)
-    if weights.has_whole_packs:
+    if weights.spec.has_whole_packs:
         return FloatMatmul(Decoder.of(weights), isa.current().float_rows)
     return None

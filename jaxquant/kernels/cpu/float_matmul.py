@@ -14,7 +14,7 @@ from jax import Array
 
 from jaxquant.arrays.decoding import Decoder, read_weights
 from jaxquant.arrays.matrices import Matrices
-from jaxquant.arrays.packing import TILE, pack_depth
+from jaxquant.arrays.packing import LINE_BYTES, TILE, pack_depth
 from jaxquant.kernels.cpu.block import PREFETCH_BYTES, packed_bytes
 from jaxquant.native.codegen import Value, Variable, ceil_div, f32, i32, i64, vector
 from jaxquant.native.ffi import Call
@@ -58,7 +58,7 @@ class FloatMatmul(Kernel):
             f.loop(0, p.depth, PIECE) as top,
         ):
             tile, depth = matrix * p.tiles + number, f.minimum(p.depth - top, PIECE)
-            ahead = p.codes + (tile * p.lines * ROW_BYTES + PREFETCH_BYTES)
+            ahead = p.codes + (tile * p.lines * LINE_BYTES + PREFETCH_BYTES)
             with f.loop(0, depth, pack_depth(bits)) as offset:
                 (ahead + packed_bytes(top + offset, bits)).prefetch()
                 for i, values in enumerate(self.decoder.values(p, tile, top + offset)):
