@@ -93,12 +93,12 @@ def open_checkpoint(path: PathLike, verb: str, others_as_float: bool = False) ->
                 own, metadata = stack.enter_context(open_tensors(shard))
                 if twice := own.keys() & tensors.keys():
                     raise ValueError(f"another file has {min(twice)!r} too. Name one, or an index.")
-                if files.VERSION_KEY in metadata and len(found) > 1:
+                if files.is_ours(metadata) and len(found) > 1:
                     raise ValueError("it is a whole jaxquant file among others. Name one.")
             tensors |= own
         if missing := promised - tensors.keys():
             raise ValueError(f"the index lists {min(missing)!r}, which no shard has.")
-        if files.VERSION_KEY in metadata:
+        if files.is_ours(metadata):
             yield files.decode(tensors, metadata)
         else:
             yield _join_layers(tensors, _config(found[0].parent))

@@ -115,7 +115,8 @@ class Encoder:
     def _add(self, name: str, array: np.ndarray) -> str:
         while name in self.arrays or name == "__metadata__":
             name += "'"
-        self.arrays[name] = array
+        # As the file will hold it, so that its checksum is that of these very bytes.
+        self.arrays[name] = np.asarray(array, array.dtype.newbyteorder("<"), order="C")
         return name
 
 

@@ -102,8 +102,9 @@ def _array(tensor: Tensor, sharding: Any) -> Any:
     is_too_wide = jax.dtypes.canonicalize_dtype(tensor.dtype) != tensor.dtype
     if is_too_wide or (sharding is None and tensor.kind in ("numpy", "scalar")):
         return array[()] if tensor.kind == "scalar" else np.array(array)
-    # Copies, or a CPU device might go on using the file's own pages.
-    x = _assemble(tensor.shape, sharding, lambda index: np.array(array[index]))
+    # A mapped array is copied, or a CPU device might go on using the file's own pages.
+    take = np.asarray if array.flags.owndata and sharding is None else np.array
+    x = _assemble(tensor.shape, sharding, lambda index: take(array[index]))
     if tensor.kind.startswith("key:"):
         return jax.random.wrap_key_data(x, impl=tensor.kind.removeprefix("key:"))
     if tensor.kind == "weak":

@@ -4,10 +4,11 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import IO, Any
+from io import BufferedReader
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -65,6 +66,8 @@ def blaming(subject: str) -> Iterator[None]:
         yield
     except KeyError as error:
         raise ValueError(f"{subject}: {error} is missing.") from error
+    except RecursionError:
+        raise ValueError(f"{subject}: it is nested too deeply.") from None
     except (ValueError, TypeError, IndexError, AttributeError, ArithmeticError) as error:
         raise ValueError(f"{subject}: {error}") from error
 
@@ -86,29 +89,31 @@ def open_tensors(path: PathLike) -> Iterator[tuple[dict[str, Tensor], dict[str, 
         yield {name: _tensor(file, 8 + length, name, header[name]) for name in header}, metadata
 
 
-def _tensor(file: IO[bytes], start: int, name: str, entry: dict[str, Any]) -> Tensor:
+def _tensor(file: BufferedReader, start: int, name: str, entry: dict[str, Any]) -> Tensor:
     if entry["dtype"] not in DTYPES:
         raise ValueError(f"the tensor {name!r} has the unsupported type {entry['dtype']}.")
     shape, dtype = tuple(entry["shape"]), DTYPES[entry["dtype"]]
+    offset = start + entry["data_offsets"][0]
 
     def read() -> np.ndarray:
-        if 0 in shape:
-            return np.empty(shape, dtype)
-        mapped = np.memmap(file, dtype, "r", start + entry["data_offsets"][0], shape)
-        return np.array(mapped) if mapped.nbytes < SMALLEST_MAPPED else np.asarray(mapped)
+        if math.prod(shape) * dtype.itemsize >= SMALLEST_MAPPED:
+            return np.asarray(np.memmap(file, dtype, "r", offset, shape))
+        array = np.empty(shape, dtype)
+        file.seek(offset)
+        if file.readinto(array.reshape(-1).view(np.uint8).data) < array.nbytes:
+            raise ValueError(f"it was truncated while {name!r} was read.")
+        return array
 
     return Tensor(shape, dtype, read)
 
 
-def write_tensors(
-    path: PathLike, arrays: Mapping[str, np.ndarray], metadata: dict[str, str]
-) -> None:
+def write_tensors(path: PathLike, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
+    """The arrays must be contiguous."""
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
-    contiguous = {name: np.asarray(x, order="C") for name, x in arrays.items()}
     try:
         with replacing(path) as draft:
-            save_file(contiguous, draft, metadata)
+            save_file(arrays, draft, metadata)
     except SafetensorError as error:
         raise OSError(f"Cannot write {path}: {error}") from error

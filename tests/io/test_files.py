@@ -197,6 +197,19 @@ def with_header(data, old, new):
     return len(header).to_bytes(8, "little") + header + data[end:]
 
 
+def as_version1(data, old, new):
+    """Without checksums, only the contents can show a change."""
+    for key in b"header_crc32", b"tensor_crc32":
+        data = with_header(data, b"jaxquant." + key, key)
+    return with_header(with_header(data, b'version":"2', b'version":"1'), old, new)
+
+
+def flipped(data, position, bit):
+    data = bytearray(data)
+    data[position] ^= 1 << bit
+    return data
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -206,11 +219,16 @@ def with_header(data, old, new):
         (lambda data: json.dumps({"a": 1}).encode(), "not a safetensors file"),
         (lambda data: (2**60).to_bytes(8, "little") + data[8:], "too large"),
         (lambda data: with_header(data, b"[1,21,64]", b"[1,21,64000000000]"), "shape"),
-        (lambda data: with_header(data, b"64,21]", b"64000000000,21]"), "contradicts"),
-        (lambda data: with_header(data, b"int8", b"int4"), "codes should have the shape"),
-        (lambda data: with_header(data, b'version":"1', b'version":"2'), "version, 2, is newer"),
-        (lambda data: with_header(data, b"Spec", b"Other"), "unknown type 'Other'"),
-        (lambda data: with_header(data, b'"w.scale":', b'"x":'), "'w.scale' is missing"),
+        (lambda data: with_header(data, b'version":"2', b'version":"3'), "version, 3, is newer"),
+        (lambda data: with_header(data, b"int8", b"int7"), "damaged: its header does not match"),
+        (lambda data: with_header(data, b"F32", b"I32"), "damaged: its header does not match"),
+        (lambda data: with_header(data, b'version":"2', b'version":"1'), "header does not match"),
+        (lambda data: flipped(data, -1, 0), "damaged: the tensor 'w.codes.spare' does not match"),
+        (lambda data: as_version1(data, b"64,21]", b"64000000000,21]"), "contradicts"),
+        (lambda data: as_version1(data, b"int8", b"int4"), "codes should have the shape"),
+        (lambda data: as_version1(data, b"Spec", b"Other"), "unknown type 'Other'"),
+        (lambda data: as_version1(data, b'"w.scale":', b'"x":'), "'w.scale' is missing"),
+        (lambda data: as_version1(data, b'tree":"', b'tree":"' + b"[" * 10**5), "too deeply"),
         (lambda data: safetensors.numpy.save({"w": np.ones(2)}), "did not write it"),
     ],
 )
@@ -219,6 +237,31 @@ def test_a_bad_file_is_named_with_its_cause(path, damage, message):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(ValueError, match=f"model.safetensors: .*{message}"):
         jq.load(path)
+
+
+@pytest.mark.parametrize("load", [jq.load, jq.load_pretrained])
+def test_no_byte_can_change_unnoticed(path, load):
+    jq.save(path, {"w": arbitrary(jq.Spec("int8"), (4, 2)), "b": np.ones(2, "f4"), "step": 7})
+    data = path.read_bytes()
+    with path.open("r+b", buffering=0) as file:
+        for position in range(len(data)):
+            file.seek(0)
+            file.write(flipped(data, position, position % 7))
+            with pytest.raises(ValueError, match=r"model\.safetensors: "):
+                load(path)
+
+
+def test_a_damaged_tensor_is_not_saved_with_a_new_checksum(path):
+    jq.save(path, {"kernel": np.ones((4, 2), "f4"), "steps": np.ones(1, "u1")})
+    path.write_bytes(flipped(path.read_bytes(), -1, 0))
+    with pytest.raises(ValueError, match="'steps' does not match its checksum"):
+        jq.quantize_file(path, path.with_name("stored"), "w8")
+    assert os.listdir(path.parent) == [path.name]
+
+
+def test_checksums_are_those_of_the_bytes_in_the_file(path):
+    w = np.arange(6, dtype=">i4").reshape(2, 3).T
+    np.testing.assert_array_equal(round_trip(path, w), w)
 
 
 def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
