@@ -3,8 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +16,9 @@ from jaxquant.io import files
 from jaxquant.io.loading import materialize
 from jaxquant.io.nodes import map_leaves
 from jaxquant.io.plain import Plain
-from jaxquant.io.published import compressed, gptq
+from jaxquant.io.published.layers import join_layers
+from jaxquant.io.shards import find_shards
 from jaxquant.io.tensors import PathLike, Tensor, blaming, open_tensors
-
-# For each `quant_method`: a layer's tensors, of which the first marks it; a check; a reader.
-METHODS: dict[str, tuple[tuple[str, ...], Callable[..., None], Callable[..., Plain]]] = {
-    "gptq": (gptq.PARTS, gptq.check_gptq, gptq.read_gptq),
-    "awq": (gptq.PARTS, gptq.check_awq, gptq.read_awq),
-    "compressed-tensors": (compressed.PARTS, compressed.check_config, compressed.read),
-}
-# AutoGPTQ and AutoAWQ once wrote files of their own, which do not name the method.
-OLD_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 def load_pretrained(
@@ -37,7 +28,7 @@ def load_pretrained(
     sharding: Any = None,
     others_as_float: bool = False,
 ) -> dict[str, Any]:
-    """A checkpoint's tensors by name, with each quantized layer's as one `QArray`, `NAME.weight`.
+    """Loads a published checkpoint, float or quantized.
 
     It reads float, GPTQ, AWQ and compressed-tensors safetensors, and GGUF. Codes and scales are
     the file's own. Matrices are `[output, input]`, as in PyTorch; see `transpose`.
@@ -47,6 +38,17 @@ def load_pretrained(
         dtype: Of float tensors, and of what stored weights stand for. By default the file's.
         sharding: As for `load`.
         others_as_float: Dequantizes GGUF tensors of other types, such as Q6_K, in place of raising.
+
+    Returns:
+        The tensors by name, with each quantized layer's as one `QArray` called `NAME.weight`.
+
+    Raises:
+        ValueError: If the checkpoint is incomplete, or is quantized in any other way.
+
+    Example:
+        ```py
+        weights = jq.load_pretrained("Some-Model-GPTQ", dtype=jnp.float32)
+        ```
     """
 
     @functools.cache  # A tied weight stays one.
@@ -65,7 +67,17 @@ def load_pretrained(
 
 
 def transpose(w: Any) -> Any:
-    """Reverses the axes of a matrix, as Flax's kernels need. A stored one shares its arrays."""
+    """Reverses the axes of a matrix, as Flax's kernels need.
+
+    Args:
+        w: One matrix, as an array or a `QArray`.
+
+    Returns:
+        Its transpose. A stored one shares its arrays with `w`.
+
+    >>> transpose(jnp.ones((2, 3))).shape
+    (3, 2)
+    """
     if w.ndim != 2 or (isinstance(w, QArray) and (len(w.layout.runs) > 2 or w.codes.ndim > 4)):
         raise ValueError(f"Expected one matrix, got the shape {w.shape}.")
     if not isinstance(w, QArray):
@@ -87,7 +99,7 @@ def open_checkpoint(path: PathLike, verb: str, others_as_float: bool = False) ->
 
             yield gguf.read(path, others_as_float)
             return
-        (found, promised), tensors = shards(path), dict[str, Tensor]()
+        (found, promised), tensors = find_shards(path), dict[str, Tensor]()
         for shard in found:
             with contextlib.nullcontext() if shard == path else blaming(shard.name):
                 own, metadata = stack.enter_context(open_tensors(shard))
@@ -101,63 +113,4 @@ def open_checkpoint(path: PathLike, verb: str, others_as_float: bool = False) ->
         if files.is_ours(metadata):
             yield files.decode(tensors, metadata)
         else:
-            yield _join_layers(tensors, _config(found[0].parent))
-
-
-def shards(path: Path) -> tuple[list[Path], set[str]]:
-    """The safetensors files, and the tensors that an index says they hold."""
-    if path.is_dir():
-        # macOS leaves a hidden `._NAME` beside each file that it copies to another kind of disk.
-        indexes = sorted(path.glob("[!.]*.safetensors.index.json"))
-        if len(indexes) > 1:
-            raise ValueError(f"it has several indexes. Name one, such as {indexes[0].name}.")
-        if not (found := indexes or sorted(path.glob("[!.]*.safetensors"))):
-            raise ValueError("it holds no safetensors files.")
-        return shards(indexes[0]) if indexes else (found, set())
-    if path.suffix.lower() != ".json":
-        return [path], set()
-    if not (index := _json(path).get("weight_map")):
-        raise ValueError(f"{path.name} is not an index of shards: it has no weight_map.")
-    return [path.parent / name for name in sorted(set(index.values()))], set(index)
-
-
-def _json(path: Path) -> dict[str, Any]:
-    with blaming(f"{path.name} is not valid JSON"):
-        return json.loads(path.read_bytes(), parse_float=_number)
-
-
-def _number(text: str) -> float:
-    """JSON does not tell 4.0 from 4."""
-    return int(number) if (number := float(text)).is_integer() else number
-
-
-def _config(folder: Path) -> dict[str, Any] | None:
-    model = _json(folder / "config.json") if (folder / "config.json").is_file() else {}
-    for holder in (model, model.get("text_config") or {}):
-        if config := holder.get("quantization_config") or holder.get("compression_config"):
-            return config
-    for name, method in OLD_CONFIGS.items():
-        if (folder / name).is_file():
-            return {"quant_method": method} | _json(folder / name)
-    return None
-
-
-def _join_layers(tensors: dict[str, Tensor], config: dict[str, Any] | None) -> dict[str, Any]:
-    if config is None:
-        for name in tensors:
-            if any(name.endswith(f".{parts[0]}") for parts, *_ in METHODS.values()):
-                raise ValueError(f"{name!r} is quantized, but no config.json beside it says how.")
-        return tensors
-    if (method := str(config.get("quant_method", "")).lower()) not in METHODS:
-        raise ValueError(
-            f"the quant_method {method!r} is not supported, only {', '.join(METHODS)}."
-        )
-    (parts, check, read), joined = METHODS[method], dict[str, Any](tensors)
-    check(config)
-    for name in tensors:
-        if name.rpartition(".")[2] == parts[0]:
-            prefix = name.removesuffix(parts[0])
-            layer = {part: joined.pop(prefix + part) for part in parts if prefix + part in tensors}
-            with blaming(f"at {prefix + 'weight'!r}"):
-                joined[prefix + "weight"] = read(layer, config)
-    return dict(sorted(joined.items()))
+            yield join_layers(tensors, found[0].parent)

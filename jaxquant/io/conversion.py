@@ -15,10 +15,11 @@ from jaxquant.arrays import Layout, QArray, Role
 from jaxquant.arrays.layout import Axes
 from jaxquant.arrays.packing import TILE
 from jaxquant.arrays.storing import store
-from jaxquant.io.checkpoints import open_checkpoint, shards
+from jaxquant.io.checkpoints import open_checkpoint
 from jaxquant.io.files import save
 from jaxquant.io.nodes import map_leaves, walk
 from jaxquant.io.plain import BY_COLUMN, Plain, part_shapes, to_plain
+from jaxquant.io.shards import find_shards
 from jaxquant.io.tensors import PathLike, Tensor
 from jaxquant.recipe import Recipe, Rule, as_recipe, matches
 from jaxquant.tree import ContractAxes, has_flax_names, leaf_name, quantize_tree
@@ -68,7 +69,7 @@ def _check_target(source: PathLike, target: PathLike) -> None:
     source, target = Path(source), Path(target)
     if target.is_dir() or not target.parent.is_dir():
         raise ValueError(f"Cannot write {target}: it must be a file in a folder that exists.")
-    if target.exists() and any(map(target.samefile, shards(source)[0])):
+    if target.exists() and any(map(target.samefile, find_shards(source)[0])):
         raise ValueError(f"Cannot write {target}: it is part of the source.")
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from io import BufferedReader
+from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -70,6 +71,16 @@ def blaming(subject: str) -> Iterator[None]:
         raise ValueError(f"{subject}: it is nested too deeply.") from None
     except (ValueError, TypeError, IndexError, AttributeError, ArithmeticError) as error:
         raise ValueError(f"{subject}: {error}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with blaming(f"{path.name} is not valid JSON"):
+        return json.loads(path.read_bytes(), parse_float=_number)
+
+
+def _number(text: str) -> float:
+    """JSON does not tell 4.0 from 4."""
+    return int(number) if (number := float(text)).is_integer() else number
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Layers of compressed-tensors, which llm-compressor writes."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import jax.numpy as jnp
@@ -35,6 +36,8 @@ def check_config(config: dict[str, Any]) -> None:
         if (name := group.get("format")) and name not in FORMATS:
             raise ValueError(f"compressed-tensors' {name!r} format is not supported.")
     for scheme in _schemes(config):
+        if (kind := scheme.get("type", "int")) not in ("int", "float"):
+            raise ValueError(f"compressed-tensors' {kind!r} weights are not supported.")
         for key in ("num_bits", "group_size"):
             if not isinstance(value := scheme.get(key), int | None):
                 raise ValueError(f"the config's {key} must be a whole number, got {value!r}.")
@@ -51,7 +54,7 @@ def read(layer: dict[str, Tensor], config: dict[str, Any]) -> Plain:
         depth = int(small["weight_shape"][-1])
     elif "weight_packed" in layer:
         depth *= 2
-    scheme = _scheme(config, codes, (columns, depth), scale, "weight_zero_point" in layer)
+    scheme = _scheme(config, codes, (columns, depth), scale, layer.keys())
     bits, (rows, group_size) = scheme["num_bits"], _block(scheme)
     if rows:
         scale = scale[np.arange(columns) // rows]
@@ -97,7 +100,7 @@ def _scheme(
     codes: Tensor,
     shape: tuple[int, int],
     scale: np.ndarray,
-    has_zero_point: bool,
+    parts: Collection[str],
 ) -> dict[str, Any]:
     """The one that fits the tensors. Targets cannot tell, since they may name PyTorch classes."""
     columns, depth = shape
@@ -112,7 +115,11 @@ def _scheme(
             and bits in (range(2, 9) if is_integer else (4, 8))
             and (codes.dtype == np.int8 or codes.shape[1] == words)
             and (scale.shape == grid or scale.size == math.prod(grid) == 1)
-            and (scheme["symmetric"] or has_zero_point)
+            and (scheme["symmetric"] or "weight_zero_point" in parts)
+            and (
+                scheme.get("actorder") not in ("group", "dynamic", True) or "weight_g_idx" in parts
+            )
+            and not (is_integer and scale.dtype.kind in "iu")
         )
 
     schemes = _schemes(config)

@@ -1,6 +1,7 @@
 """GPTQ and AWQ layers, which name their tensors alike but pack them along different axes."""
 
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,26 @@ PARTS = ("qweight", "qzeros", "scales", "g_idx")
 # AWQ packs a word's even columns first. This is where each of the eight went.
 AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 
+# Keys of GPTQModel's config that change what a layer computes.
+UNSUPPORTED_KEYS = {
+    "rotation": "some layers need a Hadamard transform of their inputs",
+    "adapter": "a low-rank correction in another file belongs to the weights",
+}
+# What GPTQModel subtracts from each word of zero points, in turn. For 3 bits it is not one from
+# each field, and version 7 stopped using it.
+WORD_OFFSETS = {
+    2: [0x55555555],
+    3: [0x24924924, 0x92492492, 0x49249249],
+    4: [0x11111111],
+    8: [0x01010101],
+}
+# Earlier versions chose the offsets by the model's bits, even for a layer with others.
+OFFSETS_FOLLOW_LAYER_SINCE = (7, 3, 2)
+
 
 def check_gptq(config: dict[str, Any]) -> None:
-    layout = "marlin" if config.get("is_marlin_format") else _layout(config, "gptq")
+    _check_keys(config)
+    layout = "marlin" if config.get("is_marlin_format") else layout_name(config, "gptq")
     if layout not in ("gptq", "gptq_v2"):
         raise ValueError(f"GPTQ's {layout!r} format is not supported, only 'gptq' and 'gptq_v2'.")
 
@@ -28,6 +46,8 @@ def read_gptq(layer: dict[str, Tensor], config: dict[str, Any]) -> Plain:
     if "g_idx" in layer:  # Then the tensors tell, which matters where layers differ.
         groups = np.array(layer["g_idx"].read())
         bits, group_size = row_bits // len(groups), int((groups == 0).sum())
+    elif config.get("desc_act") and not config.get("static_groups") and count > 1:
+        raise ValueError("desc_act reorders its inputs, but it has no g_idx to say how.")
     else:
         groups, bits, group_size = None, config["bits"], config["group_size"]
     if bits not in (2, 3, 4, 8):
@@ -35,13 +55,7 @@ def read_gptq(layer: dict[str, Tensor], config: dict[str, Any]) -> Plain:
     depth = row_bits // bits if groups is None else len(groups)
     check("qweight", qweight, np.int32, (math.ceil(depth * bits / 32), columns))
     check("qzeros", qzeros, np.int32, (count, math.ceil(columns * bits / 32)))
-
-    # The first format holds each zero point less one. GPTQModel subtracts from whole words, so a
-    # zero borrows from its neighbour.
-    words, offset = qzeros.read().view(np.uint32), int(_layout(config, "gptq") == "gptq")
-    if offset and 32 % bits == 0 and "gptqmodel" in str(config.get("meta")):
-        words, offset = words + np.uint32((2**32 - 1) // (2**bits - 1)), 0
-    zeros = (refield(as_bytes(words), 8, bits)[:, :columns] + offset) & (2**bits - 1)
+    zeros = _zero_points(qzeros.read().view(np.uint32), bits, columns, config)
     return weight(
         f"int{bits}",
         (columns, depth),
@@ -54,8 +68,44 @@ def read_gptq(layer: dict[str, Tensor], config: dict[str, Any]) -> Plain:
     )
 
 
+def _zero_points(words: np.ndarray, bits: int, columns: int, config: dict[str, Any]) -> np.ndarray:
+    """`[group, output]`. The first format holds each less one, which writers do differently."""
+
+    def fields(words: np.ndarray) -> np.ndarray:
+        return refield(as_bytes(words), 8, bits)[:, :columns]
+
+    if layout_name(config, "gptq") == "gptq_v2":
+        return fields(words)
+    version = _gptqmodel_version(config)
+
+    def restore(width: int) -> np.ndarray:
+        if version is None or (width == 3 and version >= (7,)):
+            return (fields(words) + 1) & (2**bits - 1)
+        # It subtracts from whole words, so a zero borrows from its neighbour.
+        return fields(words + np.resize(np.array(WORD_OFFSETS[width], np.uint32), words.shape[1]))
+
+    model_bits = config.get("bits", bits)
+    if version is None or version >= OFFSETS_FOLLOW_LAYER_SINCE or model_bits == bits:
+        return restore(bits)
+    # Only a symmetric layer shows which offsets it got, since its zero points are known.
+    for zeros in map(restore, (model_bits, bits)):
+        if (zeros == 2 ** (bits - 1)).all():
+            return zeros
+    raise ValueError(
+        f"it has {bits} bits in a model of {model_bits}, and this version of GPTQModel may have "
+        "offset its zero points for either."
+    )
+
+
+def _gptqmodel_version(config: dict[str, Any]) -> tuple[int, ...] | None:
+    """None if another tool wrote the checkpoint."""
+    match = re.search(r"gptqmodel:v?(\d+(\.\d+)*)", str(config.get("meta")).lower())
+    return tuple(map(int, match[1].split("."))) if match else None
+
+
 def check_awq(config: dict[str, Any]) -> None:
-    layout = str(config.get("version") or _layout(config, "gemm")).lower()
+    _check_keys(config)
+    layout = "llm-awq" if config.get("backend") == "llm-awq" else layout_name(config, "gemm")
     bits = config.get("bits", config.get("w_bit"))
     if (layout, bits) != ("gemm", 4):
         raise ValueError(
@@ -85,5 +135,14 @@ def read_awq(layer: dict[str, Tensor], config: dict[str, Any]) -> Plain:
     )
 
 
-def _layout(config: dict[str, Any], default: str) -> str:
-    return config.get("checkpoint_format") or config.get("format") or default
+def layout_name(config: dict[str, Any], default: str) -> str:
+    """How the codes are packed, which each tool has its own key for."""
+    is_awq = str(config.get("quant_method")).lower() == "awq"
+    keys = ["version"] * is_awq + ["checkpoint_format", "format"]
+    return str(next(filter(None, map(config.get, keys)), default)).lower()
+
+
+def _check_keys(config: dict[str, Any]) -> None:
+    for key, meaning in UNSUPPORTED_KEYS.items():
+        if config.get(key):
+            raise ValueError(f"the config's {key!r} is not supported: {meaning}.")

@@ -1,0 +1,99 @@
+"""Joins each quantized layer's tensors into one weight, as the checkpoint's config says."""
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxquant.io.plain import Plain
+from jaxquant.io.published import compressed, gptq
+from jaxquant.io.published.raw_codes import find_raw_codes
+from jaxquant.io.tensors import Tensor, blaming, read_json
+
+Config = dict[str, Any]
+
+
+class Method(NamedTuple):
+    """How to read one `quant_method`. The first of a layer's `parts` marks it as quantized."""
+
+    parts: tuple[str, ...]
+    check: Callable[[Config], None]
+    read: Callable[[dict[str, Tensor], Config], Plain]
+
+
+METHODS = {
+    "gptq": Method(gptq.PARTS, gptq.check_gptq, gptq.read_gptq),
+    "awq": Method(gptq.PARTS, gptq.check_awq, gptq.read_awq),
+    "compressed-tensors": Method(compressed.PARTS, compressed.check_config, compressed.read),
+}
+SUPPORTED = ", ".join(METHODS)
+# The quantizers' own files, and the method of one that names none.
+OWN_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+# What else a quantized layer may hold: its bias, and the grids of activations and caches.
+LEAVES_WEIGHT_ALONE = re.compile(r"bias|(input|output|act\w*|[qkv]+)_\w*(scale|zero_point)")
+
+
+def join_layers(tensors: Mapping[str, Tensor], folder: Path) -> dict[str, Tensor | Plain]:
+    """The tensors, with each quantized layer's as `NAME.weight`. No codes are left as numbers."""
+    config = _read_config(folder)
+    joined = dict[str, Tensor | Plain](tensors) if config is None else _join(tensors, config)
+    if evidence := find_raw_codes({n: x for n, x in joined.items() if isinstance(x, Tensor)}):
+        if config is None:
+            cause = f"no config.json beside it says how. The supported methods are {SUPPORTED}"
+        else:
+            cause = f"not as {config['quant_method']} stores a whole layer"
+        raise ValueError(f"{evidence}, so it is quantized, but {cause}.")
+    return joined
+
+
+def _join(tensors: Mapping[str, Tensor], config: Config) -> dict[str, Tensor | Plain]:
+    if (name := _method_name(config)) not in METHODS:
+        raise ValueError(f"the quant_method {name!r} is not supported, only {SUPPORTED}.")
+    (parts, check, read), joined = METHODS[name], dict[str, Tensor | Plain](tensors)
+    check(config)
+    prefixes = {n.removesuffix(parts[0]) for n in tensors if n.rpartition(".")[2] == parts[0]}
+    for name in tensors:
+        part = name.rpartition(".")[2]
+        is_known = part in parts or LEAVES_WEIGHT_ALONE.fullmatch(part)
+        if name.removesuffix(part) in prefixes and not is_known:
+            raise ValueError(f"{name!r} is an unknown part of a quantized layer.")
+    for prefix in sorted(prefixes):
+        layer = {part: tensors[prefix + part] for part in parts if prefix + part in tensors}
+        for part in layer:
+            del joined[prefix + part]
+        with blaming(f"at {prefix + 'weight'!r}"):
+            joined[prefix + "weight"] = read(layer, config)
+    return dict(sorted(joined.items()))
+
+
+def _read_config(folder: Path) -> Config | None:
+    config = _model_config(folder / "config.json")
+    for name, method in OWN_CONFIGS.items():
+        if not (folder / name).is_file():
+            continue
+        own = {"quant_method": method} | read_json(folder / name)
+        if config is None:
+            config = own
+        elif _method_name(own) == _method_name(config):
+            layouts = {gptq.layout_name(each, "") for each in (config, own)} - {""}
+            if len(layouts) > 1:
+                raise ValueError(
+                    f"config.json and {name} disagree on the format: {sorted(layouts)}."
+                )
+            # transformers drops the keys that it does not know when it writes config.json.
+            config = own | {key: value for key, value in config.items() if value is not None}
+    return config
+
+
+def _model_config(path: Path) -> Config | None:
+    model = read_json(path) if path.is_file() else {}
+    for holder in (model, model.get("text_config") or {}):
+        if isinstance(mlx := holder.get("quantization"), dict) and "group_size" in mlx:
+            return {"quant_method": "mlx"}
+        if config := holder.get("quantization_config") or holder.get("compression_config"):
+            return config
+    return None
+
+
+def _method_name(config: Config) -> str:
+    return str(config.get("quant_method", "")).lower()
