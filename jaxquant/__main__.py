@@ -10,11 +10,12 @@ from typing import Any
 
 from tqdm import tqdm
 
-from jaxquant.io import quantize_file
 from jaxquant.io.checkpoints import open_checkpoint
+from jaxquant.io.conversion import convert_file
 from jaxquant.io.nodes import walk
 from jaxquant.io.plain import Plain
 from jaxquant.io.tensors import Tensor
+from jaxquant.naming import describe
 from jaxquant.recipe import PRESETS, Recipe, Rule, as_recipe
 
 CHECKPOINT = "a safetensors file, an index or folder of them, or a GGUF file"
@@ -39,6 +40,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         help="leave matching tensors float, as in 'lm_head.*'; may be repeated",
     )
     quantize.add_argument(
+        "--include",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="quantize matching tensors, whatever their names; may be repeated",
+    )
+    quantize.add_argument(
         "--input-first",
         action="append",
         default=[],
@@ -58,10 +66,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _quantize(options: argparse.Namespace) -> None:
+    preset = as_recipe(options.recipe)
     rules = [Rule(pattern, None) for pattern in options.skip]
-    recipe = dataclasses.replace(as_recipe(options.recipe), rules=rules)
-    quantize_file(options.source, options.target, recipe, input_first=options.input_first)
+    rules += [Rule(pattern, preset.weights) for pattern in options.include]
+    recipe = dataclasses.replace(preset, rules=rules)
+    plan = convert_file(options.source, options.target, recipe, None, options.input_first)
     print(f"Wrote {options.target}: {_size(options.target.stat().st_size)}")
+    if plan.left_float:
+        print("Left float, unless --include names them:", *describe(plan.left_float), sep="\n  ")
 
 
 def _inspect(options: argparse.Namespace) -> None:

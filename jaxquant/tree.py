@@ -1,15 +1,14 @@
 """Quantizes the weights in a pytree, with no model at hand."""
 
-import re
+import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
-from numpy.lib.array_utils import normalize_axis_tuple
 from tqdm import tqdm
 
 from jaxquant.arrays import Layout, QArray, Spec, dequantize
@@ -17,12 +16,28 @@ from jaxquant.arrays.devices import place
 from jaxquant.arrays.layout import Axes
 from jaxquant.arrays.sharding import move, where_it_fits
 from jaxquant.arrays.storing import store
-from jaxquant.recipe import Recipe, as_recipe
-
-FLAX_WEIGHT_NAMES = ("kernel", "embedding")
-FLAX_OTHER_NAMES = ("bias", "scale", "mean", "var")
+from jaxquant.naming import Kind, Shapes, describe, guess_layout, layout_of, select_weights
+from jaxquant.recipe import Recipe, as_recipe, matches
 
 ContractAxes = Axes | Callable[[str, Any], Axes | None] | None
+
+
+class TreePlan(NamedTuple):
+    """What becomes of a tree's float leaves of two or more axes.
+
+    Attributes:
+        formats: For the position of each leaf to store, its path, format and layout.
+        left_float: The leaves that their names, and not the caller, kept float.
+    """
+
+    formats: dict[int, tuple[str, Spec, Layout]]
+    left_float: dict[str, Kind]
+
+    def warn(self) -> None:
+        """Tells the caller's caller of the matrices that could have been weights."""
+        doubtful = {path: kind for path, kind in self.left_float.items() if kind != Kind.VECTORS}
+        if doubtful:
+            warnings.warn(f"Some matrices stay float.{_listing(doubtful)}", stacklevel=3)
 
 
 def quantize_tree(
@@ -32,42 +47,104 @@ def quantize_tree(
     contract_axes: ContractAxes = None,
     sharding: Any = None,
 ) -> Any:
-    """The same tree with each weight as a `QArray`. Stored weights are kept as they are.
+    """Stores a tree's weights, which it finds by their names.
 
-    Weights are the float leaves of two or more axes; in a tree with Flax's names, only those
-    called `kernel` or `embedding`. Given the model, `convert` is surer: it sees how each is used.
+    It knows the names of Flax, Keras, Haiku, PyTorch, Equinox and Gemma, and warns of any matrix
+    that it leaves float, other than biases and scales. A rule that names a leaf decides for it.
+    Given the model, `convert` is surer: it sees how each leaf is used.
 
     Args:
+        params: Any pytree. Stored weights are kept as they are.
+        recipe: A `Recipe`, or the name of a preset.
         contract_axes: The axes that each weight's product sums over, or a function of the path
-            and the leaf that returns them, or None to leave it float. By default, Flax's layouts.
+            and the leaf that returns them, or None to leave it float. By default, those that the
+            weight's name has in its framework.
         sharding: A `NamedSharding` or a tree of them, as for the float leaves. One for a whole
             branch replicates what it cannot split, and with None a leaf keeps its own.
-    """
-    recipe = as_recipe(recipe)
-    paths, leaves, tree = flatten(params)
-    by_path = dict(zip(paths, leaves))
-    weights = [i for i, leaf in enumerate(leaves) if is_float(leaf) and leaf.ndim > 1 and leaf.size]
-    if has_flax_names(paths):
-        weights = [i for i in weights if leaf_name(paths[i]) in FLAX_WEIGHT_NAMES]
-    weights = [i for i in weights if leaf_name(paths[i]) not in FLAX_OTHER_NAMES]
-    recipe.check_rules([paths[i] for i in weights], paths)
 
-    formats = {}
-    for i in weights:
-        path, leaf, (spec, _) = paths[i], leaves[i], recipe.formats(paths[i])
-        if contract_axes is None:
-            bias = by_path.get(path.removesuffix(leaf_name(path)) + "bias")
-            axes: Axes | None = _flax_contract_axes(path, leaf.shape, getattr(bias, "shape", None))
-        else:
-            axes = contract_axes(path, leaf) if callable(contract_axes) else contract_axes
-        if spec is not None and axes is not None:
-            formats[i] = path, spec, _layout(path, leaf.shape, axes)
-    return tree.unflatten(store_leaves(leaves, formats, leaf_shardings(params, sharding)))
+    Returns:
+        The same tree, with each weight as a `QArray`.
+
+    Raises:
+        ValueError: If the result would hold no stored weight, or a rule matches nothing.
+
+    >>> quantize_tree({"kernel": jnp.ones((64, 32))}, "w8")
+    {'kernel': QArray(int8, shape=(64, 32), dtype=float32)}
+    """
+    paths, leaves, tree = flatten(params)
+    plan = plan_tree(paths, leaves, as_recipe(recipe), contract_axes, is_bare=is_array(params))
+    stored = store_leaves(leaves, plan.formats, leaf_shardings(params, sharding))
+    plan.warn()
+    return tree.unflatten(stored)
 
 
 def dequantize_tree(params: Any) -> Any:
-    """The same tree with each `QArray` as floats."""
+    """Turns a tree's stored weights back into floats.
+
+    Args:
+        params: Any pytree.
+
+    Returns:
+        The same tree, with each `QArray` as the float array that it stands for.
+
+    >>> dequantize_tree(quantize_tree([jnp.ones((64, 32))], "w8"))[0].shape
+    (64, 32)
+    """
     return jax.tree.map(lambda x: dequantize(x) if is_stored(x) else x, params, is_leaf=is_stored)
+
+
+def plan_tree(
+    paths: Sequence[str],
+    leaves: Sequence[Any],
+    recipe: Recipe,
+    contract_axes: ContractAxes,
+    input_first: Sequence[str] = (),
+    is_bare: bool = False,
+) -> TreePlan:
+    """Chooses formats and layouts from names and shapes alone, for trees and files alike.
+
+    Args:
+        input_first: Patterns for weights that are `[..., input, output]`.
+        is_bare: The tree is one array, so its path says nothing of a framework.
+    """
+    shapes = Shapes({path: leaf.shape for path, leaf in zip(paths, leaves) if is_array(leaf)})
+    is_flax = shapes.has_flax_names and not shapes.has_torch_names
+    if input_first and (is_flax or contract_axes is not None):
+        raise ValueError("input_first is for PyTorch's names, and without contract_axes.")
+    positions = [i for i, x in enumerate(leaves) if is_float(x) and x.ndim > 1 and x.size]
+    matrices = {paths[i]: leaves[i].shape for i in positions}
+    recipe.check_rules(matrices, paths)
+    patterns = [rule.pattern for rule in recipe.rules if rule.weights]
+    kinds = select_weights(matrices, shapes, [*patterns, *input_first])
+
+    def layout(path: str, leaf: Any) -> Layout | None:
+        if any(matches(pattern, path) for pattern in input_first):
+            return layout_of(path, leaf.shape, -2)
+        if contract_axes is None:
+            return guess_layout("kernel" if is_bare else path, leaf.shape, shapes)
+        axes = contract_axes(path, leaf) if callable(contract_axes) else contract_axes
+        return None if axes is None else layout_of(path, leaf.shape, axes)
+
+    plan = TreePlan({}, {})
+    for i in positions:
+        path, leaf, (spec, _) = paths[i], leaves[i], recipe.formats(paths[i])
+        if spec is None or is_stored(leaf):
+            continue
+        if kinds[path] != Kind.WEIGHT:
+            plan.left_float[path] = kinds[path]
+        elif own := layout(path, leaf):
+            plan.formats[i] = path, spec, own
+    if not plan.formats and not any(map(is_stored, leaves)):
+        types = ", ".join(sorted({type(leaf).__name__ for leaf in leaves})) or "nothing"
+        no_matrix = f" It holds {types}, with no float array of two or more axes."
+        cause = _listing(plan.left_float) if matrices else no_matrix
+        raise ValueError(f"The tree has no float weight that the recipe quantizes.{cause}")
+    return plan
+
+
+def _listing(left_float: Mapping[str, Kind]) -> str:
+    advice = " A rule that names one stores it, or with None keeps it float:"
+    return "\n  ".join([advice, *describe(left_float)]) if left_float else ""
 
 
 def store_leaves(
@@ -122,15 +199,6 @@ def flatten(params: Any) -> tuple[list[str], list[Any], Any]:
     return paths, [leaf for _, leaf in items], tree
 
 
-def has_flax_names(paths: Collection[str]) -> bool:
-    is_torch = any(path.endswith(".weight") for path in paths)
-    return not is_torch and any(leaf_name(path) in FLAX_WEIGHT_NAMES for path in paths)
-
-
-def leaf_name(path: str) -> str:
-    return _segments(path)[-1]
-
-
 def is_stored(leaf: Any) -> bool:
     return isinstance(leaf, QArray)
 
@@ -150,32 +218,3 @@ def _path(keys: tuple[Any, ...]) -> str:
     while len(keys) > 1 and keys[-1] == jax.tree_util.GetAttrKey("value"):
         keys = keys[:-1]
     return jax.tree_util.keystr(keys, simple=True, separator="/") or "weight"
-
-
-def _segments(path: str) -> list[str]:
-    """A flattened tree, such as a checkpoint, often joins its names with dots."""
-    return re.split("[/.]", re.sub(r"#\d+$", "", path))
-
-
-def _flax_contract_axes(path: str, shape: tuple[int, ...], bias: tuple[int, ...] | None) -> Axes:
-    """A kernel's axes are `[*stack, *contracted, *output]`, and its bias has all but the middle."""
-    rank, layer = len(shape), ["", *_segments(path)][-2].lower()
-    if leaf_name(path) == "embedding":
-        return -1
-    if layer in ("query", "key", "value") and rank > 2 and (bias is None or len(bias) == rank - 1):
-        return -3
-    for outputs in range(1, len(bias or ()) + 1):
-        stack = len(bias or ()) - outputs
-        if bias == shape[:stack] + shape[-outputs:] and stack + outputs < rank:
-            return range(stack, rank - outputs)
-    if layer == "out" and rank > 2:
-        return (-3, -2)
-    # Taking leading axes for a stack gives them their own scales, so it is the safe guess.
-    return -2 if rank == 3 and "conv" not in layer else range(rank - 1)
-
-
-def _layout(path: str, shape: tuple[int, ...], contract_axes: Axes) -> Layout:
-    contract = normalize_axis_tuple(contract_axes, len(shape), f"contract_axes of {path!r}")
-    outputs = [axis for axis in range(len(shape)) if axis not in contract]
-    stack = [axis for axis in outputs[:-1] if axis < min(contract, default=0)]
-    return Layout.from_axes(shape, contract, stack)

@@ -21,6 +21,19 @@ def test_quantize_and_then_inspect(tmp_path, capsys):
     ]
 
 
+def test_quantize_lists_what_it_left_float(tmp_path, capsys):
+    source, target = str(tmp_path / "float.safetensors"), str(tmp_path / "stored.safetensors")
+    names = ["fc.weight", "l.0.A_log", "l.1.A_log", "mix", "named", "rel_bias"]
+    save_file(dict.fromkeys(names, np.ones((16, 64), np.float32)), source)
+    main(["quantize", source, target, "--recipe", "w8", "--include", "named"])
+    assert capsys.readouterr().out.splitlines()[2:] == [
+        "  l.0.A_log and 1 like it: not a weight, by its name",
+        "  mix: an unknown name",
+        "  rel_bias: a bias, a scale or another vector",
+    ]
+    assert isinstance(jq.load(target)["named"], jq.QArray)
+
+
 def test_inspect_counts_a_tied_weight_once_and_shows_recipes(tmp_path, capsys):
     w = np.ones(4, np.float32)
     jq.save(tmp_path / "file", {"a": w, "b": {"c": w}, "recipe": jq.Recipe(jq.Spec("nf4"))})

@@ -1,9 +1,6 @@
 """Quantizes a checkpoint on disk, without ever holding its float weights."""
 
-import dataclasses
-import math
 from collections.abc import Iterable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +8,17 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from jaxquant.arrays import Layout, QArray, Role
-from jaxquant.arrays.layout import Axes
+from jaxquant.arrays import Layout, QArray
 from jaxquant.arrays.packing import TILE
-from jaxquant.arrays.storing import store
+from jaxquant.arrays.storing import store, stored_shapes
 from jaxquant.io.checkpoints import open_checkpoint
 from jaxquant.io.files import save
 from jaxquant.io.nodes import map_leaves, walk
 from jaxquant.io.plain import BY_COLUMN, Plain, part_shapes, to_plain
 from jaxquant.io.shards import find_shards
 from jaxquant.io.tensors import PathLike, Tensor
-from jaxquant.recipe import Recipe, Rule, as_recipe, matches
-from jaxquant.tree import ContractAxes, has_flax_names, leaf_name, quantize_tree
+from jaxquant.recipe import Recipe, Rule, as_recipe
+from jaxquant.tree import ContractAxes, TreePlan, plan_tree
 
 # Rounding makes several float32 copies, so it takes only about this many values at a time.
 CHUNK = 2**21
@@ -38,30 +34,66 @@ def quantize_file(
 ) -> None:
     """Saves `quantize_tree` of a checkpoint, holding only the result and one float tensor.
 
+    It finds the same weights as `quantize_tree`, and warns of the same matrices left float.
+
     Args:
         source: Anything that `load` or `load_pretrained` reads.
-        contract_axes: As for `quantize_tree`. By default, Flax's layouts in a checkpoint with
-            Flax's names, and otherwise PyTorch's: `[output, input, *window]`.
+        target: The file to write, which `load` reads.
+        recipe: A `Recipe`, or the name of a preset.
+        contract_axes: As for `quantize_tree`.
         input_first: Patterns for the matrices of a PyTorch checkpoint that are `[input, output]`.
+
+    Example:
+        ```py
+        jq.quantize_file("gpt2", "gpt2-w8.safetensors", "w8", input_first="*.c_*")
+        ```
     """
-    recipe = as_recipe(recipe)
-    input_first = [input_first] if isinstance(input_first, str) else list(input_first)
+    patterns = [input_first] if isinstance(input_first, str) else list(input_first)
+    convert_file(source, target, as_recipe(recipe), contract_axes, patterns).warn()
+
+
+def convert_file(
+    source: PathLike,
+    target: PathLike,
+    recipe: Recipe,
+    contract_axes: ContractAxes,
+    input_first: Sequence[str],
+) -> TreePlan:
+    """`quantize_file`, which returns what it did in place of a warning."""
     _check_target(source, target)
     with open_checkpoint(source, "quantize") as tree:
-        tensors = {path: leaf for path, leaf in walk(tree) if isinstance(leaf, Tensor)}
-        plans = _plan(tensors, recipe, contract_axes, input_first)
-        # A tied weight is rounded once. The largest go first, while little else is held.
-        keys = {path: (tensors[path], q.spec, q.layout) for path, q in plans.items()}
-        jobs = sorted(
-            {key: path for path, key in keys.items()}.values(),
-            key=lambda path: -tensors[path].nbytes,
-        )
-        total, done = sum(tensors[path].nbytes for path in jobs), {}
-        with tqdm(desc="Quantizing", total=total, unit="B", unit_scale=True, delay=2) as progress:
-            for path in jobs:
-                done[keys[path]] = _quantize(tensors[path], plans[path], path)
-                progress.update(tensors[path].nbytes)
-        save(target, map_leaves(lambda path, x: done[keys[path]] if path in keys else x, tree))
+        paths, leaves = [], []
+        for path, leaf in walk(tree):
+            paths.append(path or "weight")
+            leaves.append(leaf)
+        Recipe(rules=[Rule(pattern, None) for pattern in input_first]).check_rules((), paths)
+        abstract = list(map(_abstract, leaves))
+        is_bare = isinstance(tree, Tensor)
+        plan = plan_tree(paths, abstract, recipe, contract_axes, input_first, is_bare)
+        if not plan.formats:
+            raise ValueError("it has no float weight that the recipe quantizes.")
+        results = iter(_quantize_leaves(leaves, plan))
+        save(target, map_leaves(lambda *_: next(results), tree))
+    return plan
+
+
+def _abstract(leaf: object) -> object:
+    """The leaf as `load` would give it, without its values."""
+    if isinstance(leaf, Plain):
+        return leaf.abstract()
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf
+
+
+def _quantize_leaves(leaves: Sequence[Any], plan: TreePlan) -> list[Any]:
+    # A tied weight is rounded once. The largest go first, while little else is held.
+    keys = {i: (leaves[i], spec, layout) for i, (_, spec, layout) in plan.formats.items()}
+    paths = {key: plan.formats[i][0] for i, key in keys.items()}
+    total, done = sum(tensor.nbytes for tensor, *_ in paths), {}
+    with tqdm(desc="Quantizing", total=total, unit="B", unit_scale=True, delay=2) as progress:
+        for key in sorted(paths, key=lambda key: -key[0].nbytes):
+            done[key] = _quantize(key[0], stored_shapes(*key), paths[key])
+            progress.update(key[0].nbytes)
+    return [done[keys[i]] if i in keys else leaf for i, leaf in enumerate(leaves)]
 
 
 def _check_target(source: PathLike, target: PathLike) -> None:
@@ -71,38 +103,6 @@ def _check_target(source: PathLike, target: PathLike) -> None:
         raise ValueError(f"Cannot write {target}: it must be a file in a folder that exists.")
     if target.exists() and any(map(target.samefile, find_shards(source)[0])):
         raise ValueError(f"Cannot write {target}: it is part of the source.")
-
-
-def _plan(
-    tensors: dict[str, Tensor], recipe: Recipe, axes: ContractAxes, input_first: Sequence[str]
-) -> dict[str, QArray]:
-    """For each weight, what it will become, with only shapes in place of arrays."""
-    Recipe(rules=[Rule(pattern, None) for pattern in input_first]).check_rules((), tensors)
-    has_torch_names = "weight" in map(leaf_name, tensors)
-    is_torch = axes is None and not has_flax_names(tensors)
-    if input_first and not is_torch:
-        raise ValueError("input_first is for PyTorch's names, and without contract_axes.")
-
-    def torch_axes(path: str, w: Any) -> Axes | None:
-        if any(matches(pattern, path) for pattern in input_first):
-            return -2
-        # Arrays with other names, such as class tokens, are mostly added and not multiplied.
-        return range(1, w.ndim) if "weight" in leaf_name(path) or not has_torch_names else None
-
-    shapes = {path: jax.ShapeDtypeStruct(t.shape, t.dtype) for path, t in tensors.items()}
-    quantize = partial(quantize_tree, recipe=recipe, contract_axes=torch_axes if is_torch else axes)
-    planned = jax.eval_shape(quantize, shapes)
-    plans = {path: q for path in tensors if isinstance(q := planned[path], QArray)}
-    if not plans:
-        raise ValueError("it has no float weight that the recipe quantizes.")
-    return {path: _as_filter(q) for path, q in plans.items()} if is_torch else plans
-
-
-def _as_filter(q: QArray) -> QArray:
-    """Marks the window of a PyTorch convolution, which follows its input channels."""
-    is_filter = q.layout.size(Role.STACK) == 1 and q.shape[1] > 1
-    layout = dataclasses.replace(q.item_layout, taps=math.prod(q.shape[2:]) if is_filter else 1)
-    return dataclasses.replace(q, item_layout=layout)
 
 
 def _quantize(tensor: Tensor, plan: QArray, path: str) -> Plain:

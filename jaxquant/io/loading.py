@@ -118,8 +118,7 @@ def _weight(plain: Plain, sharding: Any) -> QArray:
     if isinstance(sharding, QArray):
         names, shardings = dataclasses.replace(names, unsplit=sharding.unsplit), sharding
     elif isinstance(sharding, NamedSharding):
-        shapes = jax.tree.map(lambda n: jax.ShapeDtypeStruct(plain.tiled_shape(n), "u1"), names)
-        shardings = part_shardings(shapes, sharding)
+        shardings = part_shardings(plain.abstract(), sharding)
     else:
         shardings = jax.tree.map(lambda _: sharding, names)
 

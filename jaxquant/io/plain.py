@@ -79,6 +79,13 @@ class Plain:
         static = self.spec, self.item_layout, self.dtype
         return QArray(codes, scale, zero_point, unit, *static, adapter, self.unsplit, basis)
 
+    def abstract(self) -> QArray:
+        """The `QArray`, with a shape and dtype in place of each array."""
+        return jax.tree.map(
+            lambda name: jax.ShapeDtypeStruct(self.tiled_shape(name), self.parts[name].dtype),
+            self.skeleton(),
+        )
+
     def tiled_shape(self, name: str) -> tuple[int, ...]:
         """The shape of a part in the `QArray`."""
         count, tiles, lines, width = packing.packed_shape(

@@ -51,8 +51,8 @@ def _complete_series(names: Iterable[str]) -> list[list[str]]:
     series = defaultdict[tuple[str, str, int], dict[int, str]](dict)
     for name in names:
         if match := NUMBERED.fullmatch(name):
-            stem, number, total, variant = match.groups("")
-            series[stem, variant, int(total or 0)][int(number)] = name
+            stem, digits, count, variant = match.groups("")
+            series[stem, variant, int(count or 0)][int(digits)] = name
     for (_, _, total), files in series.items():
         if not total and len(files) == 1:  # Such as `gpt2.safetensors`.
             continue

@@ -48,6 +48,32 @@ def test_flax_names_may_be_joined_by_dots(convert):
     assert [q.layout.matrices_shape for q in stored.values()] == [(1, 4, 5), (1, 5, 2)]
 
 
+@pytest.mark.parametrize("weight", ["fc.weight", "fc/kernel", "encoder"])
+def test_a_file_gives_what_a_tree_of_the_same_names_gives(convert, weight):
+    tensors = dict.fromkeys([weight, "A_log", "mix", "experts.up"], normal(0, 5, 4))
+    tensors = dict(sorted(tensors.items()))
+    recipe = jq.Recipe(jq.Spec("int8"), rules=[("mix", jq.Spec("int8"))])
+    with pytest.warns(UserWarning, match="A_log") as said:
+        stored = convert(tensors, recipe)
+        assert_identical(stored, jq.quantize_tree(tensors, recipe))
+    assert [path for path, x in stored.items() if not isinstance(x, jq.QArray)] == ["A_log"]
+    assert [(str(w.message), w.filename) for w in said] == [(str(said[0].message), __file__)] * 2
+
+
+def test_leaves_that_spell_one_path_keep_their_own_values(convert):
+    tree = {"a": {"kernel": normal(0, 5, 4)}, "a/kernel": normal(1, 5, 4)}
+    assert_identical(convert(tree, "w8", jq.save), jq.quantize_tree(tree, "w8"))
+
+
+def test_stored_weights_count_among_the_names_and_stay_as_they_are(tmp_path):
+    tree = {"a": {"kernel": jq.quantize(normal(0, 5, 4), jq.Spec("int4"))}, "mix": normal(1, 5, 4)}
+    jq.save(tmp_path / "half", tree | {"w": tree["mix"]})
+    with pytest.warns(UserWarning, match="mix: an unknown name"):
+        jq.quantize_file(tmp_path / "half", tmp_path / "stored", "w8")
+    expected = tree | jq.quantize_tree({"w": tree["mix"]}, "w8")
+    assert_identical(jq.load(tmp_path / "stored"), expected)
+
+
 def test_float_weights_are_never_held_together(tmp_path, monkeypatch):
     monkeypatch.setattr(conversion, "CHUNK", 2**16)
     w = np.asarray(normal(0, 512, 512))
