@@ -3,7 +3,11 @@
 import argparse
 import itertools
 import json
+import re
+import time
+from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import jax
 import numpy as np
@@ -60,14 +64,41 @@ def main(argv: list[str] | None = None) -> None:
 
 def as_chat(prompt: str, folder: Path) -> str | None:
     """The prompt in the checkpoint's chat template, if it has one."""
-    config = json.loads((folder / "tokenizer_config.json").read_bytes())
+    config = llama.read_json(folder / "tokenizer_config.json")
     file = folder / "chat_template.jinja"
     template = file.read_text(encoding="utf-8") if file.exists() else config.get("chat_template")
     if not template:
         return None
-    jinja = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
-    messages = [{"role": "user", "content": prompt}]
-    return jinja.from_string(template).render(config, messages=messages, add_generation_prompt=True)
+    if isinstance(template, list):
+        template = {each["name"]: each["template"] for each in template}
+    if isinstance(template, dict) and not (template := template.get("default")):
+        raise ValueError(f"{folder} has several chat templates, and none is called 'default'.")
+
+    if "added_tokens_decoder" not in config:  # Older checkpoints keep their special tokens apart.
+        config |= llama.read_json(folder / "special_tokens_map.json")
+    special_tokens = {
+        name: token["content"] if isinstance(token, dict) else token
+        for name, token in config.items()
+        if name.endswith("_token") and isinstance(token, str | dict)
+    }
+    return render(template, special_tokens, [{"role": "user", "content": prompt}])
+
+
+def render(template: str, special_tokens: dict[str, str], messages: list[dict[str, str]]) -> str:
+    """Gives a chat template the variables, functions and tags that transformers does."""
+
+    def refuse(message: str) -> NoReturn:
+        raise ValueError(f"The chat template refuses the prompt: {message}")
+
+    extensions = ["jinja2.ext.loopcontrols"]
+    jinja = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    jinja.globals.update(raise_exception=refuse, strftime_now=time.strftime)
+    jinja.filters["tojson"] = partial(json.dumps, ensure_ascii=False)  # Jinja's escapes HTML.
+    # A `generation` block only marks the assistant's text for training, so `with` can stand in.
+    template = re.sub(r"({%[-+]?\s*(?:end)?)generation\b", r"\1with", template)
+    return jinja.from_string(template).render(
+        special_tokens, messages=messages, tools=None, documents=None, add_generation_prompt=True
+    )
 
 
 if __name__ == "__main__":
