@@ -130,12 +130,16 @@ def test_names_give_the_weights_and_layouts_that_convert_finds(family):
 @pytest.mark.parametrize("weight", ["fc/kernel", "fc.weight", "fc/w", "encoder"])
 def test_other_matrices_stay_float_and_are_named(weight):
     others = ["mixer.A_log", "ssm/A", "time_decay", "Lambda_re", "pos_embedding", "cached_key"]
+    others += ["codebook.embed"]
     stored, warning = planned(dict.fromkeys([weight, *others], (8, 8)))
     assert list(stored) == [weight]
     assert all(f"{name}: not a weight" in warning for name in others)
 
 
 def test_an_unknown_name_beside_a_frameworks_stays_float_and_is_named():
+    assert list(planned({"lstm.weight_ih": (8, 8), "fc.weight.original1": (8, 8)})[0]) == [
+        "lstm.weight_ih"
+    ]
     stored, warning = planned(dict.fromkeys(["fc.weight", "l.0.mix", "l.1.mix", "w_mean"], (8, 8)))
     assert list(stored) == ["fc.weight"]
     assert "l.0.mix and 1 like it: an unknown name" in warning and "w_mean" in warning

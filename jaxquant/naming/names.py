@@ -45,5 +45,5 @@ class Shapes:
 
     @cached_property
     def has_torch_names(self) -> bool:
-        """Equinox names and lays out its weights as PyTorch does."""
-        return any(name.leaf == "weight" for name in self._by_name)
+        """Equinox names and lays out its weights as PyTorch does, whose weight norm nests them."""
+        return any("weight" in (name.leaf, name.layer) for name in self._by_name)

@@ -79,7 +79,7 @@ def _kind(name: Name, shape: Shape, shapes: Shapes) -> Kind:
         is_column = WEIGHT_NAME.fullmatch(name.leaf) and len(shape) == 2
         return Kind.WEIGHT if is_column else Kind.VECTORS
     is_recurrence = name.leaf in ("a", "d") and STATE_SPACE_LAYER.search(name.layer)
-    if OTHER_NAME.search(name.leaf) or is_recurrence:
+    if OTHER_NAME.search(name.leaf) or is_recurrence or name.layer == "codebook":
         return Kind.OTHER
     if WEIGHT_NAME.fullmatch(name.leaf) or "experts" in name.layer + name.leaf:
         return Kind.WEIGHT
