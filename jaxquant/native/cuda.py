@@ -21,7 +21,11 @@ WARP = 32
 
 def is_available() -> bool:
     capabilities = [getattr(device, "compute_capability", "0") for device in jax.local_devices()]
-    return all(round(10 * float(each)) >= OLDEST_ARCHITECTURE for each in capabilities)
+    # AMD's devices are GPUs to JAX too, with names such as "gfx942" here.
+    return all(
+        each[0].isdigit() and round(10 * float(each)) >= OLDEST_ARCHITECTURE
+        for each in capabilities
+    )
 
 
 class Launch(NamedTuple):

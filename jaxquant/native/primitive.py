@@ -5,14 +5,17 @@ import functools
 import os
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
+from jax import Array
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
+
+from jaxquant._compat import standard_promotion
 
 FFI_MAJOR_VERSION = 0
 
@@ -42,11 +45,12 @@ def define(
     """
     primitive = Primitive(name)
     primitive.multiple_results = True
-    _DEFINITIONS[primitive] = plain
+    plain = _DEFINITIONS[primitive] = standard_promotion()(plain)
 
     def choose_for_cpu(context: mlir.LoweringRuleContext, *avals: Any, **params: Any) -> Any:
         return choose_tuned and can_call_out(context) and choose_tuned(*avals, **params)
 
+    @standard_promotion()
     def lower(
         choose: Chooser | None, context: mlir.LoweringRuleContext, *operands: Any, **params: Any
     ) -> Any:
@@ -84,6 +88,12 @@ def define(
 def in_plain_jax(eqn: JaxprEqn) -> Callable[..., Any]:
     """What an equation of one of these primitives means, as a function of its operands."""
     return partial(_DEFINITIONS[eqn.primitive], **eqn.params)
+
+
+def batched_in_front(operands: Sequence[Array], axes: Sequence[int | None]) -> list[Array]:
+    """For a batching rule: each operand with the mapped axis first, repeated if it had none."""
+    size = next(x.shape[axis] for x, axis in zip(operands, axes) if axis is not None)
+    return [batching.bdim_at_front(x, axis, size) for x, axis in zip(operands, axes)]
 
 
 def batch_by(plain: Callable[..., Any]) -> Callable[..., Any]:
@@ -132,6 +142,9 @@ def _can_partition(context: mlir.LoweringRuleContext) -> bool:
     """Whether XLA will spread the program over devices, and can call us back while it does."""
     devices, backend = context.module_context.axis_context, context.module_context.backend
     if is_exporting(context) or isinstance(devices, mlir.SPMDAxisContext) or backend is None:
+        return False
+    # A TPU's compiler runs apart from Python, and rejects a program that asks for such a call.
+    if "tpu" in context.module_context.platforms:
         return False
     has_rules = getattr(jax.config, "jax_use_shardy_partitioner", True)
     return has_rules and 1 < devices.num_devices <= backend.device_count()
