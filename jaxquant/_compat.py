@@ -1,8 +1,10 @@
-"""What differs between the supported versions of JAX."""
+"""What differs between the supported versions of JAX, or depends on how it is set up."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 from jax.extend.core import JaxprEqn
 
 
@@ -22,3 +24,33 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
 def type_of(var: Any) -> Any:
     """A jaxpr variable's shape, dtype and sharding, which JAX's own annotation does not promise."""
     return var.aval
+
+
+def without_consts(closed: Any) -> tuple[Any, list[Any]]:
+    """A jaxpr that takes its closed-over arrays as its last inputs, and those arrays."""
+    jaxpr, consts = open_jaxpr(closed)
+    return jaxpr.replace(constvars=[], invars=[*jaxpr.invars, *jaxpr.constvars]), list(consts)
+
+
+def is_staging() -> bool:
+    """Whether operations are being recorded, as under `jit` or `scan`, rather than run."""
+    return isinstance(jax.lax.iota("int32", 0), jax.core.Tracer)
+
+
+@contextlib.contextmanager
+def standard_promotion() -> Iterator[None]:
+    """For our own arithmetic. Users may have made JAX's promotion rules strict for theirs."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+def is_nnx_pytree(cls: Any) -> bool:
+    """Whether an NNX class was declared a pytree, which its subclasses do not inherit."""
+    return cls._pytree__is_pytree
+
+
+def running_linen_modules() -> list[Any]:
+    """The Linen modules whose methods are running, the outermost first."""
+    from flax.linen import module
+
+    return list(module._context.module_stack)

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -13,18 +12,24 @@ from flax.core import Scope, lift
 from flax.linen.transforms import lift_transform
 from jax import Array
 
+from jaxquant._compat import running_linen_modules
 from jaxquant.arrays import Spec, dequantize
 from jaxquant.ranges import Observer, Range
+from jaxquant.ranges.range import as_range
 from jaxquant.recipe import Recipe, as_recipe
-from jaxquant.transform.layers import (
+from jaxquant.transform.calling import call_plan
+from jaxquant.transform.keywords import split_controls
+from jaxquant.transform.nesting import converting
+from jaxquant.transform.plan import Plan, make_plan
+from jaxquant.transform.programs import Programs
+from jaxquant.transform.tracking import Controls
+from jaxquant.transform.wrappers import (
     Settings,
-    controls_of,
     convert_layers,
     fake_quant_step,
-    recording,
+    picklable_subclass,
+    public_methods,
 )
-from jaxquant.transform.plan import make_plan
-from jaxquant.transform.quantized import run_plan
 from jaxquant.tree import is_stored
 
 __all__ = ["RANGES", "FakeQuant", "convert", "quantized"]
@@ -60,11 +65,7 @@ def convert(model: nn.Module, variables: Any, /, *args: Any, **kwargs: Any) -> A
 
     The other arguments are those of an example `model.apply`, of which only the shapes matter.
     """
-
-    def ranges_of(path: tuple[str, ...]) -> Any:
-        return functools.reduce(lambda tree, name: tree.get(name, {}), (RANGES, *path), variables)
-
-    return convert_layers(variables, lambda: [model.apply(variables, *args, **kwargs)], ranges_of)
+    return convert_layers(variables, lambda variables: model.apply(variables, *args, **kwargs))
 
 
 class FakeQuant(nn.Module):
@@ -77,7 +78,7 @@ class FakeQuant(nn.Module):
     def __call__(self, x: Array) -> Array:
         kept = self.variable(RANGES, "range", Range.empty)
         observer = self.observer if self.is_mutable_collection(RANGES) else None
-        y, new = fake_quant_step(x, kept.value, self.spec, observer)
+        y, new = fake_quant_step(x, as_range(kept.value), self.spec, observer)
         if observer:
             kept.value = _provisional(new) if self.is_initializing() else new
         return y
@@ -113,19 +114,16 @@ def _wrap(cls: Any, settings: Settings) -> Any:
         value = nn.unbox(self.get_variable("params", name))
         return dequantize(value) if is_stored(value) else cls.param(self, name, *args, **kwargs)
 
-    methods = [
-        name
-        for name, member in inspect.getmembers(cls, inspect.isfunction)
-        if name == "__call__"
-        or not (name.startswith("_") or hasattr(nn.Module, name) or hasattr(member, "nowrap"))
-        if not isinstance(inspect.getattr_static(cls, name), staticmethod)
-    ]
-    base = type(cls.__name__, (cls,), {"_call_function": call_function})
-    options = {
-        name: {"settings": settings, "must_quantize": name == "__call__"} for name in methods
+    methods = {"_call_function": None} | {
+        name: member
+        for name, member in public_methods(cls, nn.Module).items()
+        if name == "__call__" or not hasattr(member, "nowrap")
     }
-    options["_call_function"] = {"settings": settings, "must_quantize": False}
+    base = picklable_subclass(cls, {"_call_function": call_function})
+    shared = {"settings": settings, "programs": Programs()}
+    options = {name: {"name": name, "original": fn, **shared} for name, fn in methods.items()}
     wrapped = lift_transform(_lift, base, methods=options)
+    wrapped._made_by = _wrap, (cls, settings)
     wrapped.apply, wrapped.init_with_output = entry("apply"), entry("init_with_output")
     wrapped.param, wrapped._float_class = param, cls
     wrapped.__name__, wrapped.__qualname__ = cls.__name__, cls.__qualname__
@@ -133,29 +131,27 @@ def _wrap(cls: Any, settings: Settings) -> Any:
 
 
 def _lift(
-    method: Callable[..., Any], settings: Settings, must_quantize: bool
+    method: Callable[..., Any], name: str, original: Any, settings: Settings, programs: Programs
 ) -> Callable[..., Any]:
-    """Quantizes a function of scopes, of which the module's own is the last."""
+    """Quantizes a function of scopes, of which the module's own is the last.
 
-    def lifted(
-        scopes: list[Scope],
-        *args: Any,
-        quantize: Any = True,
-        rounding_key: Any = None,
-        **kwargs: Any,
-    ) -> Any:
-        own, roots = scopes[-1], _roots(scopes)
-        is_initializing, is_mutable = (
-            own.get_flag("initializing", False),
-            own.is_mutable_collection(RANGES),
-        )
+    `original` is the method behind it, or None if that is the first argument.
+    """
+
+    def lifted(scopes: list[Scope], *args: Any, **kwargs: Any) -> Any:
+        own, roots, recipe = scopes[-1], _roots(scopes), _usable_here(settings.recipe)
+        is_initializing = own.get_flag("initializing", False)
+        is_mutable = own.is_mutable_collection(RANGES)
         observer = settings.observer if is_mutable else None
         observer = observer or (Observer() if is_initializing else None)
         kept = _own_ranges(own)
-        controls = controls_of(kept, quantize, rounding_key, observer)
+        ours, kwargs = split_controls(original or args[0], kwargs, ("quantize", "rounding_key"))
+        controls = Controls(
+            kept, **ours, observer=observer, starts_ranges=bool(observer), may_be_unset=True
+        )
         new_ranges: dict[str, Range] = {}
 
-        def call(scope_fn: Any, repack: Any, groups: Any, rngs: Any, in_float: bool) -> Any:
+        def as_function(scope_fn: Any, repack: Any, groups: Any, rngs: Any, **flags: bool) -> Any:
             # Rules see the module's own variables; and by path, those of modules passed to it.
             names = ["/".join(root.path) for root in roots]
             variables = groups[0][0] if len(roots) == 1 else dict(zip(names, groups[0]))
@@ -163,36 +159,61 @@ def _lift(
             def fn(variables: Any, *args: Any, **kwargs: Any) -> Any:
                 by_root = [variables] if len(roots) == 1 else [variables[name] for name in names]
                 inner = scope_fn((tuple(by_root),), rngs)
+                for scope in inner:
+                    scope.flags = {**scope.flags, **flags}
                 return method(inner, *args, **kwargs), repack(inner)
 
-            if in_float:
-                return fn(variables, *args, **kwargs)
-            plan = make_plan(fn, settings.recipe, (variables, *args), kwargs, must_quantize)
-            if recording.value:
-                recording.value.add(plan, functools.partial(_full_path, roots), own.path)
-            if not (kept or controls.starts_ranges) and plan.range_shapes():
+            return fn, (variables, *args)
+
+        def in_float(*packed: Any) -> Any:
+            fn, inputs = as_function(*packed)
+            return fn(*inputs, **kwargs)
+
+        def plan_of(*packed: Any, **flags: bool) -> Plan:
+            fn, inputs = as_function(*packed, **flags)
+            return make_plan(fn, recipe, inputs, kwargs, controls)
+
+        def run(plan: Plan) -> Any:
+            if name == "__call__":  # Other methods may use no weight.
+                plan.check_sites()
+            plan.check_rules()
+            if not (kept or observer or converting.value) and plan.range_shapes():
                 raise ValueError(_no_ranges_message(own))
-            outcome = run_plan(plan, controls)
-            for name, new in outcome.ranges.items():
-                is_guess = is_initializing and name in outcome.statics
-                new_ranges[name] = _provisional(new) if is_guess else new
+            outcome = call_plan(plan, controls, programs, name)
+            for site, new in outcome.ranges.items():
+                is_guess = is_initializing and site in plan.static.kept
+                new_ranges[site] = _provisional(new) if is_guess else new
             return outcome.result
 
         def start_ranges(scope_fn: Any, repack: Any, groups: Any, rngs: Any) -> Any:
             # Attention that finds a cache would take `init`'s whole sequence for one step.
             uncached = [{k: v for k, v in group.items() if k != "cache"} for group in groups[0]]
-            return call(scope_fn, repack, [uncached], rngs, False)[0], ()
+            plan = plan_of(scope_fn, repack, [uncached], rngs)
+            if plan.changed - set(plan.state):
+                # A bridge to NNX makes its weights anew for as long as it is initializing.
+                plan = plan_of(scope_fn, repack, [uncached], rngs, initializing=False)
+            return run(plan)[0], ()
 
         everything = (True,), (True,), (True,)
-        result = lift.pack(call, *everything)(scopes, bool(is_initializing))
-        if is_initializing and is_mutable and settings.recipe.keeps_ranges:
+        call = in_float if is_initializing else lambda *packed: run(plan_of(*packed))
+        result = lift.pack(call, *everything)(scopes)
+        if is_initializing and is_mutable and recipe.keeps_ranges:
             # The weights exist only now. This pass stores nothing but the ranges.
             lift.pack(start_ranges, *everything)(scopes)
-        for name, new in new_ranges.items():
-            own.put_variable(RANGES, name, new)
+        for site, new in new_ranges.items():
+            own.put_variable(RANGES, site, new)
         return result
 
     return lifted
+
+
+def _usable_here(recipe: Recipe) -> Recipe:
+    """`WeightNorm` would normalize its layer's ranges and never update them, so it keeps none."""
+    if not any(isinstance(module, nn.WeightNorm) for module in running_linen_modules()):
+        return recipe
+    if recipe.learns_ranges:
+        raise ValueError("A layer inside nn.WeightNorm cannot keep the ranges that it would learn.")
+    return dataclasses.replace(recipe, static=False, scale_table=None)
 
 
 def _own_ranges(scope: Scope) -> dict[str, Any]:
@@ -216,16 +237,6 @@ def _roots(scopes: list[Scope]) -> list[Scope]:
         return scope.parent is not None and (scope.parent in scopes or is_inside(scope.parent))
 
     return [scope for scope in dict.fromkeys(scopes) if not is_inside(scope)]
-
-
-def _full_path(roots: list[Scope], path: str) -> str:
-    """A variable's path in the whole model, from the one that a rule sees."""
-    root = roots[0]
-    if len(roots) > 1:
-        root = next(root for root in roots if path.startswith("/".join(root.path) + "/"))
-        path = path.removeprefix("/".join(root.path) + "/")
-    collection, _, rest = path.partition("/")
-    return "/".join([collection, *root.path, rest])
 
 
 def _provisional(kept: Range) -> Range:

@@ -83,9 +83,13 @@ class Recipe:
                 )
 
     @property
+    def learns_ranges(self) -> bool:
+        specs = (spec for each in (self, *self.rules) for spec in (each.weights, each.activations))
+        return any(isinstance(spec, Spec) and spec.learn for spec in specs)
+
+    @property
     def keeps_ranges(self) -> bool:
-        specs = (self.weights, *(rule.weights for rule in self.rules))
-        return self.static or any(spec and spec.learn for spec in specs)
+        return self.static or self.learns_ranges
 
     def formats(self, path: str) -> tuple[Spec | None, Spec | None]:
         """The formats of the weight at `path`, and of the activations that meet it."""

@@ -43,4 +43,5 @@ def vectors():
 def quick_compiles(request):
     """Most tests compile many tiny programs, and check their structure, not their last bit."""
     checks_bits = {"ops", "arrays", "kernels"} & set(request.path.parent.parts[-2:])
-    jax.config.update("jax_disable_most_optimizations", not checks_bits)
+    is_optimized = checks_bits or request.node.get_closest_marker("optimized")
+    jax.config.update("jax_disable_most_optimizations", not is_optimized)

@@ -1,9 +1,12 @@
+import pickle
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx, serialization
 
 import jaxquant as jq
 from tests.helpers import assert_close, normal, relative_error
@@ -182,3 +185,81 @@ def test_a_float_checkpoint_converts_without_ranges_and_runs_with_the_transforms
     apply = jq.quantized(nn.Dense(4).apply, "w8a8-static")
     ranges = jq.calibrate(apply, variables, [X])
     assert_close(model.apply(stored | {"quant_ranges": ranges}, X), apply(stored, X, ranges=ranges))
+
+
+@pytest.mark.parametrize(
+    "recipe", ["w4a8", "w8a8-static", jq.Recipe(jq.Spec("int3", learn="step"))]
+)
+def test_a_wrapper_inside_a_wrapper_keeps_its_recipe(recipe):
+    plain = Parent(jq.linen.quantized(Block, recipe))
+    model = jq.linen.quantized(plain, jq.Recipe(jq.Spec("int16")))
+    variables = model.init(KEY, X)
+    variables |= model.apply(variables, X, mutable=["quant_ranges"])[1]
+    stored = jq.linen.convert(model, variables, X)
+    assert len({q.spec for q in stored_leaves(stored)}) == 2
+    for each in (variables, stored):
+        assert_close(model.apply(each, X), plain.apply(variables, X), 1e-3)
+
+
+@pytest.mark.parametrize("recipe", ["w8a8", "w8a8-static"])
+@pytest.mark.parametrize("norm", [nn.WeightNorm, nn.SpectralNorm])
+def test_a_wrapper_inside_a_norm_stays_unstored_and_right(norm, recipe):
+    class Model(nn.Module):
+        dense: type
+
+        @nn.compact
+        def __call__(self, x):
+            options = {"update_stats": False} if norm is nn.SpectralNorm else {}
+            return self.dense(4)(norm(self.dense(16))(x, **options))
+
+    model = Model(jq.linen.quantized(nn.Dense, recipe))
+    variables = model.init(KEY, X)
+    variables |= model.apply(variables, X, mutable=["quant_ranges"])[1]
+    stored = jq.linen.convert(model, variables, X)
+    assert len(stored_leaves(stored)) == 1
+    assert_close(model.apply(stored, X), model.apply(variables, X), 1e-4)
+    assert 1e-4 < relative_error(model.apply(stored, X), Model(nn.Dense).apply(variables, X)) < 0.03
+
+
+@pytest.mark.parametrize("recipe", ["w8a8", "w8a8-static"])
+@pytest.mark.parametrize("wraps_bridge", [True, False])
+def test_both_bridges_convert(recipe, wraps_bridge):
+    def linear(rngs, wrap=lambda m: m):
+        return wrap(nnx.Linear(16, 4, rngs=rngs))
+
+    if wraps_bridge:
+        model = jq.linen.quantized(nnx.bridge.to_linen(linear), recipe)
+        other = jq.nnx.quantized(nnx.bridge.ToNNX(nn.Dense(4), nnx.Rngs(0)).lazy_init(X), recipe)
+    else:
+        model = nnx.bridge.to_linen(
+            lambda rngs: linear(rngs, lambda m: jq.nnx.quantized(m, recipe))
+        )
+        other = nnx.bridge.ToNNX(jq.linen.quantized(nn.Dense(4), recipe), nnx.Rngs(0)).lazy_init(X)
+    variables = model.init(KEY, X)
+    stored = jq.linen.convert(model, variables, X)
+    assert len(stored_leaves(stored)) == 1
+    assert_close(model.apply(stored, X), model.apply(variables, X), 1e-4)
+
+    y, stored = other(X), jq.nnx.convert(other, X)
+    assert len(stored_leaves(nnx.state(stored))) == 1
+    assert_close(stored(X), y, 1e-4)
+
+
+def test_wrapped_classes_and_instances_can_be_pickled():
+    model = jq.linen.quantized(Parent(jq.linen.quantized(Block, "w4a8")), "w8")
+    copy = pickle.loads(pickle.dumps(model))
+    assert type(copy) is type(model) and copy.block is model.block
+
+
+def test_flax_serializes_stored_weights_and_refuses_another_format():
+    def stored(seed, recipe):
+        model = jq.linen.quantized(nn.Dense(32), recipe)
+        return jq.linen.convert(model, model.init(jax.random.key(seed), X), X)
+
+    cache = jq.KVCache.zeros((6, 16))
+    for recipe in ("w4", "nvfp4"):
+        saved = stored(0, recipe), cache.update(X, 0, 0)
+        data = serialization.to_bytes(saved)
+        assert_close(serialization.from_bytes((stored(1, recipe), cache), data), saved, 0)
+    with pytest.raises(ValueError, match=r"kernel' was saved as nvfp4 .* but is mxfp4"):
+        serialization.from_bytes((stored(0, "mxfp4"), cache), data)

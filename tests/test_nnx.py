@@ -1,3 +1,5 @@
+import pickle
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -165,3 +167,162 @@ def test_spectral_norm_does_not_write_rounded_weights_back():
     wrapped = jq.nnx.quantized(model, "w8")
     assert 1e-4 < relative_error(wrapped(X), nnx.jit(lambda m: m(X))(model)) < 0.05
     assert_close(nnx.state(wrapped, nnx.Param), nnx.state(model, nnx.Param))
+
+
+class Remembering(nnx.Module):
+    def __init__(self):
+        self.linear = nnx.Linear(16, 16, rngs=nnx.Rngs(0))
+        self.total, self.calls, self.temperature = jnp.zeros((6, 16)), 0, 1.0
+
+    def __call__(self, x):
+        self.total, self.calls = self.total + self.linear(x), self.calls + 1
+        return self.total / self.temperature
+
+    def with_temperature(self, temperature):
+        self.temperature, self.head = temperature, nnx.Linear(16, 2, rngs=nnx.Rngs(1))
+        return self
+
+
+@pytest.mark.parametrize("mode", [lambda f: f, nnx.jit], ids=["eager", "jit"])
+def test_plain_attributes_change_as_the_float_models_do(mode):
+    model = Remembering()
+    wrapped, call = jq.nnx.quantized(model, "w8a8"), mode(lambda m: m(X))
+    kernel = wrapped.linear.kernel
+    for each in (model, wrapped):
+        call(each)
+        assert each.with_temperature(2.0) is each
+    assert_close(call(wrapped), call(model), 0.02)
+    assert (wrapped.calls, wrapped.head.out_features) == (2, 2)
+    assert wrapped.linear.kernel is kernel
+
+
+def test_a_model_that_jit_or_grad_closes_over_is_not_written():
+    wrapped = jq.nnx.quantized(Block(nnx.Rngs(0)), "w8a8")
+    wrapped.norm.use_running_average = True
+    slope = jax.jit(jax.grad(lambda x, key: wrapped(x, rngs=nnx.Rngs(key)).sum()))
+    with jax.checking_leaks():
+        assert slope(X, jax.random.key(0)).any()
+    assert not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(nnx.state(wrapped)))
+
+
+def test_a_submodule_that_is_called_directly_follows_its_rule():
+    model = nnx.Sequential(*(nnx.Linear(16, 16, rngs=nnx.Rngs(i)) for i in range(3)))
+    rules = [("layers/1/*", jq.Spec("int3")), ("layers/2/*", None)]
+    wrapped = jq.nnx.quantized(model, jq.Recipe(jq.Spec("int8"), rules=rules))
+    stored = jq.nnx.convert(wrapped, X)
+    for each in (wrapped, stored):
+        errors = [relative_error(q(X), own(X)) for q, own in zip(each.layers, model.layers)]
+        assert errors[2] < 1e-6 < errors[0] < 0.02 < errors[1]
+        assert_close(nnx.Sequential(*each.layers)(X), stored(X), 1e-4)
+    with pytest.raises(ValueError, match="needs ranges, which the wrapper around it keeps"):
+        jq.nnx.quantized(model, "w8a8-static").layers[0](X)
+
+
+@pytest.mark.parametrize("axes", [(nnx.Carry, 0), (nnx.Carry, None)], ids=["stacked", "shared"])
+def test_scan_of_remat_leaves_the_weights_as_they_were(axes):
+    class Deep(nnx.Module):
+        def __init__(self):
+            self.layers = Stack(lambda m: m).layers if axes[1] == 0 else Block(nnx.Rngs(0)).linear
+
+        def __call__(self, x):
+            options = {"length": 3, "transform_metadata": {nnx.PARTITION_NAME: None}}
+            step = nnx.remat(lambda x, layer: layer(x))
+            return nnx.scan(step, in_axes=axes, out_axes=nnx.Carry, **options)(x, self.layers)
+
+    wrapped = jq.nnx.quantized(Deep(), "w4")
+    stored = jq.nnx.convert(wrapped, X)
+    assert_close(stored(X), wrapped(X), 1e-4)
+    assert_close(nnx.state(wrapped), nnx.state(Deep()), 0)
+    assert len(stored_leaves(nnx.state(stored))) == 1
+
+
+def test_only_parameters_that_the_call_leaves_alone_are_stored():
+    class Model(nnx.Module):
+        def __init__(self):
+            self.linear = nnx.LoRALinear(16, 16, lora_rank=2, rngs=nnx.Rngs(0))
+            self.keys, self.book = nnx.Cache(normal(1, 16, 16)), nnx.Param(normal(2, 16, 16))
+            self.filters = normal(3, 16, 16)
+
+        def __call__(self, x):
+            y = self.linear(x @ self.filters) @ self.keys[...] @ self.book[...]
+            self.book[...] *= 0.5
+            return y
+
+    stored = jq.nnx.convert(jq.nnx.quantized(Model(), "w8"), X)
+    assert len(stored_leaves(nnx.state(stored))) == len(stored_leaves(stored.linear.kernel)) == 1
+    assert_close(stored(X), Model()(X), 0.02)
+    assert_close(stored.book[...], normal(2, 16, 16) / 2, 0)
+
+
+@pytest.mark.parametrize(
+    "recipe", ["w4a8", "w8a8-static", jq.Recipe(jq.Spec("int3", learn="step"))]
+)
+def test_a_wrapper_inside_a_wrapper_keeps_its_recipe(recipe):
+    inner = jq.nnx.quantized(nnx.Linear(16, 16, rngs=nnx.Rngs(0)), recipe)
+    head = nnx.Linear(16, 4, rngs=nnx.Rngs(1))
+    outer = jq.nnx.quantized(nnx.Sequential(inner, head), "w8")
+    expected = jq.nnx.quantized(head, "w8")(inner(X))
+    assert_close(outer(X), expected, 1e-4)
+    outer.eval()
+    stored = jq.nnx.convert(outer, X)
+    assert len(stored_leaves(nnx.state(stored))) == 2
+    assert_close(stored(X), expected, 1e-4)
+
+
+@pytest.mark.parametrize("norm", [nnx.WeightNorm, nnx.SpectralNorm])
+def test_a_wrapper_inside_a_norm_stays_unstored_and_right(norm):
+    first, second = (
+        jq.nnx.quantized(nnx.Linear(16, 16, rngs=nnx.Rngs(i)), "w8a8-static") for i in range(2)
+    )
+    model = nnx.Sequential(norm(first, rngs=nnx.Rngs(0)), second)
+    model(X)
+    model.eval()
+    stored = jq.nnx.convert(model, X)
+    assert len(stored_leaves(nnx.state(stored))) == 1
+    assert_close(stored(X), model(X), 1e-4)
+
+
+def test_learned_ranges_train_in_flaxs_optimizer():
+    spec, wrt = jq.Spec("int3", learn="step"), nnx.Any(nnx.Param, jq.nnx.QuantRanges)
+    layer = jq.nnx.quantized(
+        nnx.Linear(16, 4, rngs=nnx.Rngs(0)), jq.Recipe(spec, spec, static=True)
+    )
+    model = nnx.Sequential(jq.nnx.FakeQuant(spec), layer)
+    model(X)
+    before = jax.tree.map(jnp.array, layer.quant_ranges.get_value())
+    tx = jq.with_range_optimizer(optax.adamw(1e-2), ranges=optax.adam(1e-2))
+    optimizer = nnx.Optimizer(model, tx, wrt=wrt)
+
+    @nnx.jit
+    def step(model, optimizer):
+        loss = nnx.value_and_grad(lambda m: (m(X) ** 2).mean(), argnums=nnx.DiffState(0, wrt))
+        value, gradients = loss(model)
+        optimizer.update(model, gradients)
+        return value
+
+    losses = [step(model, optimizer) for _ in range(10)]
+    assert losses[-1] < 0.8 * losses[0]
+    for name, kept in layer.quant_ranges.get_value().items():
+        assert (kept.upper != before[name].upper).all() and (
+            kept.weight == before[name].weight
+        ).all()
+
+
+def test_a_wrapper_and_its_graph_can_be_pickled():
+    stored = jq.nnx.convert(jq.nnx.quantized(Tiny(), "w4a8"), X)
+    for copy in (
+        pickle.loads(pickle.dumps(stored)),
+        nnx.merge(*pickle.loads(pickle.dumps(nnx.split(stored)))),
+    ):
+        assert type(copy) is type(stored)
+        assert_close(copy(X), stored(X), 0)
+
+
+class Tiny(nnx.Module):
+    """Flax's own layers hold initializers, which cannot be pickled."""
+
+    def __init__(self):
+        self.w = nnx.Param(normal(1, 16, 4))
+
+    def __call__(self, x):
+        return x @ self.w[...]

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_index
 
 from jaxquant.arrays.rounding import round_rows
+from jaxquant.arrays.serialization import Serializable
 from jaxquant.arrays.spec import Spec
 
 INT8 = Spec("int8")
@@ -18,7 +19,7 @@ INT8 = Spec("int8")
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class KVCache:
+class KVCache(Serializable):
     """A decoder's keys or values as int8, with a float32 scale for each vector on the last axis.
 
     >>> keys = KVCache.zeros((1, 4, 128, 64))  # batch, head, position, feature
@@ -48,6 +49,9 @@ class KVCache:
     @property
     def nbytes(self) -> int:
         return self.codes.nbytes + self.scale.nbytes
+
+    def describe(self) -> str:
+        return "an int8 cache"
 
     def update(self, new: Array, start: ArrayLike, axis: int) -> "KVCache":
         """Rounds `new` and writes it as `lax.dynamic_update_slice_in_dim` would."""

@@ -12,6 +12,7 @@ from jaxquant.arrays.basis import Basis
 from jaxquant.arrays.layout import Layout
 from jaxquant.arrays.matrices import SCALE_DTYPES, Matrices
 from jaxquant.arrays.packing import TILE, packed_shape
+from jaxquant.arrays.serialization import Serializable
 from jaxquant.arrays.sharding import can_split_depth, shard_layout
 from jaxquant.arrays.spec import Spec
 
@@ -25,7 +26,7 @@ class Adapter(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
-class QArray:
+class QArray(Serializable):
     """A float array held as packed codes: `value = (code - zero_point) * scale`.
 
     The arrays are those of `Matrices`, behind any leading axes of the weight that only stack
@@ -84,6 +85,12 @@ class QArray:
         # Tree maps put shardings, booleans and the like in the fields.
         shape = (*getattr(self.codes, "shape", ())[:-4], *self.item_layout.shape)
         return f"QArray({self.spec}, shape={shape}, dtype={self.dtype})"
+
+    def describe(self) -> str:
+        layout = self.item_layout
+        runs = " ".join(f"{role.name.lower()}={size}" for role, size in layout.runs)
+        rotation = self.basis.block if self.basis else 1
+        return f"{self.spec} {list(layout.shape)} ({runs} taps={layout.taps} rotation={rotation})"
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         raise TypeError(

@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxquant._compat import standard_promotion
 from jaxquant.arrays import Spec
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.rounding import fit_grid, uniform_noise
 from jaxquant.kernels.matmul import matmul
 from jaxquant.native import primitive
+from jaxquant.ops.derivatives import straight_through
 from jaxquant.ops.numerics import vary_together
 
 
@@ -27,11 +29,16 @@ def product(x: Array, w: Array | Matrices, seed: Array, spec: Spec) -> Array:
     return _product(x, w, seed, spec)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _product(x: Array, w: Array | Matrices, seed: Array, spec: Spec) -> Array:
+def _float_product(x: Array, w: Array | Matrices) -> Array:
     return x @ (w.dequantize() if isinstance(w, Matrices) else w)
 
 
+@partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _product(x: Array, w: Array | Matrices, seed: Array, spec: Spec) -> Array:
+    return _float_product(x, w)
+
+
+@standard_promotion()
 def _backward(spec: Spec, saved: tuple[Any, ...], g: Array) -> tuple[Array, Array | None, None]:
     x, w, seed = saved
     index, is_stored = jnp.arange(len(g)), isinstance(w, Matrices)
@@ -40,9 +47,12 @@ def _backward(spec: Spec, saved: tuple[Any, ...], g: Array) -> tuple[Array, Arra
     # The gradient takes the weights' place in both, so that `w` is neither packed nor transposed.
     values, by_row = w.dequantize(after=g) if is_stored else w, _transpose(g)
     dx = _transpose(matmul(values, Matrices.quantize(by_row, spec, seed), index, other))
+    # The float products are there only for derivatives of a higher order.
+    dx = straight_through(dx, g @ values.mT)
     if is_stored:
         return dx, None, None
-    return dx, matmul(_transpose(x), Matrices.quantize(g, spec, ~seed), index, other), None
+    dw = matmul(_transpose(x), Matrices.quantize(g, spec, ~seed), index, other)
+    return dx, straight_through(dw, x.mT @ g), None
 
 
 def _transpose(x: Array) -> Array:
@@ -60,7 +70,7 @@ def _choose_tuned_transpose(x: Any) -> Any:
 
 
 _transpose_p = primitive.define("transpose_matrices", lambda x: [x.mT], _choose_tuned_transpose)
-_product.defvjp(lambda x, w, seed, spec: (_product(x, w, seed, spec), (x, w, seed)), _backward)
+_product.defvjp(lambda x, w, seed, spec: (_float_product(x, w), (x, w, seed)), _backward)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2, 3))
@@ -69,9 +79,11 @@ def round_gradient(y: Array, seed: Array, spec: Spec, shared: tuple[int, ...]) -
     return y
 
 
+@standard_promotion()
 def _rounded(spec: Spec, shared: tuple[int, ...], seed: Array, g: Array) -> tuple[Array, None]:
     grid = fit_grid(g.astype(jnp.float32), shared, spec)
-    return grid.round(g, spec, uniform_noise(g.shape, seed)).astype(g.dtype), None
+    rounded = grid.round(g, spec, uniform_noise(g.shape, seed))
+    return straight_through(rounded.astype(g.dtype), g), None
 
 
 round_gradient.defvjp(lambda y, seed, spec, shared: (y, seed), _rounded)

@@ -214,8 +214,7 @@ def _batch(leaves: list[Array], axes: list[int | None], tree: Any, **params: Any
     count = len(jax.tree.leaves(tree.unflatten(leaves)[:3]))
     if any(axis is not None for axis in axes[count:]):
         return _batch_plain(leaves, axes, tree=tree, **params)
-    size = next(leaf.shape[axis] for leaf, axis in zip(leaves, axes) if axis is not None)
-    mapped = [batching.bdim_at_front(leaf, axis, size) for leaf, axis in zip(leaves[:count], axes)]
+    mapped = primitive.batched_in_front(leaves[:count], axes)
     folded = [lax.collapse(leaf, 0, 2) for leaf in mapped]
     results = layer_p.bind(*folded, *leaves[count:], tree=tree, **params)
     return [y.reshape(*mapped[0].shape[:2], *y.shape[1:]) for y in results], [0] * len(results)

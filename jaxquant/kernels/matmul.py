@@ -155,15 +155,14 @@ def _transpose(gs: list, x: Any, *operands: Array, how: Settings) -> list:
 
 
 def _batch(operands: list[Array], axes: list[int | None], **params: Any) -> tuple[list, list]:
-    size = next(a.shape[axis] for a, axis in zip(operands, axes) if axis is not None)
     if axes[0] is not None and all(axis is None for axis in axes[1:]):
         x = jnp.moveaxis(operands[0], axes[0], 1)
         (y,) = matmul_p.bind(lax.collapse(x, 1, 3), *operands[1:], **params)
         return [y.reshape(*x.shape[:3], y.shape[-1])], [1]
     count = 3 if all(axis is None for axis in axes[3:]) else len(operands)
-    mapped = [batching.bdim_at_front(a, axis, size) for a, axis in zip(operands[:count], axes)]
+    mapped = primitive.batched_in_front(operands[:count], axes)
     if count > 3:
-        mapped[1] += jnp.arange(size, dtype=jnp.int32)[:, None] * mapped[3].shape[1]
+        mapped[1] += jnp.arange(len(mapped[1]), dtype=jnp.int32)[:, None] * mapped[3].shape[1]
     (y,) = matmul_p.bind(*(lax.collapse(a, 0, 2) for a in mapped), *operands[count:], **params)
     return [y.reshape(*mapped[0].shape[:3], y.shape[-1])], [0]
 

@@ -9,6 +9,7 @@ import jax
 import onnx
 from onnx import external_data_helper
 
+from jaxquant._compat import standard_promotion
 from jaxquant.io.atomic import replacing
 from jaxquant.onnx import batch, layer, matmul, rules  # noqa: F401  (They register their rules.)
 from jaxquant.onnx.graph import Body, Value, next_number
@@ -16,7 +17,8 @@ from jaxquant.onnx.lookup import with_lookups
 from jaxquant.onnx.model import check_supported, make_model
 from jaxquant.onnx.translate import trace
 from jaxquant.ranges import Ranges
-from jaxquant.transform.plan import Skeleton
+from jaxquant.transform.keywords import refusing_shared_keywords
+from jaxquant.transform.skeleton import Skeleton, hides_arrays, with_open_mappings
 from jaxquant.tree import is_stored
 
 # Protocol buffers hold under 2 GiB, of which this leaves some for the nodes.
@@ -25,6 +27,8 @@ MOST_INLINE_BYTES = 2**31 - 2**26
 SMALLEST_EXTERNAL_BYTES = 1024
 
 
+@standard_promotion()
+@refusing_shared_keywords
 def export_onnx(
     path: str | os.PathLike[str],
     apply: Callable[..., Any],
@@ -51,6 +55,12 @@ def export_onnx(
         NotImplementedError: The function needs a primitive that has no ONNX rule.
     """
     held, weights = Skeleton.split((with_lookups(jax.device_get(params)), jax.device_get(ranges)))
+    args, kwargs = with_open_mappings((args, kwargs))
+    for hidden in filter(hides_arrays, jax.tree.leaves((args, kwargs))):
+        raise TypeError(
+            f"The arrays in this {type(hidden).__name__} would become constants, not inputs. Pass "
+            "them in a dict or another pytree, or close over the object if they are constants."
+        )
     given, examples = Skeleton.split((args, kwargs))
     if any(map(is_stored, examples)):
         raise TypeError("Stored weights must be in params. The other arguments become inputs.")

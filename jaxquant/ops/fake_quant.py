@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxquant.native import primitive
 from jaxquant.ops.arguments import check_bits, float_dtype, per_channel
+from jaxquant.ops.derivatives import with_derivative_of
 from jaxquant.ops.numerics import divide, round_half_away, rounded, vary_together
 
 
@@ -110,7 +111,23 @@ def _fake_quant(x: Array, lower: Array, upper: Array, bits: int, narrow_range: b
 def _forward(
     x: Array, lower: Array, upper: Array, bits: int, narrow_range: bool
 ) -> tuple[Array, tuple[Array, Array, Array]]:
-    return _fake_quant(x, lower, upper, bits, narrow_range), (x, lower, upper)
+    y = _fake_quant(*jax.lax.stop_gradient((x, lower, upper)), bits, narrow_range)
+    # Derivatives of a higher order pass through this result, in forward mode too.
+    clipping = partial(clip_to_range, bits=bits, narrow_range=narrow_range)
+    return with_derivative_of(clipping, y, x, lower, upper), (x, lower, upper)
+
+
+def clip_to_range(x: Array, lower: Array, upper: Array, bits: int, narrow_range: bool) -> Array:
+    """A plain function with the derivatives of `fake_quant`, for float32 operands."""
+    low, high = _clipping_bounds(*jax.lax.stop_gradient((lower, upper)), bits, narrow_range)
+    return jnp.where(x < low, lower, jnp.where(x > high, upper, x))
+
+
+def _clipping_bounds(
+    lower: Array, upper: Array, bits: int, narrow_range: bool
+) -> tuple[Array, Array]:
+    (lower, upper, scale, _), _ = _nudge(lower, upper, bits, narrow_range)
+    return jnp.where(scale > 0, lower, -jnp.inf), jnp.where(scale > 0, upper, jnp.inf)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -118,9 +135,7 @@ def _backward(
     bits: int, narrow_range: bool, saved: tuple[Array, Array, Array], g: Array
 ) -> tuple[Array, ...]:
     x, lower, upper = saved
-    (lower, upper, scale, _), _ = _nudge(lower, upper, bits, narrow_range)
-    bounds = jnp.where(scale > 0, lower, -jnp.inf), jnp.where(scale > 0, upper, jnp.inf)
-    return tuple(_route_p.bind(x, g, *bounds))
+    return tuple(_route_p.bind(x, g, *_clipping_bounds(lower, upper, bits, narrow_range)))
 
 
 def _round(x: Array, *grid: Array, divides: bool) -> list[Array]:

@@ -6,7 +6,8 @@ from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_index
 
 from jaxquant.ops.arguments import at_least_float32, float_dtype, largest_code, per_channel
-from jaxquant.ops.numerics import divide, largest_magnitude, round_half_away, straight_through
+from jaxquant.ops.derivatives import straight_through
+from jaxquant.ops.numerics import divide, largest_magnitude, round_half_away
 
 
 def quantize_max_abs(

@@ -1,13 +1,8 @@
-"""Arithmetic that rounds the same way eager and jitted, and the straight-through estimator."""
-
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+"""Arithmetic that rounds the same way eager and jitted."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import batching
 
 from jaxquant.native import primitive
@@ -31,8 +26,7 @@ def _divide_in_float64(a: Array, b: Array) -> list[Array]:
 
 
 def _divide_mapped(operands: list[Array], axes: list[int | None]) -> tuple[list, list]:
-    size = next(x.shape[axis] for x, axis in zip(operands, axes) if axis is not None)
-    return [divide(*(batching.bdim_at_front(*each, size) for each in zip(operands, axes)))], [0]
+    return [divide(*primitive.batched_in_front(operands, axes))], [0]
 
 
 _divide_p = primitive.define(
@@ -57,45 +51,6 @@ def largest_magnitude(x: Array, axes: tuple[int, ...]) -> Array:
 
 def round_half_away(x: Array) -> Array:
     return lax.round(x, lax.RoundingMethod.AWAY_FROM_ZERO)
-
-
-@jax.custom_jvp
-def straight_through(value: Array, surrogate: Array) -> Array:
-    """Equals `value`, with the derivative of `surrogate`, whose own value is never needed."""
-    return value
-
-
-@straight_through.defjvp
-def _straight_through_jvp(
-    primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[Array, Array]:
-    return straight_through(*primals), tangents[1]
-
-
-def with_derivative_of(surrogate: Callable[..., Array], value: Array, *operands: Any) -> Array:
-    """`straight_through(value, surrogate(*operands))`, which only a derivative traces.
-
-    `surrogate` must not close over arrays that are being traced.
-    """
-    leaves, tree = jax.tree.flatten(operands)
-    return _with_derivative(lambda *xs: surrogate(*jax.tree.unflatten(tree, xs)), value, *leaves)
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _with_derivative(surrogate: Callable[..., Array], value: Array, *leaves: Array) -> Array:
-    return value
-
-
-@partial(_with_derivative.defjvp, symbolic_zeros=True)
-def _with_derivative_jvp(surrogate: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    # A `custom_vjp` in the surrogate would refuse tangents that are plain zeros.
-    moving = {i: t for i, t in enumerate(tangents) if i and not isinstance(t, SymbolicZero)}
-
-    def of_moving(xs: dict[int, Array]) -> Array:
-        return surrogate(*(xs.get(i, x) for i, x in enumerate(primals) if i))
-
-    _, tangent = jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
-    return _with_derivative(surrogate, *primals), tangent
 
 
 def varying_axes(x: Array) -> frozenset[str]:

@@ -23,6 +23,12 @@ MASK_RATIO = 16
 BINS = 2**16
 
 
+def mask_threshold(dtype: Any) -> float:
+    if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize == 1:
+        return -jnp.inf
+    return max(MASK_BELOW, float(jnp.finfo(dtype).min) / 2)
+
+
 class Seen(NamedTuple):
     """The extremes of some values and zero. `upper` is negative if there were none but NaN."""
 
@@ -39,8 +45,7 @@ class Seen(NamedTuple):
     def of(cls, x: Array, with_histogram: bool = False) -> "Seen":
         if x.size == 0:
             return cls.nothing((), with_histogram)
-        is_float = jnp.issubdtype(x.dtype, jnp.floating)
-        mask_below = max(MASK_BELOW, float(jnp.finfo(x.dtype).min) / 2) if is_float else -jnp.inf
+        mask_below = mask_threshold(x.dtype)
         x = lax.stop_gradient(x).astype(jnp.float32)
         upper = jnp.where(x == x, jnp.where((x > 0) & (x < jnp.inf), x, 0), -1).max()
         x = jnp.where((x > jnp.minimum(mask_below, -MASK_RATIO * upper)) & (x <= upper), x, 0)
@@ -49,6 +54,9 @@ class Seen(NamedTuple):
             bins = (lax.bitcast_convert_type(x, jnp.uint32) >> 16).astype(jnp.int32)
             histogram = jnp.zeros(BINS, jnp.int32).at[bins].add(1, mode="promise_in_bounds")
         return cls(jnp.minimum(x.min(), 0), upper, histogram)
+
+    def as_range(self) -> Range:
+        return Range(self.lower, jnp.maximum(self.upper, 0), jnp.ones_like(self.upper))
 
     def cleared(self) -> "Seen":
         return Seen.nothing(self.upper.shape, self.histogram is not None)
@@ -107,13 +115,14 @@ class Observer:
 
     def update(self, old: Range, seen: Seen, spec: Spec) -> Range:
         """The range after a batch. One that is learned is only started."""
-        is_new = old.weight == 0
+        is_new = (old.weight == 0) | ((old.lower == old.upper) & (spec.learn is not None))
         batch = jnp.stack(Range(seen.lower, seen.upper, old.weight).bounds(spec), axis=-1)
         before = jnp.where(is_new[..., None], batch, jnp.stack([old.lower, old.upper], axis=-1))
-        weight, history = jnp.minimum(old.weight + 1, SETTLED), old.history
+        count = jnp.where(is_new, 0, old.weight)
+        weight, history = jnp.minimum(count + 1, SETTLED), old.history
         moves = (seen.upper >= 0) & (is_new | (spec.learn is None))
         if self.method == "moving_average":
-            weight = jnp.minimum(self.decay * old.weight + 1, 1 / max(1 - self.decay, 1 / SETTLED))
+            weight = jnp.minimum(self.decay * count + 1, 1 / max(1 - self.decay, 1 / SETTLED))
             after = before + (batch - before) / weight[..., None]
         elif self.method == "min_max":
             after = _widest(jnp.stack([before, batch], axis=-2))

@@ -26,4 +26,25 @@ def with_range_optimizer(weights: Any, ranges: Any) -> Any:
         return jax.tree.map(label, tree, is_leaf=lambda node: isinstance(node, Range))
 
     parts = {"weights": weights, "ranges": ranges, "frozen": optax.set_to_zero()}
-    return optax.partition(parts, labels)
+    partitioned = optax.partition(parts, labels)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        new, state = partitioned.update(_unboxed(updates), state, _unboxed(params), **extra)
+        return jax.tree.unflatten(jax.tree.structure(updates), jax.tree.leaves(new)), state
+
+    return optax.GradientTransformationExtraArgs(
+        lambda tree: partitioned.init(_unboxed(tree)), update
+    )
+
+
+def _unboxed(tree: Any) -> Any:
+    """Without the NNX variables around ranges. `nnx.Optimizer` keeps only one array in each."""
+
+    def is_variable(node: Any) -> bool:
+        return hasattr(node, "get_raw_value")
+
+    def unbox(node: Any) -> Any:
+        value = node.get_raw_value() if is_variable(node) else None
+        return value if isinstance(value, Range | dict) else node
+
+    return jax.tree.map(unbox, tree, is_leaf=is_variable)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,8 +10,8 @@ from jax import Array, lax
 from jaxquant.arrays import Spec
 from jaxquant.arrays.formats import Integer
 from jaxquant.arrays.rounding import Grid, grid_for_range, saturate
-from jaxquant.ops import fake_quant
-from jaxquant.ops.numerics import straight_through
+from jaxquant.ops.derivatives import straight_through
+from jaxquant.ops.fake_quant import clip_to_range
 
 # The weight of a range that no single batch should move more than its share.
 SETTLED = 2.0**24
@@ -21,13 +21,15 @@ class Range(NamedTuple):
     """The bounds of one site's values. They are scalars, or have an axis for each stack of layers.
 
     Attributes:
-        weight: How many batches the bounds stand for. At zero, the next batch replaces them.
+        weight: How many batches the bounds stand for. At zero, the next batch replaces them. None
+            leaves the range open: calibration found no bounds that serve, so a product's input
+            takes each call's extremes, and a value between layers stays float.
         history: A sliding window's bounds, `[..., window, 2]`.
     """
 
     lower: Array
     upper: Array
-    weight: Array
+    weight: Any
     history: Array | None = None
 
     @classmethod
@@ -37,6 +39,10 @@ class Range(NamedTuple):
     def union(self, other: "Range") -> "Range":
         lower, upper = jnp.minimum(self.lower, other.lower), jnp.maximum(self.upper, other.upper)
         return Range(lower, upper, jnp.minimum(self.weight, other.weight))
+
+    def is_set(self, spec: Spec) -> Array:
+        """Whether real values have set the bounds. An optimizer may have, if they are learned."""
+        return (self.lower < self.upper) & ((self.weight > 0) | (spec.learn is not None))
 
     def bounds(self, spec: Spec) -> tuple[Array, Array]:
         """Widened to include zero, and for a symmetric spec to be symmetric."""
@@ -59,9 +65,11 @@ class Range(NamedTuple):
         if spec.learn == "step":
             surrogate = _learned_step(x.astype(jnp.float32), lower, upper, spec)
         elif isinstance(spec.levels, Integer):
-            surrogate = fake_quant(x, lower, upper, spec.bits, narrow_range=spec.symmetric)
+            surrogate = clip_to_range(
+                x.astype(jnp.float32), lower, upper, spec.bits, spec.symmetric
+            )
         else:
-            surrogate = jnp.clip(x, lower, upper)
+            surrogate = jnp.clip(x.astype(jnp.float32), lower, upper)
         return straight_through(x, surrogate.astype(x.dtype))
 
     def fake_quantize(self, x: Array, spec: Spec) -> Array:
@@ -70,6 +78,11 @@ class Range(NamedTuple):
 
 
 Ranges = Mapping[str, Range]
+
+
+def as_range(kept: Any) -> Range:
+    """A checkpoint that is restored without a template has a dictionary in each range's place."""
+    return Range(**kept) if isinstance(kept, Mapping) else Range(*kept)
 
 
 def _learned_step(x: Array, lower: Array, upper: Array, spec: Spec) -> Array:

@@ -4,7 +4,8 @@ A rebuilt body closes over the stored codes, so only `shard_map` needs new opera
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,14 +17,16 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxquant._compat import open_jaxpr, scan_counts
 from jaxquant.arrays.sharding import replicate
-from jaxquant.ops.numerics import straight_through
-from jaxquant.transform.sites.base import bind
+from jaxquant.ops.derivatives import with_derivative_of
+from jaxquant.transform.paired import Paired, exact, rounded
+from jaxquant.transform.sites.base import evaluate
 from jaxquant.transform.tracking import Sightings, gather, spread
-from jaxquant.transform.views import Unfollowable, View
+from jaxquant.transform.views import View
 
 # A body takes the sightings so far and its inputs, and returns the same for what comes after.
 Result = tuple[Sightings, list[Any]]
 Body = Callable[..., Result]
+Views = list[View | None]
 
 
 def called_jaxpr(eqn: JaxprEqn) -> Any:
@@ -45,7 +48,7 @@ class Construct:
     may_diverge = False
     is_inlined = True
 
-    def __init__(self, eqn: JaxprEqn, key: Hashable) -> None:
+    def __init__(self, eqn: JaxprEqn, key: tuple[int, ...]) -> None:
         self.eqn, self.params, self.key = eqn, eqn.params, key
 
     def bodies(self) -> list[tuple[Any, Sequence[int]]]:
@@ -56,13 +59,24 @@ class Construct:
         """What a body sees of an operand. Raises `Unfollowable` if it is no longer a weight."""
         return view
 
-    def leave(self, outer: Sequence[View | None], inner: list[View | None]) -> list[View | None]:
-        """The views of the results, given the operands' and the last body's results'."""
-        return inner
+    def leave(self, outer: Views, entered: Views, bodies: list[Views]) -> Views:
+        """The views of the results, given the operands', outside and inside, and each body's."""
+        return bodies[0] if self.is_inlined else list(map(self._outside, bodies[0]))
 
-    def keeps_constant(self, operand: int) -> bool:
-        """Whether a body's input depends on no data if the operand does not."""
+    def keeps_source(self, operand: int) -> bool:
+        """Whether a body's input depends on no more than the operand does."""
         return True
+
+    def _outside(self, view: View | None) -> View | None:
+        """An index that a traced body makes is out of reach after it."""
+
+        def is_inner(key: Any) -> bool:
+            path = key[0] if isinstance(key[0], tuple) else key
+            return path[: len(self.key)] == self.key
+
+        if view is None or any(is_inner(key) for key, _ in view.indexed()):
+            return None
+        return view.blur() if any(map(is_inner, view.index_keys())) else view
 
     def run(self, bodies: list[Body], seen: Sightings, operands: list, indices: dict) -> Result:
         return bodies[0](seen, *operands)
@@ -84,22 +98,30 @@ class CustomGradient(Construct):
     """The value comes from the quantized body, and the derivative from the user's rule."""
 
     def run(self, bodies: list[Body], seen: Sightings, operands: list, indices: dict) -> Result:
-        seen, values = bodies[0](
-            seen, *(lax.stop_gradient(x) if _is_inexact(x) else x for x in operands)
-        )
-        return seen, [
-            straight_through(value, original) if _is_inexact(value) else value
-            for value, original in zip(values, bind(self.eqn, operands))
-        ]
+        frozen = jax.tree.map(lambda x: lax.stop_gradient(x) if _is_inexact(x) else x, operands)
+        seen, values = bodies[0](seen, *frozen)
+
+        def attach(side: Callable[[Any], Any]) -> list[Any]:
+            """The results on one side of their pairs, with the rule's derivatives at that side."""
+            floats = {i: side(y) for i, y in enumerate(values) if _is_inexact(exact(y))}
+
+            def rule(*operands: Any) -> dict[int, Any]:
+                results = evaluate(self.eqn, operands)
+                return {i: results[i] for i in places}
+
+            places = tuple(floats)
+            floats = with_derivative_of(rule, floats, *map(side, operands))
+            return [floats.get(i, y) for i, y in enumerate(values)]
+
+        results = attach(rounded)
+        if any(isinstance(y, Paired) for y in values):
+            sides = zip(values, attach(exact), results)
+            results = [Paired(own, y) if isinstance(was, Paired) else y for was, own, y in sides]
+        return seen, results
 
 
 class Checkpoint(Construct):
     is_inlined = False
-
-    def leave(self, outer: Sequence[View | None], inner: list[View | None]) -> list[View | None]:
-        # An index from inside the body is out of reach after it.
-        kept = [None if view is None or any(view.indexed()) else view for view in inner]
-        return [view.blur() if view and view.index_keys() else view for view in kept]
 
     def run(self, bodies: list[Body], seen: Sightings, operands: list, indices: dict) -> Result:
         options = {name: self.params[name] for name in ("prevent_cse", "policy")}
@@ -117,8 +139,11 @@ class ShardMap(Construct):
                 view = view.resize(dim, view.shape[dim] // count, names) if count > 1 else view
         return view
 
-    def leave(self, outer: Sequence[View | None], inner: list[View | None]) -> list[View | None]:
-        return [None] * len(inner)
+    def leave(self, outer: Views, entered: Views, bodies: list[Views]) -> Views:
+        """A weight that goes out as it came in is put together again."""
+        sources = dict(zip(zip(entered, map(_splits, self.params["in_specs"])), outer))
+        ends = zip(bodies[0], map(_splits, self.params["out_specs"]))
+        return [view and sources.get((view, splits)) for view, splits in ends]
 
     def run_sharing(self, shared: Any, body: Body, seen: Sightings, operands: list) -> Result:
         """Passes `shared` to every device: a body cannot close over explicitly sharded arrays."""
@@ -146,8 +171,8 @@ class Cond(Construct):
     def bodies(self) -> list[tuple[Any, Sequence[int]]]:
         return [(branch, range(1, len(self.eqn.invars))) for branch in self.params["branches"]]
 
-    def leave(self, outer: Sequence[View | None], inner: list[View | None]) -> list[View | None]:
-        return [None] * len(inner)
+    def leave(self, outer: Views, entered: Views, bodies: list[Views]) -> Views:
+        return [self._outside(views[0]) if len(set(views)) == 1 else None for views in zip(*bodies)]
 
     def run(self, bodies: list[Body], seen: Sightings, operands: list, indices: dict) -> Result:
         if (platforms := self.params.get("branches_platforms")) is None:
@@ -166,22 +191,16 @@ class Loop(Construct):
     consts: int
     carried: int
 
-    def enter(self, operand: int, view: View) -> View:
-        if self.is_carried(operand) and not self._is_unchanged(operand):
-            raise Unfollowable
-        return view
+    def leave(self, outer: Views, entered: Views, bodies: list[Views]) -> Views:
+        """`Walk` lets in only the carried views that each step hands on."""
+        return entered[self.consts : self.consts + self.carried]
 
-    def leave(self, outer: Sequence[View | None], inner: list[View | None]) -> list[View | None]:
-        carried = range(self.consts, self.consts + self.carried)
-        kept = [outer[i] if self._is_unchanged(i) else None for i in carried]
-        return kept + [None] * (len(inner) - len(kept))
-
-    def keeps_constant(self, operand: int) -> bool:
-        """True of a counter: a carried value to which each step only adds a literal."""
+    def keeps_source(self, operand: int) -> bool:
+        """A carried value must be unchanged, or a counter to which each step adds a literal."""
         if not self.is_carried(operand):
             return True
         before, after = self._ends(operand)
-        return any(
+        return before is after or any(
             eqn.outvars == [after]
             and eqn.invars[0] is before
             and isinstance(eqn.invars[1], Literal)
@@ -192,9 +211,10 @@ class Loop(Construct):
     def is_carried(self, operand: int) -> bool:
         return 0 <= operand - self.consts < self.carried
 
-    def _is_unchanged(self, operand: int) -> bool:
-        before, after = self._ends(operand)
-        return before is after
+    def reassigned(self) -> list[int]:
+        """The carried operands for which a step gives another variable."""
+        carried = range(self.consts, self.consts + self.carried)
+        return [i for i in carried if operator.is_not(*self._ends(i))]
 
     def _ends(self, operand: int) -> tuple[Any, Any]:
         """The body's variables for a carried operand, before and after a step."""
@@ -203,15 +223,20 @@ class Loop(Construct):
 
 
 class Scan(Loop):
-    def __init__(self, eqn: JaxprEqn, key: Hashable) -> None:
+    def __init__(self, eqn: JaxprEqn, key: tuple[int, ...]) -> None:
         super().__init__(eqn, key)
         self.body, _ = open_jaxpr(self.params["jaxpr"])
         self.consts, self.carried = scan_counts(eqn)
 
     def enter(self, operand: int, view: View) -> View:
         if operand < self.consts + self.carried:
-            return super().enter(operand, view)
+            return view
         return view.pick(0, self.key).reshape(view.shape[1:])
+
+    def leave(self, outer: Views, entered: Views, bodies: list[Views]) -> Views:
+        length, stacked = self.params["length"], bodies[0][self.carried :]
+        ys = [self._outside(y.unpick(self.key, length)) if y and length else None for y in stacked]
+        return super().leave(outer, entered, bodies) + ys
 
     def run(self, bodies: list[Body], seen: Sightings, operands: list, indices: dict) -> Result:
         end = self.consts + self.carried
@@ -230,7 +255,7 @@ class Scan(Loop):
 class While(Loop):
     may_diverge = True
 
-    def __init__(self, eqn: JaxprEqn, key: Hashable) -> None:
+    def __init__(self, eqn: JaxprEqn, key: tuple[int, ...]) -> None:
         super().__init__(eqn, key)
         self.body, _ = open_jaxpr(self.params["body_jaxpr"])
         self.consts = self.params["cond_nconsts"] + self.params["body_nconsts"]
@@ -246,17 +271,20 @@ class While(Loop):
     def run(self, bodies: list[Body], seen: Sightings, operands: list, indices: dict) -> Result:
         first = self.params["cond_nconsts"]
 
-        def test(state: Result) -> Result:
-            return bodies[0](state[0], *operands[:first], *state[1])
+        def tested(seen: Sightings, carry: list[Any]) -> tuple[Sightings, list[Any], Array]:
+            seen, (goes_on,) = bodies[0](seen, *operands[:first], *carry)
+            return seen, carry, goes_on
 
-        # The loop's own test can return nothing else, so its sites are observed apart from it.
-        def step(state: Result) -> Result:
-            return bodies[1](test(state)[0], *operands[first : self.consts], *state[1])
+        def step(state: tuple[Sightings, list[Any], Array]) -> Any:
+            seen, before, goes_on = state
+            seen, after = bodies[1](seen, *operands[first : self.consts], *before)
+            if goes_on.ndim:  # Under `vmap`, the examples that have finished keep their values.
+                after = jax.tree.map(partial(_where_leading, goes_on), after, before)
+            return tested(seen, after)
 
-        last = lax.while_loop(
-            lambda state: test(state)[1][0], step, (seen, operands[self.consts :])
-        )
-        return test(last)[0], last[1]
+        start = tested(seen, operands[self.consts :])
+        seen, carry, _ = lax.while_loop(lambda state: jnp.any(state[2]), step, start)
+        return seen, carry
 
 
 CONSTRUCTS: dict[str, type[Construct]] = {
@@ -275,3 +303,11 @@ CONSTRUCTS: dict[str, type[Construct]] = {
 
 def _is_inexact(x: Any) -> bool:
     return jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
+
+
+def _where_leading(condition: Array, new: Array, old: Array) -> Array:
+    return lax.select(lax.broadcast_in_dim(condition, new.shape, range(condition.ndim)), new, old)
+
+
+def _splits(spec: PartitionSpec) -> tuple[Any, ...]:
+    return tuple((dim, names) for dim, names in enumerate(spec) if names)

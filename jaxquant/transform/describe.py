@@ -1,7 +1,7 @@
 """Says what is quantized, what is not, and why."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,11 +11,12 @@ from jaxquant import kernels
 from jaxquant.arrays import Spec
 from jaxquant.arrays.storing import stored_shapes
 from jaxquant.ranges import Ranges
+from jaxquant.ranges.unset import are_disparate
 from jaxquant.transform.plan import Plan
 from jaxquant.transform.quantized import Quantized, plan_call
 from jaxquant.transform.report import RangeRow, Report, Row
 from jaxquant.transform.sites import Convolution, Lookup, Site
-from jaxquant.transform.static import Static
+from jaxquant.transform.static import Planner, Static
 from jaxquant.transform.static.flow import UNBOUNDED, Chain
 from jaxquant.transform.tracking import range_of
 from jaxquant.transform.views import Piece
@@ -34,33 +35,57 @@ def describe(apply: Quantized, params: Any, /, *args: Any, **kwargs: Any) -> Rep
     chains = {c.site: c for flow in plan.static.flows.values() for c in flow.chains.values()}
     ends = _dead_ends(plan)
     leaves = [i for i in range(len(plan.paths)) if is_float(plan.arrays[i])]
+    ranges = apply.split_keywords(kwargs)[1].ranges
     return Report(
         tuple(_row(plan, chains, i, uses[i], ends[i]) for i in leaves),
-        tuple(_range_row(static, kwargs.get("ranges")) for static in plan.static.kept.values()),
+        tuple(_range_row(plan.static, static, ranges) for static in plan.static.kept.values()),
         tuple(
             f"{count} x {primitive} in float: {reason}."
             for (primitive, reason), count in plan.walk.float_products.items()
         ),
+        notes=(*plan.static.notes, *_float_joins(plan.static, ranges)),
     )
 
 
-def _range_row(static: Static, ranges: Ranges | None) -> RangeRow:
-    kept = range_of(static.name, static.shape, ranges) if ranges else None
-    bounds = (float(kept.lower.min()), float(kept.upper.max())) if kept else None
-    return RangeRow(
-        static.name, static.spec, static.algo.name if static.algo else "calibrated", bounds
+def _range_row(planner: Planner, static: Static, ranges: Ranges | None) -> RangeRow:
+    row = RangeRow(
+        static.name, static.spec, static.algo.name if static.algo else "calibrated", None
     )
+    if cause := planner.open.get(static.name):
+        is_float = static.name in planner.between_layers()
+        return replace(row, note=f"{'left float' if is_float else 'found in each call'}: {cause}")
+    if not ranges:
+        return row
+    kept = range_of(static.name, static.shape, ranges)
+    note = "" if kept.is_set(static.spec).all() else "not set: no real batch has reached it"
+    return replace(row, bounds=(float(kept.lower.min()), float(kept.upper.max())), note=note)
+
+
+def _float_joins(planner: Planner, ranges: Ranges | None) -> Iterator[str]:
+    """Tells of the concatenations that the scale table leaves float."""
+    points = (static for flow in planner.flows.values() for static in flow.points.values())
+    for static in points:
+        if ranges and len(static.sources) > 1 and not planner.is_open(static):
+            parts = [range_of(name, planner.kept[name].shape, ranges) for name in static.sources]
+            if are_disparate(parts):
+                names = ", ".join(static.sources)
+                yield f"A concatenation is left float: no one scale holds all of {names}."
 
 
 def _row(plan: Plan, chains: Chains, i: int, uses: list[tuple[Site, Piece]], ends: set[str]) -> Row:
-    leaf, weight = plan.arrays[i], plan.weights.get(i)
+    leaf, weight = plan.arrays[i], plan.weights.get(i) or plan.claimed.get(i)
     if weight and weight.spec and not weight.is_stored:
         leaf = stored_shapes(leaf, weight.spec, weight.layout)
     others = ", ".join(sorted(ends))
     if is_stored(leaf):
         counts = Counter(_use(plan, site, chains, piece, leaf) for site, piece in uses)
         notes = [use if count == 1 else f"{count} x {use}" for use, count in counts.items()]
-        notes += [f"dequantized for {others}"] if others else []
+        if i in plan.claimed:
+            notes = ["used by a quantized call inside this one"]
+        elif others:
+            notes += [f"dequantized for {others}, once stored"]
+    elif i in plan.state and others:
+        notes = [f"state, not a weight: {plan.state[i]}"]
     elif weight:
         notes = ["left float by the recipe"]
     elif others:
@@ -83,7 +108,7 @@ def _dead_ends(plan: Plan) -> dict[int, set[str]]:
     ends = defaultdict(set, {leaf: set(names) for leaf, names in plan.walk.dead_ends.items()})
     for view in filter(None, plan.walk.results):
         for piece in view.pieces():
-            if view != Piece.whole(piece.leaf, plan.arrays[piece.leaf].shape):
+            if not view.is_leaf(piece.leaf, plan.arrays[piece.leaf].shape):
                 ends[piece.leaf].add("the result")
     return ends
 

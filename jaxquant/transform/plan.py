@@ -1,43 +1,27 @@
 """Traces a function, and decides the format and layout of each weight."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+from jax.extend.core import JaxprEqn
 
+from jaxquant._compat import without_consts
 from jaxquant.arrays import QArray, Spec, dequantize
 from jaxquant.ranges.weights import range_shape
 from jaxquant.recipe import Recipe
 from jaxquant.scale_table import ScaleAlgo, scale_algo
+from jaxquant.transform.control import inner_equations
 from jaxquant.transform.sites import Convolution, Lookup, Site, Weight
+from jaxquant.transform.skeleton import Skeleton
+from jaxquant.transform.state import CHANGED, changed_leaves, declared_state, without_ruled
 from jaxquant.transform.static import Planner
+from jaxquant.transform.tracking import Controls
 from jaxquant.transform.views import Piece
 from jaxquant.transform.walk import Walk
 from jaxquant.tree import flatten, is_array, is_float, is_stored
-
-
-@dataclass(frozen=True)
-class Skeleton:
-    """A pytree without its arrays. It is hashable if the other leaves are."""
-
-    tree: Any
-    # Each other leaf with its type, since `1 == True == 1.0`. None marks an array's place.
-    others: tuple[tuple[type, Any] | None, ...]
-
-    @classmethod
-    def split(cls, value: Any) -> tuple["Skeleton", list[Any]]:
-        leaves, tree = jax.tree.flatten(value, is_leaf=is_stored)
-        others = tuple(None if is_array(leaf) else (type(leaf), leaf) for leaf in leaves)
-        return cls(tree, others), [leaf for leaf, other in zip(leaves, others) if other is None]
-
-    def fill(self, arrays: Sequence[Any]) -> Any:
-        rest = iter(arrays)
-        return self.tree.unflatten(next(rest) if o is None else o[1] for o in self.others)
-
-
-jax.tree_util.register_static(Skeleton)
 
 
 @dataclass(frozen=True)
@@ -46,16 +30,24 @@ class Plan:
 
     Attributes:
         arrays: Those arrays. The first argument's come first.
+        consts: The arrays that the function closes over, which are its jaxpr's last inputs.
         paths: The names of the first argument's.
-        weights: The leaves that reach a site or are stored.
+        weights: The leaves that reach a site.
+        claimed: Those that only a quantized call inside this one uses.
+        state: Those that are no weights, whatever they reach, and why.
+        changed: Those that the call returns with other values.
         results: The form of the function's result.
     """
 
     recipe: Recipe
     arrays: Sequence[Any]
+    consts: Sequence[Any]
     paths: list[str]
     walk: Walk
     weights: dict[int, Weight]
+    claimed: dict[int, Weight]
+    state: dict[int, str]
+    changed: set[int]
     static: Planner
     results: Skeleton
 
@@ -78,51 +70,118 @@ class Plan:
         learned = {w.path: range_shape(w.spec, w.layout) for w in self.learned_weights().values()}
         return learned | {static.name: static.shape for static in self.static.kept.values()}
 
+    def check_sites(self) -> None:
+        """Raises if the call has nothing to quantize."""
+        if self.walk.sites or self.walk.claims:
+            return
+        ends = [
+            f"{self.paths[i]} is state: {self.state[i]}"
+            if i in self.state
+            else f"{self.paths[i]} reaches {', '.join(sorted(to))}"
+            for i, to in self.walk.dead_ends.items()
+        ]
+        raise ValueError(
+            "Found nothing to quantize: no weight in the first argument reaches a matmul, "
+            "convolution or embedding lookup. The weights must be that argument, not closed over."
+            + "".join(f"\n  {line}" for line in ends[:10])
+        )
+
+    def check_rules(self) -> None:
+        """Another call, of another method say, may use the weights that this one leaves alone."""
+        leaves = enumerate(self.arrays[: len(self.paths)])
+        untouched = [i for i, x in leaves if _is_matrix(x) and i not in self.walk.dead_ends]
+        weights = {*self.weights, *self.claimed, *untouched}
+        self.recipe.check_rules([self.paths[i] for i in weights], self.paths)
+
 
 def make_plan(
-    fn: Callable[..., Any], recipe: Recipe, args: tuple, kwargs: dict[str, Any], must_quantize: bool
+    fn: Callable[..., Any], recipe: Recipe, args: tuple, kwargs: dict[str, Any], controls: Controls
 ) -> Plan:
-    """`must_quantize` is false for a wrapped module's other methods, which may use no weight."""
+    """Of `controls`, only the names of the ranges, and which of them are open, matter."""
     refuse_modules((args, kwargs))
     skeleton, arrays = Skeleton.split((args, kwargs))
-    all_paths, leaves, _ = flatten(args[0])
-    paths = [path for path, leaf in zip(all_paths, leaves) if is_array(leaf)]
+    paths = [path for path, leaf in zip(*flatten(args[0])[:2]) if is_array(leaf)]
+    leaves = arrays[: len(paths)]
 
-    def flat_fn(*arrays: Any) -> tuple[Skeleton, list[Any]]:
-        args, kwargs = skeleton.fill(arrays)
-        return Skeleton.split(fn(*args, **kwargs))
+    def as_state(reasons: Mapping[int, str]) -> dict[int, str]:
+        floats = {i: why for i, why in reasons.items() if not is_stored(leaves[i])}
+        return without_ruled(floats, paths, recipe)
 
-    floats = [jax.eval_shape(dequantize, x) if is_stored(x) else x for x in arrays]
-    jaxpr, (results, _) = jax.make_jaxpr(flat_fn, return_shape=True)(*floats)
-    shapes = {i: x.shape for i, x in enumerate(arrays[: len(paths)]) if is_float(x) and x.size}
-    views = [Piece.whole(i, shapes[i]) if i in shapes else None for i in range(len(arrays))]
-    walk = Walk(jaxpr, views, shapes)
-    if must_quantize and not walk.sites:
-        raise ValueError(_no_site_message(paths, walk))
+    state = as_state(declared_state(args[0], paths))
+    jaxpr, consts, results, shapes = _trace(fn, skeleton, arrays, ())
+    walk = Walk(jaxpr, leaves, len(arrays), state)
+    claimed = _claimed(walk, leaves, paths)
+    if passed := [i for i in claimed if is_stored(leaves[i])]:
+        jaxpr, consts, results, shapes = _trace(fn, skeleton, arrays, passed)
+        walk = Walk(jaxpr, leaves, len(arrays), state)
+
+    changed = changed_leaves(paths, leaves, results.fill(shapes), walk.results)
+    used = {piece.leaf for site in walk.sites for piece in site.view.pieces()}
+    # A call that changes every weight, or takes a gradient, is a step of training.
+    if changed & used and used - changed and not any(map(_is_gradient, jaxpr.eqns)):
+        state = as_state(dict.fromkeys(changed - set(claimed), CHANGED)) | state
+        walk = Walk(jaxpr, leaves, len(arrays), state)
 
     weights: dict[int, Weight] = {}
     # A weight is stored once, so its first product decides its layout. A lookup can read any.
     for site in sorted(walk.sites, key=lambda site: isinstance(site, Lookup)):
         for piece in site.view.pieces():
-            if piece.leaf not in weights:
-                weights[piece.leaf] = _weight(
-                    recipe, site, piece, paths[piece.leaf], arrays[piece.leaf]
-                )
+            if (i := piece.leaf) not in weights:
+                weights[i] = _weight(recipe, site, piece, paths[i], leaves[i])
 
-    # Another call, of another method say, may use the weights that this one leaves untouched.
-    untouched = [i for i, shape in shapes.items() if len(shape) > 1 and i not in walk.dead_ends]
-    recipe.check_rules([paths[i] for i in {*weights, *untouched}], all_paths)
     static = Planner(recipe, weights)
     if recipe.static:
-        static.plan(walk.root, [i >= len(paths) for i in range(len(arrays))], [False] * len(arrays))
-    for pair in static.partners:
-        first, second = (weights[i] for i in pair)
-        if _can_share_scales(first, second):
-            weights[pair[0]], weights[pair[1]] = (
-                replace(first, partner=pair[1]),
-                replace(second, partner=pair[0]),
-            )
-    return Plan(recipe, arrays, paths, walk, weights, static, results)
+        is_data = [len(paths) <= i < len(arrays) for i in range(len(jaxpr.invars))]
+        static.plan(walk.root, is_data, controls)
+    for first, second in static.partners:
+        if _can_share_scales(weights[first], weights[second]):
+            weights[first] = replace(weights[first], partner=second)
+            weights[second] = replace(weights[second], partner=first)
+    return Plan(
+        recipe, arrays, consts, paths, walk, weights, claimed, state, changed, static, results
+    )
+
+
+def _trace(
+    fn: Callable[..., Any], skeleton: Skeleton, arrays: list[Any], passed: Collection[int]
+) -> tuple[Any, list[Any], Skeleton, list[Any]]:
+    """The jaxpr, the arrays that it closes over, and its result's form and shapes.
+
+    `fn` gets floats for its stored weights, except for those that are `passed` as they are.
+    """
+
+    def flat_fn(*floats: Any) -> tuple[Skeleton, list[Any]]:
+        args, kwargs = skeleton.fill(
+            [arrays[i] if i in passed else x for i, x in enumerate(floats)]
+        )
+        return Skeleton.split(fn(*args, **kwargs))
+
+    floats = [jax.eval_shape(dequantize, x) if is_stored(x) else x for x in arrays]
+    with jax.disable_jit(False):  # Or scans would be unrolled, and their sites get other names.
+        closed, (results, shapes) = jax.make_jaxpr(flat_fn, return_shape=True)(*floats)
+    return *without_consts(closed), results, shapes
+
+
+def _claimed(walk: Walk, leaves: Sequence[Any], paths: Sequence[str]) -> dict[int, Weight]:
+    """The leaves that nothing but quantized calls use, each as its first such call plans it."""
+    found: dict[int, Weight] = {}
+    unfit = {piece.leaf for site in walk.sites for piece in site.view.pieces()} | {*walk.dead_ends}
+    for claim in walk.claims:
+        for i, weight in claim.weights(leaves).items():
+            if weight is None:
+                unfit.add(i)
+            elif i not in found or found[i].spec is None:
+                found[i] = replace(weight, path=paths[i], is_stored=is_stored(leaves[i]))
+    return {i: weight for i, weight in found.items() if i not in unfit}
+
+
+def _is_gradient(eqn: JaxprEqn) -> bool:
+    """JAX names the equations of a backward pass so, for profilers to show."""
+    return any("transpose(" in str(e.source_info.name_stack) for e in (eqn, *inner_equations(eqn)))
+
+
+def _is_matrix(leaf: Any) -> bool:
+    return is_float(leaf) and leaf.ndim > 1 and leaf.size > 0
 
 
 def _weight(recipe: Recipe, site: Site, piece: Piece, path: str, leaf: Any) -> Weight:
@@ -161,12 +220,3 @@ def refuse_modules(value: Any) -> None:
                     f"jq.quantized cannot update the NNX module {type(node).__name__}. "
                     "Use jq.nnx.quantized(model, recipe), or pass the state from nnx.split."
                 )
-
-
-def _no_site_message(paths: list[str], walk: Walk) -> str:
-    ends = [f"{paths[i]} reaches {', '.join(sorted(to))}" for i, to in walk.dead_ends.items()]
-    return (
-        "Found nothing to quantize: no leaf of the first argument reaches a matmul, convolution or "
-        "embedding lookup. The weights must be that argument, not closed over."
-        + "".join(f"\n  {line}" for line in ends[:10])
-    )

@@ -1,92 +1,77 @@
 """`quantized`, `observe` and `convert`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.sharding import NamedSharding
 
+from jaxquant._compat import standard_promotion
 from jaxquant.arrays.devices import split_like
 from jaxquant.arrays.storing import check_finite
 from jaxquant.ranges import Observer, Range, Ranges
 from jaxquant.recipe import Recipe, as_recipe
-from jaxquant.transform.plan import Plan, Skeleton, make_plan, refuse_modules
-from jaxquant.transform.run import run, store_kept
+from jaxquant.transform.calling import Outcome, call_plan
+from jaxquant.transform.keywords import refusing_shared_keywords, split_controls
+from jaxquant.transform.nesting import converting
+from jaxquant.transform.plan import Plan, make_plan, refuse_modules
+from jaxquant.transform.programs import Programs
+from jaxquant.transform.run import store_kept
 from jaxquant.transform.sites import Weight
-from jaxquant.transform.static import Static
-from jaxquant.transform.tracking import Controls, Sightings, weight_range
+from jaxquant.transform.skeleton import Skeleton
+from jaxquant.transform.tracking import Controls, weight_range
 from jaxquant.tree import flatten, is_array, is_float, is_stored, leaf_shardings, put, store_leaves
 
-CONTROL_KEYWORDS = ("ranges", "quantize", "rounding_key")
-
-
-class Outcome(NamedTuple):
-    """A call's result, the ranges after it, and for each static site what it saw and its plan."""
-
-    result: Any
-    ranges: dict[str, Range]
-    seen: Sightings
-    statics: dict[str, Static]
+UNCLAIMABLE = (
+    "the quantized layers get only weights that something else changes, computes with or uses too, "
+    "as weight norm and spectral norm do"
+)
 
 
 class Quantized:
     """A function that runs in low precision. See `quantized`."""
 
-    def __init__(self, fn: Callable[..., Any], recipe: Recipe, must_quantize: bool = True) -> None:
-        self.fn, self.recipe, self.must_quantize = fn, recipe, must_quantize
+    def __init__(self, fn: Callable[..., Any], recipe: Recipe) -> None:
+        self.fn, self.recipe, self._programs = fn, recipe, Programs()
         self.__name__ = f"quantized_{getattr(fn, '__name__', type(fn).__name__)}"
 
-        def call(skeleton: Skeleton, arrays: list[Any]) -> tuple[Skeleton, list[Any]]:
-            args, kwargs, controls = skeleton.fill(arrays)
-            return Skeleton.split(
-                run_plan(make_plan(fn, recipe, args, kwargs, must_quantize), controls)
-            )
+    def __call__(self, params: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls the function, with all arguments passed through but these keywords.
 
-        call.__name__ = self.__name__
-        self._call, self._jitted = call, jax.jit(call, static_argnums=0)
+        The function gets these too if it has a parameter of that name.
 
-    def __call__(
-        self,
-        params: Any,
-        /,
-        *args: Any,
-        ranges: Ranges | None = None,
-        quantize: Any = True,
-        rounding_key: Array | None = None,
-        **kwargs: Any,
-    ) -> Any:
-        """Calls the function, with all other arguments passed through.
-
-        Args:
-            ranges: For a static recipe or learned ranges, from `calibrate` or `observe`.
-            quantize: False runs it in float. It may be traced, as `step >= 1000` is, so that
-                turning quantization on does not compile again.
-            rounding_key: A random key, new for each step, if the recipe quantizes `gradients`.
+        Keyword Args:
+            ranges (Ranges): For a static recipe or learned ranges, from `calibrate` or `observe`.
+            quantize (bool): False runs it in float. It may be traced, as `step >= 1000` is, so
+                that turning quantization on does not compile again.
+            rounding_key (Array): A random key, new for each step, if the recipe quantizes
+                `gradients`.
         """
-        return self.run((params, *args), kwargs, Controls(ranges, quantize, rounding_key)).result
+        return self.run((params, *args), *self.split_keywords(kwargs)).result
+
+    def split_keywords(self, kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], Controls]:
+        """The function's own keywords, and ours."""
+        ours, others = split_controls(self.fn, kwargs)
+        if "ranges" in others and self.recipe.keeps_ranges:
+            raise TypeError(
+                "'ranges' is a keyword of both the function and its recipe. Give the function's by "
+                "position under another name, or bind it with functools.partial."
+            )
+        return others, Controls(**ours)
+
+    def plan(self, args: tuple, kwargs: dict[str, Any], controls: Controls) -> Plan:
+        plan = make_plan(self.fn, self.recipe, args, kwargs, controls)
+        plan.check_sites()
+        plan.check_rules()
+        return plan
 
     def run(self, args: tuple, kwargs: dict[str, Any], controls: Controls) -> Outcome:
-        skeleton, arrays = Skeleton.split((args, kwargs, controls))
-        call = self._jitted if _is_hashable(skeleton) else self._call
-        outcome, arrays = call(skeleton, arrays)
-        return outcome.fill(arrays)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Quantized, (self.fn, self.recipe, self.must_quantize)
+        plan = self.plan(args, kwargs, controls)
+        return call_plan(plan, controls, self._programs, self.__name__)
 
     def __repr__(self) -> str:
         return f"quantized({self.fn!r}, {self.recipe!r})"
-
-
-def run_plan(plan: Plan, controls: Controls) -> Outcome:
-    results, ranges, seen = run(plan, controls)
-    if controls.calibrating:  # Dropping the result lets XLA skip all that follows the last site.
-        return Outcome(None, ranges, seen, plan.static.kept)
-    return Outcome(
-        plan.results.fill(results), ranges if controls.observer else {}, {}, plan.static.kept
-    )
 
 
 def quantized(fn: Callable[..., Any], recipe: Recipe | str) -> Quantized:
@@ -94,7 +79,8 @@ def quantized(fn: Callable[..., Any], recipe: Recipe | str) -> Quantized:
 
     The first argument of `fn` holds the weights. Float weights are rounded in each call, with
     straight-through gradients, for training. Stored ones, from `convert`, run on integer kernels.
-    Arguments that are not arrays are static, so each new value of one compiles `fn` again.
+    Outside `jit`, `fn` is traced in every call, and compiled again only if it computes
+    something else.
 
     >>> apply = quantized(lambda w, x: x @ w, "w8a8")
     >>> w, x = jax.numpy.eye(64), jax.numpy.ones((2, 64))
@@ -121,22 +107,16 @@ def observe(apply: Quantized, method: str = "moving_average", **options: Any) ->
     check_quantized(apply)
     observer = Observer(method, **options)
 
-    def observed(
-        params: Any,
-        /,
-        *args: Any,
-        ranges: Ranges | None = None,
-        quantize: Any = True,
-        rounding_key: Array | None = None,
-        **kwargs: Any,
-    ) -> tuple[Any, dict[str, Range]]:
-        controls = Controls(ranges, quantize, rounding_key, observer, starts_ranges=not ranges)
+    def observed(params: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Range]]:
+        kwargs, controls = apply.split_keywords(kwargs)
+        controls = controls._replace(observer=observer, starts_ranges=not controls.ranges)
         outcome = apply.run((params, *args), kwargs, controls)
         return outcome.result, outcome.ranges
 
     return observed
 
 
+@refusing_shared_keywords
 def convert(
     apply: Quantized,
     params: Any,
@@ -152,13 +132,30 @@ def convert(
     only for weights that learn theirs. Each weight keeps its sharding, or takes one from
     `sharding`, as in `quantize_tree`.
     """
-    plan = plan_call(apply, (params, *args), kwargs)
+    with converting(True):
+        plan = plan_call(apply, (params, *args), kwargs)
+    check_stores(plan)
+    return store_plan(plan, params, ranges, sharding)
+
+
+def check_stores(plan: Plan) -> None:
+    """Raises if converting would give the float model back."""
+    weights = (plan.claimed | plan.weights).values()
+    if not any(w.spec for w in weights) and not any(map(is_stored, plan.arrays)):
+        is_unclaimable = plan.walk.claims and not plan.claimed
+        cause = UNCLAIMABLE if is_unclaimable else "the recipe leaves every weight float"
+        raise ValueError(f"There is nothing to store: {cause}.")
+
+
+def store_plan(plan: Plan, params: Any, ranges: Ranges | None, sharding: Any = None) -> Any:
+    """`params` with the weights stored that the call, or a quantized call inside it, uses."""
     skeleton, leaves = Skeleton.split(params)
     each = zip(flatten(params)[1], leaf_shardings(params, sharding))
     targets = [target for leaf, target in each if is_array(leaf)]
-    return skeleton.fill(store_weights(leaves, plan.weights, ranges or {}, targets))
+    return skeleton.fill(store_weights(leaves, plan.claimed | plan.weights, ranges or {}, targets))
 
 
+@standard_promotion()
 def store_weights(
     leaves: list[Any],
     weights: Mapping[int, Weight],
@@ -178,8 +175,7 @@ def store_weights(
 
 def plan_call(apply: Quantized, args: tuple, kwargs: dict[str, Any]) -> Plan:
     check_quantized(apply)
-    kwargs = {name: value for name, value in kwargs.items() if name not in CONTROL_KEYWORDS}
-    return make_plan(apply.fn, apply.recipe, args, kwargs, apply.must_quantize)
+    return apply.plan(args, *apply.split_keywords(kwargs))
 
 
 def check_quantized(apply: object) -> None:
@@ -187,11 +183,3 @@ def check_quantized(apply: object) -> None:
         raise TypeError(
             f"Expected the function that jq.quantized returns, not jitted, got {apply!r}."
         )
-
-
-def _is_hashable(value: Any) -> bool:
-    try:
-        hash(value)
-    except TypeError:
-        return False
-    return True

@@ -27,12 +27,16 @@ class Row:
 
 @dataclass(frozen=True)
 class RangeRow:
-    """One kept range. Its bounds, the widest over a stack of layers, are None if not given."""
+    """One kept range. Its bounds, the widest over a stack of layers, are None if not given.
+
+    A `note` says why the range is not used.
+    """
 
     name: str
     spec: Spec
     algorithm: str
     bounds: tuple[float, float] | None
+    note: str = ""
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,7 @@ class Report:
         float_products: Tells of the matmuls that have no weight to quantize.
         sites: If it was made with data, the worst first.
         divergence: If so, the whole output's: KL for logits, else the relative squared error.
+        notes: Tell of what a scale table leaves float.
     """
 
     rows: tuple[Row, ...]
@@ -76,6 +81,7 @@ class Report:
     float_products: tuple[str, ...]
     sites: tuple[SiteRow, ...] = ()
     divergence: float | None = None
+    notes: tuple[str, ...] = ()
 
     @property
     def nbytes(self) -> int:
@@ -110,7 +116,11 @@ class Report:
         ]
         if self.divergence is not None:
             notes.append(f"The output's divergence from float is {self.divergence:.3g}.")
-        return [table for table in tables if len(table) > 1], [*notes, *self.float_products]
+        return [table for table in tables if len(table) > 1], [
+            *notes,
+            *self.notes,
+            *self.float_products,
+        ]
 
 
 def _formats(row: Any) -> tuple[str, ...]:
@@ -128,7 +138,7 @@ def _weight_cells(row: Row) -> tuple[str, ...]:
 
 def _range_cells(row: RangeRow) -> tuple[str, ...]:
     bounds = "{:.4g} to {:.4g}".format(*row.bounds) if row.bounds else "not given"
-    return row.name, str(row.spec), row.algorithm, bounds
+    return row.name, str(row.spec), row.algorithm, row.note or bounds
 
 
 def _as_text(table: Table) -> str:

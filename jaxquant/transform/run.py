@@ -1,11 +1,10 @@
 """Evaluates a planned jaxpr.
 
-Every equation gets ordinary arrays, with each weight at its dequantized value, so whatever a
-weight reaches is right. Sites read the codes instead, and the compiler drops the dequantization
-that nothing then uses.
+Products read a weight's codes, or its rounded values. Everything else reads the weight itself,
+which for a stored one is its dequantized value. The compiler drops what nothing then uses.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -14,27 +13,31 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import source_info_util
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn, Literal
 
-from jaxquant._compat import open_jaxpr, type_of
+from jaxquant._compat import open_jaxpr, standard_promotion, type_of
 from jaxquant.arrays import QArray, dequantize
 from jaxquant.arrays.devices import pack_sharded
 from jaxquant.arrays.sharding import auto_sharded, replicate
 from jaxquant.arrays.storing import store
-from jaxquant.ops.numerics import straight_through
+from jaxquant.ops.derivatives import straight_through
 from jaxquant.ranges import Range, weights
-from jaxquant.transform.control import Construct, ShardMap
+from jaxquant.transform.control import CustomGradient, Loop, ShardMap
+from jaxquant.transform.paired import Paired, exact, on_both, paired, rounded
 from jaxquant.transform.plan import Plan
 from jaxquant.transform.sites import Context, Site, Weight
-from jaxquant.transform.sites.base import bind
+from jaxquant.transform.sites.base import bind, evaluate
 from jaxquant.transform.static import Flow, Static
 from jaxquant.transform.static.fused import Fuser
 from jaxquant.transform.tracking import Controls, Sightings, Tracker, manual_axes, weight_range
-from jaxquant.transform.views import Piece
-from jaxquant.transform.walk import Scope
+from jaxquant.transform.views import View
+from jaxquant.transform.walk import PRODUCTS, Entered, Scope
 from jaxquant.tree import is_stored
 
+CALLBACKS = ("debug_callback", "debug_print", "io_callback")
 
+
+@standard_promotion()
 def run(plan: Plan, controls: Controls) -> tuple[list[Any], dict[str, Range], Sightings]:
     """The arrays of the function's result, the ranges after the call, and what its sites saw."""
     # A learned range starts from reshapes that explicit axes cannot type. Later calls drop this.
@@ -42,30 +45,31 @@ def run(plan: Plan, controls: Controls) -> tuple[list[Any], dict[str, Range], Si
     whole = [replicate(x) if i in learned else x for i, x in enumerate(plan.arrays)]
     tracker = Tracker.start(replace(plan, arrays=whole), controls)
 
-    def evaluate(quantize: bool) -> tuple[Sightings, list[Any]]:
+    def run_once(tracker: Tracker, quantize: bool) -> tuple[Sightings, list[Any]]:
         codes = {i: x for i, x in enumerate(plan.arrays) if is_stored(x)}
-        values = [dequantize(x.frozen()) if is_stored(x) else x for x in plan.arrays]
+        values: list[Any] = [dequantize(x.frozen()) if is_stored(x) else x for x in plan.arrays]
         for i, weight in plan.weights.items():
             if quantize and weight.spec and not weight.is_stored:
-                codes[i], values[i] = _round_weight(
-                    values[i], weight, weight_range(i, plan.weights, plan.arrays, tracker.ranges)
-                )
+                kept = weight_range(i, plan.weights, plan.arrays, tracker.ranges)
+                codes[i], rounded_value = _round_weight(values[i], weight, kept)
+                values[i] = Paired(values[i], rounded_value)
         evaluator = _Evaluator(plan, tracker, codes, quantize)
-        return evaluator.evaluate(plan.walk.root, tracker.nothing_seen(), *values)
+        seen, results = evaluator.evaluate(
+            plan.walk.root, tracker.nothing_seen(), *values, *plan.consts
+        )
+        return seen, list(map(exact, results))
+
+    def quantized() -> tuple[Sightings, list[Any]]:
+        if tracker.reads_inputs or not (controls.may_be_unset and plan.static.kept):
+            return run_once(tracker, True)
+        # Fused layers need their ranges ahead, so they run only if those have been set.
+        unfused = partial(run_once, replace(tracker, reads_inputs=True), True)
+        return lax.cond(tracker.are_all_set(), partial(run_once, tracker, True), unfused)
 
     if isinstance(controls.quantize, bool):
-        seen, results = evaluate(controls.quantize)
+        seen, results = quantized() if controls.quantize else run_once(tracker, False)
     else:
-        seen, results = lax.cond(
-            controls.quantize, partial(evaluate, True), partial(evaluate, False)
-        )
-
-    # A weight that is only handed back, as `mutable=True` does, must not come back rounded.
-    for position, view in enumerate(plan.walk.results):
-        if isinstance(view, Piece):
-            leaf = plan.arrays[view.leaf]
-            if view == Piece.whole(view.leaf, leaf.shape) and results[position].dtype == leaf.dtype:
-                results[position] = leaf
+        seen, results = lax.cond(controls.quantize, quantized, partial(run_once, tracker, False))
     return results, *tracker.finish(seen)
 
 
@@ -96,6 +100,21 @@ def _unsharded(site: Site) -> Site:
     return replace(site, eqn=site.eqn.replace(params={**site.eqn.params, "out_sharding": None}))
 
 
+def _any_paired(values: Sequence[Any]) -> bool:
+    return any(isinstance(x, Paired) for x in values)
+
+
+def _unless_differentiated(callback: JaxprEqn, operands: list[Any], custom_operands: Any) -> list:
+    """In a derivative, a custom rule runs in its function's place, with callbacks of its own."""
+
+    @jax.custom_jvp
+    def call(operands: list[Any], _: Any) -> list:
+        return list(evaluate(callback, operands))
+
+    call.defjvp(lambda primals, tangents: ([], []))
+    return call(operands, custom_operands)
+
+
 @dataclass(frozen=True)
 class _Evaluator:
     plan: Plan
@@ -106,13 +125,18 @@ class _Evaluator:
     indices: dict[Hashable, Array] = field(default_factory=dict)
     # False under a branch or a while loop, which devices may take differently.
     in_step: bool = True
+    # The operands of the custom gradients around this scope that have callbacks.
+    custom_operands: tuple[Array, ...] = ()
 
     def evaluate(self, scope: Scope, seen: Sightings, *inputs: Any) -> tuple[Sightings, list[Any]]:
         jaxpr, consts = open_jaxpr(scope.jaxpr)
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs]))
 
-        def read(var: Any) -> Any:
+        def held(var: Any) -> Any:
             return var.val if isinstance(var, Literal) else values[var]
+
+        def read(var: Any) -> Any:
+            return exact(held(var))
 
         flow = self.plan.static.flows.get(scope.path)
         fuser = flow and self._fuser(flow, read)
@@ -123,57 +147,87 @@ class _Evaluator:
             with source, eqn.ctx.manager:
                 if fuser and (chain := fuser.flow.fused.get(position)):
                     if position == chain.positions[-1]:
-                        values[chain.result] = fuser.run(chain)
+                        values[chain.result], is_rounded = fuser.run(chain)
+                        made = [] if is_rounded else [chain.result]
+                        seen = self._round_points(flow, made, values, seen)
                     continue
-                operands = [read(var) for var in eqn.invars]
-                if position in scope.picks:
-                    self.indices.update(scope.picked(position, operands[1:]))
-                if position in scope.sites:
-                    seen, results = self._site(scope.sites[position], scope.path, seen, operands)
-                elif position in scope.constructs:
-                    seen, results = self._construct(*scope.constructs[position], seen, operands)
-                else:
-                    results = bind(eqn, operands)
-                    results = results if eqn.primitive.multiple_results else [results]
+                operands = [held(var) for var in eqn.invars]
+                seen, results = self._equation(scope, position, eqn, seen, operands)
                 # A scale table may round a value on its way from the cache, and a kernel skip it.
                 attention = scope.attentions.get(position)
-                if attention and attention.cache in values and not (flow and flow.points):
+                reads_cache = attention and attention.cache in values and not (flow and flow.points)
+                if attention and reads_cache and not _any_paired(operands):
                     results = [attention.run(results[0], read)]
                 values.update(zip(eqn.outvars, results))
                 seen = self._round_points(flow, eqn.outvars, values, seen)
-        return seen, [read(var) for var in jaxpr.outvars]
+        return seen, [held(var) for var in jaxpr.outvars]
+
+    def _equation(
+        self, scope: Scope, position: int, eqn: JaxprEqn, seen: Sightings, operands: list[Any]
+    ) -> tuple[Sightings, Sequence[Any]]:
+        if position in scope.picks:
+            self.indices.update(scope.picked(position, list(map(exact, operands[1:]))))
+        if position in scope.sites:
+            return self._site(scope.sites[position], scope.path, seen, [*map(rounded, operands)])
+        if position in scope.constructs:
+            return self._construct(scope.constructs[position], seen, operands)
+        if position in scope.of_weights and _any_paired(operands):
+            return seen, on_both(partial(evaluate, eqn), operands)
+        operands = list(map(rounded if eqn.primitive.name in PRODUCTS else exact, operands))
+        if self.custom_operands and eqn.primitive.name in CALLBACKS and not eqn.outvars:
+            return seen, _unless_differentiated(eqn, operands, self.custom_operands)
+        return seen, evaluate(eqn, operands)
 
     def _construct(
-        self, construct: Construct, scopes: list[Scope], seen: Sightings, operands: list[Any]
+        self, entered: Entered, seen: Sightings, operands: list[Any]
     ) -> tuple[Sightings, list[Any]]:
+        construct, tracker = entered.construct, self.tracker
         # An index that a traced body makes must not outlive it.
         indices = self.indices if construct.is_inlined else dict(self.indices)
-        tracker, keys = self.tracker, list(indices)
+        keys, outer = list(indices), self
+        if isinstance(construct, CustomGradient) and construct.eqn.effects:
+            outer = replace(self, custom_operands=(*self.custom_operands, *map(exact, operands)))
+        if isinstance(construct, Loop):
+            operands = [
+                self._as_viewed(x, view) if construct.is_carried(i) else x
+                for i, (x, view) in enumerate(zip(operands, entered.views))
+            ]
 
         def body(scope: Scope, seen: Sightings, *inputs: Any, shared: Any = None) -> Any:
-            inner = replace(self, in_step=self.in_step and not construct.may_diverge)
+            inner = replace(outer, in_step=self.in_step and not construct.may_diverge)
             inner = replace(inner, indices=indices if construct.is_inlined else dict(indices))
             if shared:
-                codes, values, ranges, key = shared
+                codes, values, ranges, borrowed, key = shared
                 controls = tracker.controls._replace(rounding_key=key)
-                own = replace(tracker, ranges=ranges, controls=controls)
+                own = replace(tracker, ranges=ranges, borrowed=borrowed, controls=controls)
                 inner = replace(inner, codes=codes, indices=dict(zip(keys, values)), tracker=own)
-            return inner.evaluate(scope, seen, *inputs)
+            seen, results = inner.evaluate(scope, seen, *inputs)
+            if construct.is_inlined:
+                return seen, results
+            return seen, list(map(self._as_viewed, results, scope.results))
 
-        bodies: list[Any] = [partial(body, scope) for scope in scopes]
+        bodies: list[Any] = [partial(body, scope) for scope in entered.scopes]
         if isinstance(construct, ShardMap):
-            shared = self.codes, [*indices.values()], tracker.ranges, tracker.controls.rounding_key
+            ranges = tracker.ranges, tracker.borrowed
+            shared = self.codes, [*indices.values()], *ranges, tracker.controls.rounding_key
             return construct.run_sharing(shared, bodies[0], seen, operands)
         return construct.run(bodies, seen, operands, indices)
 
+    def _as_viewed(self, value: Any, view: View | None) -> Any:
+        """Paired just if it holds a weight in training, so that all steps and branches agree."""
+        leaves = [piece.leaf for piece in view.pieces()] if view else []
+        is_trained = any(i in self.codes and not is_stored(self.plan.arrays[i]) for i in leaves)
+        return paired(value) if is_trained else exact(value)
+
     def _fuser(self, flow: Flow, read: Any) -> Fuser | None:
-        """None while observing, when a layer's output range is not known before it runs.
+        """None if a layer's output range may not be known before it runs, as while observing.
 
         A fused layer has no quantized backward pass either.
         """
-        controls = self.tracker.controls
-        rounds_gradients = self.plan.recipe.gradients and controls.rounding_key is not None
-        if not self.quantize or controls.observer or rounds_gradients:
+        rounds_gradients = self.plan.recipe.gradients and (
+            self.tracker.controls.rounding_key is not None
+        )
+        if not self.quantize or self.tracker.reads_inputs or rounds_gradients:
             return None
 
         def kept(static: Static) -> Range:
@@ -191,10 +245,11 @@ class _Evaluator:
     ) -> Sightings:
         for var in made if flow else ():
             if flow and (static := flow.points.get(var)):
-                kept, seen = self._visit(static, values[var], seen)
-                values[var] = (
-                    kept.fake_quantize(values[var], static.spec) if self.quantize else values[var]
-                )
+                x = exact(values[var])
+                kept, seen = self._visit(static, x, seen)
+                if self.quantize and not self.plan.static.is_open(static):
+                    spared = self.tracker.would_destroy(static, x, kept, self.indices, seen)
+                    values[var] = jnp.where(spared, x, kept.fake_quantize(x, static.spec))
         return seen
 
     def _site(

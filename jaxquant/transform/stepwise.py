@@ -59,7 +59,7 @@ Steps = Generator[Pause, Array, list[Any]]
 def entered_sites(scope: Scope, repeats: tuple[Hashable, ...] = ()) -> list[tuple[Site, tuple]]:
     """The sites at which `steps` pauses, each with the keys of the scans around it."""
     found = [(site, repeats) for site in scope.sites.values()]
-    for construct, scopes in scope.constructs.values():
+    for construct, scopes, _ in scope.constructs.values():
         if _is_entered(construct):
             inner = (*repeats, construct.key) if isinstance(construct, Scan) else repeats
             found += entered_sites(scopes[0], inner)
@@ -83,7 +83,7 @@ def steps(scope: Scope, inputs: Sequence[Any], indices: dict, keeps_results: boo
         operands = [held(var) for var in eqn.invars]
         if position in scope.picks:
             indices.update(scope.picked(position, list(map(_force, operands[1:]))))
-        construct, scopes = scope.constructs.get(position, (None, []))
+        construct, scopes, _ = scope.constructs.get(position, (None, [], []))
         results: Sequence[Any]
         if site := scope.sites.get(position):
             residual = values.get(_added_to(flow, eqn.outvars[0]))

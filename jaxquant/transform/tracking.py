@@ -12,6 +12,9 @@ from jax import Array, lax
 from jaxquant._errors import suggestion
 from jaxquant.ops.numerics import varying_axes
 from jaxquant.ranges import Observer, Range, Ranges, Seen, weights
+from jaxquant.ranges.observers import MASK_RATIO, mask_threshold
+from jaxquant.ranges.range import as_range
+from jaxquant.ranges.unset import are_disparate, or_extremes, with_gaps_filled
 
 # What each site has seen so far in a call. It is threaded through loops and branches.
 Sightings = dict[str, Seen]
@@ -22,6 +25,7 @@ class Controls(NamedTuple):
 
     Attributes:
         starts_ranges: Whether a site that has no range yet gets an empty one, or is an error.
+        may_be_unset: Whether the ranges may be those of Linen's `init`, of which none is set.
     """
 
     ranges: Ranges | None = None
@@ -30,15 +34,26 @@ class Controls(NamedTuple):
     observer: Observer | None = None
     calibrating: bool = False
     starts_ranges: bool = False
+    may_be_unset: bool = False
 
 
 @dataclass(frozen=True)
 class Tracker:
-    """The ranges of one call of a plan."""
+    """The ranges of one call of a plan.
+
+    A range that is not set, because its site has never seen anything but zeros, is not used.
+
+    Attributes:
+        reads_inputs: Whether such a site takes the extremes of its own input. That costs the
+            fusion of layers, so a converted model does so only in branches.
+        borrowed: Otherwise the ranges to use, in which the widest set one stands for those.
+    """
 
     plan: Any
     controls: Controls
     ranges: dict[str, Range]
+    reads_inputs: bool
+    borrowed: dict[str, Range]
 
     @classmethod
     def start(cls, plan: Any, controls: Controls) -> "Tracker":
@@ -46,22 +61,32 @@ class Tracker:
         may_start = controls.starts_ranges or controls.calibrating
         ranges = dict(given)
         for name, shape in plan.range_shapes().items():
-            if name in given or not may_start:
+            if name not in plan.static.open and (name in given or not may_start):
                 ranges[name] = range_of(name, shape, given)
         for i, weight in plan.learned_weights().items():
             if weight.path not in given:
                 ranges[weight.path] = weights.initial_range(
                     plan.arrays[i], weight.spec, weight.layout
                 )
-        for static in plan.static.kept.values():
+        statics = plan.static.in_use()
+        for static in statics:
             ranges.setdefault(static.name, Range.empty(static.shape))
-        return cls(plan, controls, ranges)
+        if controls.observer or not any(w.is_stored for w in plan.weights.values()):
+            return cls(plan, controls, ranges, True, {})
+        borrowed = with_gaps_filled(
+            [ranges[s.name] for s in statics], tuple(s.spec for s in statics)
+        )
+        return cls(plan, controls, ranges, False, {s.name: r for s, r in zip(statics, borrowed)})
 
     def nothing_seen(self) -> Sightings:
         if not (self.controls.observer or self.controls.calibrating):
             return {}
-        statics = self.plan.static.kept.values()
+        statics = self.plan.static.in_use()
         return spread({s.name: Seen.nothing(s.shape, self.controls.calibrating) for s in statics})
+
+    def are_all_set(self) -> Array:
+        each = [self.ranges[s.name].is_set(s.spec).all() for s in self.plan.static.in_use()]
+        return jnp.array(each, bool).all()
 
     def visit(
         self,
@@ -72,29 +97,31 @@ class Tracker:
         in_step: bool,
     ) -> tuple[Range, Sightings]:
         """The range for `x`, and the sightings with it. Devices talk only if they run `in_step`."""
-        if static.sources or static.name not in seen:
-            return self.current(static, indices, seen, in_step), seen
-        at = tuple(indices[key] for key, _ in static.layers)
-        now = seen[static.name].merge(Seen.of(x, self.controls.calibrating), at)
-        seen = {**seen, static.name: now}
-        return self.current(static, indices, seen, in_step), seen
+        if self.plan.static.is_open(static):
+            return Seen.of(x).as_range(), seen
+        if not static.sources and static.name in seen:
+            at = tuple(indices[key] for key, _ in static.layers)
+            now = seen[static.name].merge(Seen.of(x, self.controls.calibrating), at)
+            seen = {**seen, static.name: now}
+        kept = self.current(static, indices, seen, in_step)
+        if self._reads_input(static) and not self.controls.calibrating:
+            kept = or_extremes(kept, x, static.spec)
+        return kept, seen
 
     def current(
         self, static: Any, indices: Mapping[Hashable, Array], seen: Sightings, in_step: bool
     ) -> Range:
         """A range as it stands, given what the call has seen so far."""
-        ranges = []
-        for name in static.passed_on().sources:
-            own = self.plan.static.kept[name]
-            at = tuple(indices[key] for key, _ in own.layers)
-            kept, now = jax.tree.map(
-                lambda part, at=at: part[at], (self.ranges[name], seen.get(name))
-            )
-            if observer := self.controls.observer:
-                axes = observer.axes(manual_axes()) if in_step else ()
-                kept = observer.update(kept, now.across(axes), own.spec)
-            ranges.append(kept)
-        return functools.reduce(Range.union, ranges)
+        return functools.reduce(Range.union, self._sources(static, indices, seen, in_step))
+
+    def would_destroy(
+        self, static: Any, x: Array, kept: Range, indices: Mapping[Hashable, Array], seen: Sightings
+    ) -> Array:
+        """Where a scale table must leave `x` float: masks, and parts joined to far wider ones."""
+        is_mask = (x <= mask_threshold(x.dtype)) & (x < MASK_RATIO * kept.lower)
+        if len(static.sources) < 2:
+            return is_mask
+        return is_mask | are_disparate(self._sources(static, indices, seen, False))
 
     def finish(self, seen: Sightings) -> tuple[dict[str, Range], Sightings]:
         """The ranges after the call, and all that it saw."""
@@ -102,10 +129,27 @@ class Tracker:
         seen = gather(seen, observer.axes(manual_axes()) if observer else manual_axes())
         ranges = dict(self.ranges)
         if observer:
-            for static in self.plan.static.kept.values():
+            for static in self.plan.static.in_use():
                 name = static.name
                 ranges[name] = observer.update(ranges[name], seen[name], static.spec)
         return lax.stop_gradient(ranges), seen
+
+    def _reads_input(self, static: Any) -> bool:
+        return self.reads_inputs or self.plan.static.is_conditional(static)
+
+    def _sources(
+        self, static: Any, indices: Mapping[Hashable, Array], seen: Sightings, in_step: bool
+    ) -> list[Range]:
+        ranges, found = self.ranges if self._reads_input(static) else self.borrowed, []
+        for name in static.passed_on().sources:
+            own = self.plan.static.kept[name]
+            at = tuple(indices[key] for key, _ in own.layers)
+            kept, now = jax.tree.map(lambda part, at=at: part[at], (ranges[name], seen.get(name)))
+            if observer := self.controls.observer:
+                axes = observer.axes(manual_axes()) if in_step else ()
+                kept = observer.update(kept, now.across(axes), own.spec)
+            found.append(kept)
+        return found
 
 
 def manual_axes() -> tuple[str, ...]:
@@ -131,6 +175,9 @@ def gather(seen: Sightings, axes: Iterable[Hashable]) -> Sightings:
 def weight_range(i: int, plans: Mapping[int, Any], leaves: Any, ranges: Ranges) -> Range | None:
     """The range that a float weight is rounded in, unless it simply takes its own."""
     weight = plans[i]
+    if weight.bounds:
+        lower, upper = (jnp.asarray(leaves[j], jnp.float32) for j in weight.bounds)
+        return Range(lower, upper, jnp.ones_like(upper))
     if weight.spec.learn:
         return range_of(weight.path, weights.range_shape(weight.spec, weight.layout), ranges)
     if weight.partner is None:
@@ -150,9 +197,7 @@ def range_of(name: str, shape: tuple[int, ...], ranges: Ranges) -> Range:
         raise ValueError(
             f"ranges has no {name!r}.{suggestion(name, ranges)} Is it another model's?"
         )
-    # A checkpoint that is restored without a template has a dictionary in each range's place.
-    kept: Any = ranges[name]
-    kept = Range(**kept) if isinstance(kept, Mapping) else Range(*kept)
+    kept = as_range(ranges[name])
     if jnp.shape(kept.upper) != shape:
         raise ValueError(
             f"The range of {name!r} has shape {jnp.shape(kept.upper)}, but this model needs "

@@ -84,6 +84,17 @@ class Piece:
     def pieces(self) -> Iterator["Piece"]:
         yield self
 
+    def ends_with(self, shape: Shape) -> bool:
+        """Whether its last dimensions are, whole and in order, a leaf's last axes of this shape."""
+        last = self.dims[len(self.dims) - len(shape) :]
+        return self.exact and [_coalesce(dim) for dim in last] == [
+            list(dim) for dim in Piece.whole(self.leaf, shape).dims
+        ]
+
+    def is_leaf(self, leaf: int, shape: Shape) -> bool:
+        """Whether it is all of this leaf, with every element in its place."""
+        return (self.leaf, self.shape) == (leaf, shape) and self.ends_with(shape)
+
     def indexed(self) -> Iterator[tuple[Hashable, int]]:
         """The key of each index that finding this view's codes takes, and how far it runs."""
         return ((key, _size(dim)) for key, dim in self.picks)
@@ -127,6 +138,12 @@ class Piece:
     def pick(self, dim: int, key: Hashable) -> "Piece":
         """Cuts a dimension down to the one position that the run keeps under `key`."""
         return dataclasses.replace(self._with(dim, ()), picks=(*self.picks, (key, self.dims[dim])))
+
+    def unpick(self, key: Hashable, size: int) -> "View":
+        """Its values for each of the `size` indices under `key`, stacked as a scan stacks them."""
+        picked = dict(self.picks)
+        dim = picked.pop(key, (Axis(0, size, range(size)),) if size > 1 else ())
+        return dataclasses.replace(self, dims=(dim, *self.dims), picks=tuple(picked.items()))
 
     def gather(self, dims: Sequence[int], key: Hashable, choices: Shape) -> "Piece":
         """Puts new leading dimensions, over a gather's choices, in the place of `dims`."""
@@ -175,6 +192,9 @@ class Choice:
     def pieces(self) -> Iterator[Piece]:
         return itertools.chain.from_iterable(part.pieces() for part in self.parts)
 
+    def is_leaf(self, leaf: int, shape: Shape) -> bool:
+        return False
+
     def indexed(self) -> Iterator[tuple[Hashable, int]]:
         own = [] if isinstance(self, Joined) else [(self.key, len(self.parts))]
         return itertools.chain(own, *(part.indexed() for part in self.parts))
@@ -193,6 +213,11 @@ class Choice:
 
     def pick(self, dim: int, key: Hashable) -> "View":
         return self._each("pick", dim, key)
+
+    def unpick(self, key: Hashable, size: int) -> "View":
+        if key == self.key:
+            return join([part.reshape((1, *part.shape)) for part in self.parts], 0)
+        return self._each("unpick", key, size)
 
     def stretch(self, dim: int, size: int) -> "View":
         return self._each("stretch", dim, size)
@@ -248,6 +273,9 @@ class Joined(Choice):
         if dim != self.key:
             return super().pick(dim, key)
         return Choice(tuple(self.select(dim, range(i, i + 1)) for i in range(self.shape[dim])), key)
+
+    def unpick(self, key: Hashable, size: int) -> "View":
+        return join([part.unpick(key, size) for part in self.parts], self.key + 1)
 
     def resize(self, dim: int, size: int, mesh_axes: tuple[str, ...] = ()) -> "View":
         if dim == self.key:

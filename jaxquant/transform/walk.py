@@ -1,10 +1,12 @@
 """Walks a jaxpr, following weights to the operations that use them."""
 
+import copy
+import enum
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
@@ -12,13 +14,33 @@ from jax.extend.core import JaxprEqn, Literal
 from jaxquant._compat import open_jaxpr, type_of
 from jaxquant.arrays import Role
 from jaxquant.transform.attention import Attention, find_attention
-from jaxquant.transform.control import CONSTRUCTS, Construct, inner_equations
+from jaxquant.transform.control import CONSTRUCTS, Construct, CustomGradient, Loop, inner_equations
 from jaxquant.transform.follow import follow
+from jaxquant.transform.nesting import Claim, claim_p, is_quantized_call
 from jaxquant.transform.sites import KINDS, Site
 from jaxquant.transform.sites.base import gather_ones
-from jaxquant.transform.views import Unfollowable, View
+from jaxquant.transform.views import Piece, Unfollowable, View
+from jaxquant.tree import is_float
 
 PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
+
+Views = list[View | None]
+
+
+class Source(enum.IntEnum):
+    """The most that a value depends on."""
+
+    CONSTANTS = enum.auto()
+    WEIGHTS = enum.auto()
+    DATA = enum.auto()
+
+
+class Entered(NamedTuple):
+    """A construct that is rebuilt, its bodies, and the views that go into them."""
+
+    construct: Construct
+    scopes: list["Scope"]
+    views: Views
 
 
 @dataclass
@@ -26,15 +48,21 @@ class Scope:
     """One call of one jaxpr, since identical calls share a jaxpr but not their weights.
 
     The tables hold only the equations that are not simply evaluated, by position.
+
+    Attributes:
+        picks: Dynamic slices and gathers of weights, whose indices a site may need.
+        of_weights: Equations that move weights, or compute with nothing else.
+        results: The views of its results that are still views outside it.
     """
 
     jaxpr: Any
     path: tuple[int, ...]
     sites: dict[int, Site] = field(default_factory=dict)
-    constructs: dict[int, tuple[Construct, list["Scope"]]] = field(default_factory=dict)
-    # Dynamic slices and gathers of weights, whose indices a site may need.
+    constructs: dict[int, Entered] = field(default_factory=dict)
     picks: set[int] = field(default_factory=set)
+    of_weights: set[int] = field(default_factory=set)
     attentions: dict[int, Attention] = field(default_factory=dict)
+    results: Views = field(default_factory=list)
 
     def picked(self, position: int, starts: Sequence[Any]) -> dict[Hashable, Any]:
         """The indices of one of `picks`, by key, clamped as the equation clamps them."""
@@ -44,7 +72,7 @@ class Scope:
             sizes = [n if size == 1 else 1 for n, size in zip(shape, eqn.params["slice_sizes"])]
             numbers = jnp.arange(math.prod(sizes), dtype=jnp.int32).reshape(sizes)
             return {(*self.path, position): gather_ones(eqn, numbers, starts[0]).ravel()}
-        clamped = (jnp.clip(start, 0, size - 1) for start, size in zip(starts, shape))
+        clamped = map(_clamp, starts, shape)
         return {((*self.path, position), dim): index for dim, index in enumerate(clamped)}
 
     def is_inside(self, key: Any) -> bool:
@@ -52,67 +80,82 @@ class Scope:
         return key == self.path[: len(key)]
 
     def __bool__(self) -> bool:
-        return bool(self.sites or self.constructs or self.picks)
+        return bool(self.sites or self.constructs or self.picks or any(self.results))
 
 
 class Walk:
-    """What became of each weight.
+    """What became of each of the `leaves`, which are the first of a jaxpr's `count` arguments.
+
+    Leaves that are `state` are followed too, but make no site.
 
     Attributes:
         sites: In the order in which they run.
         numbers: Each one's position in that order.
+        claims: Those of the quantized calls inside.
         dead_ends: For each leaf, the other primitives that it reaches.
         float_products: Counts the products without a weight, by primitive and reason.
     """
 
-    def __init__(self, jaxpr: Any, views: Sequence[View | None], shapes: Mapping[int, Any]) -> None:
-        self.sites: list[Site] = []
-        self.dead_ends: dict[int, set[str]] = defaultdict(set)
-        self.float_products: Counter[tuple[str, str]] = Counter()
-        self._shapes = shapes
-        self.root, self.results = self._scope(jaxpr, (), views, [False] * len(views))
+    def __init__(self, jaxpr: Any, leaves: Sequence[Any], count: int, state: Collection[int]):
+        self._shapes = {i: x.shape for i, x in enumerate(leaves) if is_float(x) and x.size}
+        self._state, self._is_in_custom_gradient = state, False
+        self._start()
+        inputs = range(len(jaxpr.invars))
+        views = [Piece.whole(i, self._shapes[i]) if i in self._shapes else None for i in inputs]
+        sources = [Source.WEIGHTS] * len(leaves) + [Source.DATA] * (count - len(leaves))
+        self.root = self._scope(jaxpr, (), views, sources)
+        self.results = self.root.results
         self.numbers = {site: number for number, site in enumerate(self.sites)}
 
+    def _start(self) -> None:
+        self.sites: list[Site] = []
+        self.claims: list[Claim] = []
+        self.dead_ends: dict[int, set[str]] = defaultdict(set)
+        self.float_products: Counter[tuple[str, str]] = Counter()
+
     def _scope(
-        self,
-        closed: Any,
-        path: tuple[int, ...],
-        inputs: Sequence[Any],
-        are_constant: Sequence[bool],
-    ) -> tuple[Scope, list[View | None]]:
+        self, closed: Any, path: tuple[int, ...], inputs: Sequence[Any], sources: Sequence[Source]
+    ) -> Scope:
         jaxpr, _ = open_jaxpr(closed)
         scope, views = Scope(closed, path), dict(zip(jaxpr.invars, inputs))
-        # The values that depend on none of the function's arguments.
-        constants = {*jaxpr.constvars, *(v for v, yes in zip(jaxpr.invars, are_constant) if yes)}
-
+        known = dict(zip(jaxpr.invars, sources))
         makers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
 
-        def view_of(var: Any) -> View | None:
-            return None if isinstance(var, Literal) else views.get(var)
+        def look_up(table: dict[Any, Any], variables: Sequence[Any], default: Any) -> list[Any]:
+            return [default if isinstance(v, Literal) else table.get(v, default) for v in variables]
 
         for position, eqn in enumerate(jaxpr.eqns):
-            constant = [isinstance(var, Literal) or var in constants for var in eqn.invars]
-            if all(constant):
-                constants.update(eqn.outvars)
-            operands = [view_of(var) for var in eqn.invars]
-            views.update(zip(eqn.outvars, self._equation(scope, position, eqn, operands, constant)))
-            is_float_product = eqn.primitive.name == "dot_general" and not any(operands)
+            operands = look_up(views, eqn.invars, None)
+            sources = look_up(known, eqn.invars, Source.CONSTANTS)
+            source = max(sources, default=Source.CONSTANTS)
+            known.update(dict.fromkeys(eqn.outvars, source))
+            results = self._equation(scope, position, eqn, operands, sources)
+            views.update(zip(eqn.outvars, results))
+            if any(results) or (source == Source.WEIGHTS and _can_repeat(eqn)):
+                scope.of_weights.add(position)
+            is_float_product = eqn.primitive.name == "dot_general" and position not in scope.sites
             if is_float_product and (attention := find_attention(eqn, makers)):
                 scope.attentions[position] = attention
-        return scope, [view_of(var) for var in jaxpr.outvars]
+        scope.results = look_up(views, jaxpr.outvars, None)
+        return scope
 
     def _equation(
-        self, scope: Scope, position: int, eqn: JaxprEqn, views: list[Any], constant: list[bool]
+        self, scope: Scope, position: int, eqn: JaxprEqn, views: Views, sources: list[Source]
     ) -> Sequence[View | None]:
         name, key = eqn.primitive.name, (*scope.path, position)
+        if eqn.primitive is claim_p:
+            self.claims.append(Claim(eqn, views))
+            return []
+        if is_quantized_call(eqn):
+            return []
         if name in CONSTRUCTS:
-            return self._construct(scope, CONSTRUCTS[name](eqn, key), key, views, constant)
-        if site := self._site(eqn, views, constant):
+            return self._construct(scope, CONSTRUCTS[name](eqn, key), views, sources)
+        if site := self._site(eqn, views, sources):
             scope.sites[position] = site
             self.sites.append(site)
             self._end([view for i, view in enumerate(views) if i != site.operand], name)
             return []
-        self._count_float_products(eqn, any(constant))
+        self._count_float_products(eqn, Source.CONSTANTS in sources)
         if not any(views):
             return []
         try:
@@ -124,44 +167,69 @@ class Walk:
             scope.picks.add(position)
         return results
 
-    def _site(self, eqn: JaxprEqn, views: list[Any], constant: list[bool]) -> Site | None:
+    def _site(self, eqn: JaxprEqn, views: list[Any], sources: list[Source]) -> Site | None:
         name = eqn.primitive.name
         if name not in KINDS or not any(views):
             return None
         # A loop counter picks a layer's bias or norm from a stack; only data looks up embeddings.
-        if name == "dynamic_slice" and all(constant[1:]):
+        if name == "dynamic_slice" and all(s == Source.CONSTANTS for s in sources[1:]):
             return None
         if not jnp.issubdtype(type_of(eqn.outvars[0]).dtype, jnp.floating):
             return None
         sites = [
-            KINDS[name](eqn, operand, views[operand], roles)
+            KINDS[name](eqn, operand, view, roles)
             for operand, roles in KINDS[name].candidates(eqn).items()
-            if views[operand] and _contracts(views[operand], roles)
+            if (view := views[operand]) and _contracts(view, roles)
+            if not any(piece.leaf in self._state for piece in view.pieces())
         ]
         # Where both sides are leaves, the smaller is a learned query or state.
         return max(sites, key=lambda site: self._size(site.view), default=None)
 
     def _construct(
-        self, scope: Scope, construct: Construct, key: Any, views: list[Any], constant: list[bool]
-    ) -> list[View | None]:
+        self, scope: Scope, construct: Construct, views: Views, sources: list[Source]
+    ) -> Views:
         name, entered = construct.eqn.primitive.name, list(views)
         for operand, view in enumerate(views):
             try:
                 entered[operand] = view and construct.enter(operand, view)
             except Unfollowable:
                 entered[operand] = None
-                self._end([view], name)
-        scopes, results = [], []
-        for number, (jaxpr, operands) in enumerate(construct.bodies()):
-            still_constant = [constant[i] and construct.keeps_constant(i) for i in operands]
-            inputs = [entered[i] for i in operands]
-            body, inner = self._scope(jaxpr, (*key, number), inputs, still_constant)
-            results = construct.leave(views, inner)
-            self._end([view for view, kept in zip(inner, results) if kept is None], name)
-            scopes.append(body)
-        if any(scopes):
-            scope.constructs[key[-1]] = construct, scopes
+        sources = [s if construct.keeps_source(i) else Source.DATA for i, s in enumerate(sources)]
+        if isinstance(construct, Loop):
+            self._drop_changing(construct, entered, sources)
+        self._end([view for view, kept in zip(views, entered) if kept is None], name)
+
+        scopes = self._bodies(construct, entered, sources)
+        results = construct.leave(views, entered, [body.results for body in scopes])
+        for body in scopes:
+            self._end([view for view, outer in zip(body.results, results) if outer is None], name)
+            body.results = [outer and view for view, outer in zip(body.results, results)]
+        # `run` must reach a custom gradient's callbacks, which its rule replaces.
+        if any(scopes) or (self._is_in_custom_gradient and construct.eqn.effects):
+            scope.constructs[construct.key[-1]] = Entered(construct, scopes, entered)
         return results
+
+    def _bodies(self, construct: Construct, entered: Views, sources: list[Source]) -> list[Scope]:
+        before = self._is_in_custom_gradient
+        self._is_in_custom_gradient |= isinstance(construct, CustomGradient)
+        scopes = []
+        for number, (jaxpr, used) in enumerate(construct.bodies()):
+            inputs = [entered[i] for i in used], [sources[i] for i in used]
+            scopes.append(self._scope(jaxpr, (*construct.key, number), *inputs))
+        self._is_in_custom_gradient = before
+        return scopes
+
+    def _drop_changing(self, loop: Loop, entered: Views, sources: list[Source]) -> None:
+        """A carried value stays a weight only if each step hands on the same elements."""
+        while doubtful := [i for i in loop.reassigned() if entered[i]]:
+            trial = copy.copy(self)
+            trial._start()
+            results = trial._bodies(loop, entered, sources)[-1].results
+            changing = [i for i in doubtful if results[i - loop.consts] != entered[i]]
+            if not changing:
+                return
+            for i in changing:
+                entered[i] = None
 
     def _count_float_products(self, eqn: JaxprEqn, has_constant: bool) -> None:
         name = eqn.primitive.name
@@ -181,15 +249,26 @@ class Walk:
         return sum(math.prod(self._shapes[piece.leaf]) for piece in view.pieces())
 
 
+def _clamp(start: Any, size: int) -> Any:
+    """As int32, since an index's own dtype may not hold the size."""
+    start = jnp.asarray(start)
+    return jnp.clip(start, 0, min(size - 1, jnp.iinfo(start.dtype).max)).astype(jnp.int32)
+
+
+def _can_repeat(eqn: JaxprEqn) -> bool:
+    """Whether running an equation twice is harmless, and its result may feed a product."""
+    return not (eqn.effects or eqn.primitive is claim_p or is_quantized_call(eqn))
+
+
 def _contracts(view: View, roles: Sequence[Role]) -> bool:
-    """Whether the operation sums over distinct elements, and is not an elementwise product."""
-    return (
-        all(
-            axis.stride
-            for piece in view.pieces()
-            for dim, role in zip(piece.dims, roles)
-            for axis in dim
-            if role == Role.CONTRACT
-        )
-        and Role.CONTRACT in roles
-    )
+    """Whether the operation sums several distinct elements, and is not an elementwise product."""
+    axes = [
+        axis
+        for piece in view.pieces()
+        for dim, role in zip(piece.dims, roles)
+        for axis in dim
+        if role == Role.CONTRACT
+    ]
+    terms = math.prod(n for n, role in zip(view.shape, roles) if role == Role.CONTRACT)
+    is_split = any(axis.mesh_axes for axis in axes)
+    return (terms > 1 or is_split) and all(axis.stride for axis in axes)

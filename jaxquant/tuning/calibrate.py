@@ -10,20 +10,26 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
+from jaxquant._compat import standard_promotion
 from jaxquant._errors import unknown
 from jaxquant.arrays import Spec
 from jaxquant.ranges import Range, Seen
 from jaxquant.ranges.range import SETTLED
 from jaxquant.scale_table import ScaleAlgo
 from jaxquant.transform import Quantized
+from jaxquant.transform.keywords import refusing_shared_keywords
 from jaxquant.transform.quantized import check_quantized
-from jaxquant.transform.tracking import Controls
+from jaxquant.transform.run import run
+from jaxquant.transform.skeleton import Skeleton
+from jaxquant.transform.static import Static
+from jaxquant.transform.tracking import Controls, Sightings
 from jaxquant.tuning.batches import calls
 from jaxquant.tuning.clipping import METHODS, Distribution
 
 DEFAULT_METHODS = {None: "mse", ScaleAlgo.KL: "kl"}
 
 
+@refusing_shared_keywords
 def calibrate(
     apply: Quantized,
     params: Any,
@@ -51,22 +57,41 @@ def calibrate(
     if not 0 < percentile <= 100:
         raise ValueError(f"percentile must be above 0 and at most 100, got {percentile!r}.")
 
+    controls = Controls(quantize=False, calibrating=True)
+    statics: dict[str, Static] = {}
+    between_layers: set[str] = set()
+    conditional: set[Static] = set()
+
+    @partial(jax.jit, static_argnums=0)
+    def watch(skeleton: Skeleton, arrays: list[Any]) -> tuple[dict[str, Range], Sightings]:
+        args, keywords = skeleton.fill(arrays)
+        plan = apply.plan(args, keywords, controls)
+        statics.update(plan.static.kept)
+        between_layers.update(plan.static.between_layers())
+        conditional.update(filter(plan.static.is_conditional, plan.static.kept.values()))
+        # Dropping the result lets XLA skip all that follows the last site.
+        return run(plan, controls)[1:]
+
     totals: dict[str, Any] = {}
     arguments, count = calls(params, batches, "Calibration"), length_hint(batches) or None
     for args in tqdm(arguments, "Calibrating", count, delay=1, leave=False):
-        outcome = apply.run(args, kwargs, Controls(quantize=False, calibrating=True))
-        for name, seen in jax.device_get(outcome.seen).items():
+        ranges, sightings = watch(*Skeleton.split((args, kwargs)))
+        for name, seen in jax.device_get(sightings).items():
             totals[name] = _add(totals[name], seen) if name in totals else _widen(seen)
-    if not outcome.ranges:
+    if not ranges:
         raise ValueError(
             "This recipe has no ranges to calibrate. Use 'w8a8-static' or Recipe(static=True)."
         )
 
-    ranges = dict(outcome.ranges)
-    for name, static in outcome.statics.items():
+    for name, static in statics.items():
+        if (totals[name].upper < 0).all() and static not in conditional:
+            raise ValueError(
+                f"No calibration batch reached {name!r} with anything but NaN, so its range is "
+                "unknown."
+            )
         chosen = METHODS[method or DEFAULT_METHODS.get(static.algo, "min_max")]
         choose = partial(chosen, spec=static.spec, percentile=percentile)
-        ranges[name] = _choose_range(name, totals[name], static.spec, choose)
+        ranges[name] = _choose_range(totals[name], static.spec, choose, name in between_layers)
     return ranges
 
 
@@ -79,18 +104,20 @@ def _add(a: Any, b: Any) -> Seen:
     return a._replace(lower=lower, upper=upper, histogram=a.histogram + b.histogram)
 
 
-def _choose_range(name: str, seen: Any, spec: Spec, choose: Any) -> Range:
-    if (seen.upper < 0).all():
-        raise ValueError(
-            f"No calibration batch reached {name!r} with anything but NaN, so its range is unknown."
-        )
+@standard_promotion()
+def _choose_range(seen: Any, spec: Spec, choose: Any, is_optional: bool) -> Range:
+    """It is left open if only zeros were seen, or if it `is_optional` and would lose values."""
     bounds = np.zeros((*seen.upper.shape, 2), np.float32)
+    has_values = (seen.upper > 0) | (seen.lower < 0)
+    is_open = not has_values.any()
     for layer in np.ndindex(seen.upper.shape):
         # A layer that no batch picked, such as a rare expert, takes the others' values.
-        own = layer if seen.upper[layer] >= 0 else ()
+        own = layer if has_values[layer] else ()
         histogram = seen.histogram[own].reshape(-1, seen.histogram.shape[-1]).sum(0)
         values = Distribution.of(histogram, np.min(seen.lower[own]), np.max(seen.upper[own]))
-        bounds[layer] = choose(values) if len(values.counts) else 0
-    weight = jnp.full(seen.upper.shape, SETTLED, jnp.float32)
+        if len(values.counts):
+            bounds[layer] = choose(values)
+            is_open |= is_optional and values.has_lost_cluster(abs(bounds[layer]).max(), spec)
+    weight = None if is_open else jnp.full(seen.upper.shape, SETTLED, jnp.float32)
     lower, upper = jnp.unstack(bounds, axis=-1)
     return Range(*Range(lower, upper, weight).bounds(spec), weight)

@@ -18,6 +18,9 @@ KL_BINS_PER_LEVEL = 16
 KL_ERROR_ALLOWANCE = 4
 # A rare value is an outlier if it is this many times the next smaller one.
 OUTLIER_GAP, OUTLIER_SHARE = 4, 0.01
+# Values within one step of zero are a cluster of their own if there are this many times as many as
+# in the next step, and more than chance explains.
+CLUSTER_RATIO, SMALLEST_CLUSTER = 3, 16
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,12 @@ class Distribution:
         limit = magnitudes[:-1][is_last].min(initial=np.inf)
         kept = abs(self.values) <= limit
         return Distribution(self.values[kept], self.counts[kept], *self.within(limit))
+
+    def has_lost_cluster(self, limit: float, spec: Spec) -> bool:
+        """Whether a range would flatten values of another kind, such as scores beside boxes."""
+        step = limit / spec.levels.largest
+        first, both = (self.counts[abs(self.values) < n * step].sum() for n in (1, 2))
+        return bool(first >= SMALLEST_CLUSTER + CLUSTER_RATIO * (both - first))
 
     def squared_errors(self, lower: Any, upper: Any, spec: Spec) -> np.ndarray:
         """For each pair of bounds: that of clipping, and a twelfth of the squared step."""

@@ -16,8 +16,8 @@ from jaxquant.arrays.formats import Integer
 from jaxquant.arrays.matrices import Matrices, group
 from jaxquant.arrays.packing import from_tiles
 from jaxquant.arrays.rounding import from_groups
-from jaxquant.ops.numerics import straight_through
-from jaxquant.transform.plan import Skeleton
+from jaxquant.ops.derivatives import straight_through
+from jaxquant.transform.skeleton import Skeleton
 from jaxquant.tree import dequantize_tree
 from jaxquant.tuning.draft import find_owners
 from jaxquant.tuning.outputs import divergence, first_output

@@ -12,17 +12,20 @@ import numpy as np
 from jax import Array, lax
 from tqdm import tqdm
 
+from jaxquant._compat import standard_promotion
 from jaxquant.arrays import QArray, dequantize
 from jaxquant.arrays.formats import Integer
 from jaxquant.arrays.matrices import group
 from jaxquant.ranges import Seen
-from jaxquant.transform import Quantized, Report, convert
+from jaxquant.transform import Quantized, Report
 from jaxquant.transform.describe import describe
-from jaxquant.transform.plan import Plan, Skeleton
-from jaxquant.transform.quantized import plan_call
+from jaxquant.transform.keywords import refusing_shared_keywords
+from jaxquant.transform.plan import Plan
+from jaxquant.transform.quantized import check_quantized, plan_call, store_plan
 from jaxquant.transform.report import SiteRow
 from jaxquant.transform.sites import Context, Lookup
 from jaxquant.transform.sites.base import bind
+from jaxquant.transform.skeleton import Skeleton
 from jaxquant.transform.stepwise import Pause, steps
 from jaxquant.transform.tracking import Controls, Tracker
 from jaxquant.tree import is_stored
@@ -34,6 +37,8 @@ from jaxquant.tuning.outputs import divergence, first_output, probe
 PROBES = 32
 
 
+@standard_promotion()
+@refusing_shared_keywords
 def report(
     apply: Quantized,
     params: Any,
@@ -54,12 +59,15 @@ def report(
         stored: The weights to report on, such as `tune`'s. By default, `convert`'s.
         outputs: What the function's first output is: `"logits"` or `"values"`.
     """
+    check_quantized(apply)
     if batches is None:
         return describe(apply, params if stored is None else stored, *args, **kwargs)
     if any(map(is_stored, Skeleton.split(params)[1])):
         raise ValueError("Measuring needs the float weights. Pass the stored ones as stored=.")
     inputs = [call[1:] for call in calls(params, batches, "The report")]
-    stored = convert(apply, params, *inputs[0], **kwargs) if stored is None else stored
+    ranges = apply.split_keywords(kwargs)[1].ranges
+    if stored is None:
+        stored = store_plan(plan_call(apply, (params, *inputs[0]), kwargs), params, ranges)
     described = describe(apply, stored, *inputs[0], **kwargs)
     floats, sites = Skeleton.split(params)[1], dict[str, _Site]()
 
@@ -68,7 +76,7 @@ def report(
         args, keywords = skeleton.fill(arrays)
         plan = plan_call(apply, args, keywords)
         count = sum(math.prod(n for _, n in site.view.indexed()) for site in plan.walk.sites)
-        tracker = Tracker.start(plan, Controls(keywords.get("ranges")))
+        tracker = Tracker.start(plan, Controls(apply.split_keywords(keywords)[1].ranges))
         run = partial(_run_with_errors, plan, tracker, floats, sites, outputs)
         exact, pull_back, sums = jax.vjp(run, jnp.zeros(count, jnp.float32), has_aux=True)
         gradient = jax.grad(partial(probe, kind=outputs))
@@ -108,9 +116,8 @@ def _run_with_errors(
     """The float model, with each site's error added to its result times its gain, which is zero."""
     given = plan.arrays[: len(floats)]
     rounded = [dequantize(x) if is_stored(x) else x for x in given]
-    runs = [
-        steps(plan.walk.root, [*own, *plan.arrays[len(floats) :]], {}) for own in (floats, rounded)
-    ]
+    others = [*plan.arrays[len(floats) :], *plan.consts]
+    runs = [steps(plan.walk.root, [*own, *others], {}) for own in (floats, rounded)]
     sums: dict[str, Any] = {}
     y: Any = None
     while True:
@@ -144,7 +151,7 @@ def _run_quantized(plan: Plan, tracker: Tracker, pause: Pause) -> tuple[Array, A
     if not isinstance(site, Lookup):
         terms |= {"histogram": Seen.of(x, with_histogram=True).histogram, "count": float(x.size)}
     if static:
-        kept = tracker.current(static, pause.indices, {}, True)
+        kept, _ = tracker.visit(static, x, pause.indices, {}, True)
         lower, upper = terms["bounds"] = kept.bounds(static.spec)
         terms["clipped"] = ((x < lower) | (x > upper)).sum()
     codes = {i: plan.arrays[i] for i in weights}

@@ -22,7 +22,7 @@ def in_lockstep(
 
     def start(version: Draft, plan: Plan, arrays: list[Any]) -> Any:
         leaves = (Leaf(version.value, i) for i in range(len(paths)))
-        inputs = [*leaves, *map(jnp.asarray, arrays[len(paths) :])]
+        inputs = [*leaves, *map(jnp.asarray, arrays[len(paths) :]), *plan.consts]
         return steps(plan.walk.root, inputs, {}, keeps_results=False)
 
     runs = [start(version, *call) for version in versions for call in calls]

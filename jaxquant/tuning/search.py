@@ -11,11 +11,13 @@ import jax.numpy as jnp
 from jax import Array
 from tqdm import tqdm
 
+from jaxquant._compat import standard_promotion
 from jaxquant.arrays import Spec, dequantize
 from jaxquant.arrays.storing import store
 from jaxquant.recipe import Recipe, Rule
-from jaxquant.transform.plan import Skeleton
+from jaxquant.transform.keywords import refusing_shared_keywords
 from jaxquant.transform.quantized import plan_call, quantized
+from jaxquant.transform.skeleton import Skeleton
 from jaxquant.tree import is_float
 from jaxquant.tuning.batches import calls
 from jaxquant.tuning.outputs import first_output, probe
@@ -25,6 +27,8 @@ SPECS = (*(Spec(f"int{bits}", group_size=32, search=True) for bits in range(2, 7
 LEAST_CURVATURE = 1e-30
 
 
+@standard_promotion()
+@refusing_shared_keywords
 def search(
     fn: Callable[..., Any],
     params: Any,

@@ -7,12 +7,15 @@ from typing import Any
 
 from tqdm import tqdm
 
+from jaxquant._compat import standard_promotion
 from jaxquant._errors import unknown
 from jaxquant.ranges import Ranges
 from jaxquant.transform import Quantized
-from jaxquant.transform.plan import Plan, Skeleton
-from jaxquant.transform.quantized import CONTROL_KEYWORDS, plan_call, store_weights
+from jaxquant.transform.keywords import refusing_shared_keywords
+from jaxquant.transform.plan import Plan
+from jaxquant.transform.quantized import check_quantized, check_stores, store_weights
 from jaxquant.transform.sites import Convolution, Lookup, Site, Weight
+from jaxquant.transform.skeleton import Skeleton
 from jaxquant.transform.stepwise import Pause, entered_sites
 from jaxquant.transform.views import Piece
 from jaxquant.tuning.batches import calls
@@ -28,6 +31,8 @@ DEFAULT_METHODS = ("gptq", "fit", "hadamard", "bias")
 HOLD_OUT = 8
 
 
+@standard_promotion()
+@refusing_shared_keywords
 def tune(
     apply: Quantized,
     params: Any,
@@ -56,14 +61,14 @@ def tune(
     methods = (methods,) if isinstance(methods, str) else tuple(methods)
     for method in set(methods) - set(METHODS):
         raise unknown("tuning method", method, METHODS)
-    ranges = kwargs.get("ranges") or {}
-    kwargs = {name: value for name, value in kwargs.items() if name not in CONTROL_KEYWORDS}
+    check_quantized(apply)
+    kwargs, controls = apply.split_keywords(kwargs)
     plans: dict[Any, Plan] = {}
     planned, split = [], []
     for args in calls(params, batches, "Tuning"):
         skeleton, arrays = Skeleton.split((args, kwargs))
         key = skeleton, tuple((x.shape, x.dtype) for x in arrays)
-        plans[key] = plans.get(key) or plan_call(apply, args, kwargs)
+        plans[key] = plans.get(key) or apply.plan(args, kwargs, controls)
         planned.append((plans[key], arrays))
         split.append((skeleton, arrays))
     held_out = split[::HOLD_OUT]
@@ -71,7 +76,8 @@ def tune(
         if len(split) < 2:
             raise ValueError("Distilling needs at least two batches, since it holds some out.")
         del planned[::HOLD_OUT], split[::HOLD_OUT]
-    tuner = _Tuner(planned, methods, ranges)
+    check_stores(planned[0][0])
+    tuner = _Tuner(planned, methods, controls.ranges or {})
     if set(methods) - {"distill"}:
         tuner.tune_shared()
         tuner.tune_in_order()
@@ -91,7 +97,8 @@ class _Tuner:
     ) -> None:
         self.calls, self.plan, self.methods = planned, planned[0][0], methods
         self.weights, leaves = self.plan.weights, list(self.plan.arrays[: len(self.plan.paths)])
-        self.floats, self.draft = Draft(leaves), Draft(store_weights(leaves, self.weights, ranges))
+        plain = store_weights(leaves, self.plan.claimed | self.weights, ranges)
+        self.floats, self.draft = Draft(leaves), Draft(plain)
         owners = self.draft.owners
         # Fused layers take their inputs as codes, which cannot change their basis.
         fused = [s for s in self.plan.walk.sites if isinstance(s, Convolution)]

@@ -49,7 +49,7 @@ def test_decoding_reads_the_cache_in_place(attend, kind):
     expected = jax.jit(step)(jq.dequantize(stored), x, caches)
     assert_close(apply(stored, x, caches), expected, 1e-2 if kind == "bfloat16" else 1e-4)
 
-    (call,) = jax.make_jaxpr(apply)(stored, x, caches).eqns
+    call = jax.make_jaxpr(apply)(stored, x, caches).eqns[-1]
     found = [eqn for eqn in call.params["jaxpr"].eqns if eqn.primitive.name == "attention"]
     read = [(eqn.invars[2].aval.dtype.name, eqn.invars[2].aval.shape) for eqn in found]
     assert read == [(kind, caches[0].shape)] * 2

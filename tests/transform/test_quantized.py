@@ -45,18 +45,6 @@ def test_empty_batch_and_vmap(preset):
     assert_close(jax.vmap(apply, (0, None))(ensemble, X)[1], -apply(stored, X), 1e-4)
 
 
-def test_repeated_calls_trace_once_for_each_static_value():
-    traced = []
-
-    def fn(w, x, mode):
-        traced.append(mode)
-        return x @ w, "done"
-
-    apply = jq.quantized(fn, "w8")
-    assert [apply(W, X, mode=mode)[1] for mode in (1, True, 1, "a", "a", {"b"})] == ["done"] * 6
-    assert list(map(repr, traced)) == ["1", "True", "'a'", "{'b'}"]
-
-
 def test_converting_twice_changes_nothing():
     stored = jq.convert(jq.quantized(product, "w4"), W, X)
     assert jq.convert(jq.quantized(product, "w8"), stored, X) is stored

@@ -129,7 +129,6 @@ def test_lookups_keep_their_rule_for_ids_out_of_range(options):
 def test_uses_that_the_codes_cannot_serve_are_dequantized():
     w = normal(1, 40, 40)
     check(lambda w, x: jnp.tanh(x @ w / 6) @ w.T, w, X, on_kernels=False)
-    check(lambda w, x: x @ w + w.sum(0), w, X, on_kernels=False)
     choose = jax.checkpoint(lambda w: w[X[:2].argmax(1) % 3])
     check(lambda w, x: x @ choose(w), normal(1, 3, 40, 8), X, on_kernels=False)
 

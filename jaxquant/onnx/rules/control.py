@@ -24,6 +24,12 @@ def _call(eqn: JaxprEqn, *operands: Value) -> list[Value]:
     return translate(called_jaxpr(eqn), operands)
 
 
+@rule("surrogate", "claim", holds_jaxprs=True)
+def _values(eqn: JaxprEqn, *operands: Value) -> Sequence[Value]:
+    """These matter only to derivatives and to `convert`. Their other operands are dead code."""
+    return operands[: len(eqn.outvars)]
+
+
 @rule("call_hi_primitive", holds_jaxprs=True)
 def _expand(eqn: JaxprEqn, *operands: Value) -> list[Value]:
     """From JAX 0.12, `searchsorted` and others stay one equation until they are lowered."""

@@ -1,7 +1,7 @@
 """What all kinds of site share."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -32,6 +32,15 @@ class Weight:
     has_extras: bool = False
     # The leaf with which it shares each column's scale.
     partner: int | None = None
+    # The leaves that hold its learned range, if it is a weight of a quantized call inside this one.
+    bounds: tuple[int, int] | None = None
+
+    def renumbered(self, places: Mapping[int, int]) -> "Weight":
+        """With the leaves that it names at other positions, and without those that have none."""
+        lower, upper = (places.get(i) for i in self.bounds or (MISSING, MISSING))
+        bounds = None if lower is None or upper is None else (lower, upper)
+        partner = None if self.partner is None else places.get(self.partner)
+        return replace(self, partner=partner, bounds=bounds)
 
 
 @dataclass

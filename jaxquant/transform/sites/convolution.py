@@ -13,7 +13,8 @@ from jaxquant.arrays import Layout, Role
 from jaxquant.arrays.rounding import Grid, fit_grid, saturate
 from jaxquant.kernels.backward import round_gradient
 from jaxquant.kernels.layer import Window, encode, layer, unfold
-from jaxquant.ops.numerics import straight_through, vary_together
+from jaxquant.ops.derivatives import straight_through
+from jaxquant.ops.numerics import vary_together
 from jaxquant.transform.placement import Placement
 from jaxquant.transform.sites.base import Context, Form, Site, Weight, bind
 from jaxquant.transform.views import Piece

@@ -18,7 +18,7 @@ from jaxquant.arrays import Role, Spec
 from jaxquant.arrays.rounding import Grid, fake_quantize_rows, saturate
 from jaxquant.kernels import backward
 from jaxquant.kernels.layer import Window
-from jaxquant.ops.numerics import straight_through
+from jaxquant.ops.derivatives import mixed_term, straight_through
 from jaxquant.transform.placement import Placement, select, spread
 from jaxquant.transform.sites.base import Context, Form, Site, Weight, bind
 from jaxquant.transform.views import Choice, Joined, Piece, View
@@ -188,14 +188,16 @@ class _Product:
         rounded = select(fake_quantize_rows(lax.stop_gradient(padded), spec, grid), rows)
         # The kernel's own derivative, which keeps only the codes, covers `x`. This adds `w`'s.
         for_w = self._in_float(lax.stop_gradient(x), rounded, w)
-        return straight_through(y, y + for_w)
+        for_both = mixed_term(x.astype(y.dtype), w.astype(y.dtype))
+        return straight_through(y, y + for_w.astype(y.dtype) + for_both)
 
     def _in_float(self, x: Array, rounded: Array | None, w: Array) -> Array:
         if rounded is not None:
             x = straight_through(saturate(rounded, x.dtype), x)
         if self.context.gradients and self.context.seed is not None and x.size:
             return backward.product(x, w, self.context.seed, self.context.gradients)
-        dtype = jnp.promote_types(x.dtype, jnp.float32)
+        dtype = x.dtype if x.dtype == jnp.float64 else jnp.float32
+        x, w = (x, w) if x.dtype == w.dtype else (x.astype(dtype), w.astype(dtype))
         options: Any = {"precision": self.precision, "preferred_element_type": dtype}
         # Across a reshape XLA cannot fold the gradient's transpose into its product.
         return (

@@ -11,7 +11,7 @@ from jaxquant import kernels
 from jaxquant._compat import type_of
 from jaxquant.arrays import Role
 from jaxquant.arrays.rounding import fake_quantize_rows, saturate
-from jaxquant.ops.numerics import straight_through
+from jaxquant.ops.derivatives import straight_through
 from jaxquant.transform.placement import Placement
 from jaxquant.transform.sites.base import Context, Site, Weight, bind
 from jaxquant.transform.views import Piece

@@ -39,11 +39,6 @@ class Static:
         return tuple(size for _, size in self.layers)
 
     @property
-    def is_codable(self) -> bool:
-        """Whether the layer kernel reads and writes its codes."""
-        return self.spec.levels.fits_int8
-
-    @property
     def identity(self) -> Hashable:
         """Equal for those that round to the same codes."""
         return self.sources or (self.name,), self.spec

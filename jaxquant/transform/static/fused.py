@@ -13,7 +13,8 @@ from jaxquant._compat import type_of
 from jaxquant.arrays import QArray
 from jaxquant.arrays.rounding import Grid, saturate
 from jaxquant.kernels.layer import Coded, Epilogue, encode, in_float, layer
-from jaxquant.ops.numerics import largest_magnitude, with_derivative_of
+from jaxquant.ops.derivatives import with_derivative_of
+from jaxquant.ops.numerics import largest_magnitude
 from jaxquant.ranges import Range
 from jaxquant.transform.sites.base import Form
 from jaxquant.transform.static.flow import Chain, Flow, Static
@@ -39,20 +40,21 @@ class Fuser:
     # Results that were rounded for their readers, which then must not round them again.
     handed_on: set[Any] = field(default_factory=set)
 
-    def run(self, chain: Chain) -> Array:
-        """The chain's result: rounded, unless something reads it in float."""
+    def run(self, chain: Chain) -> tuple[Array, bool]:
+        """The chain's result, and whether it is rounded, as it is if only kernels read it."""
         form, site, dtype = chain.form, chain.site, type_of(chain.result).dtype
         assert form
         images = _Images(form, self.flow.jaxpr.eqns[chain.positions[0]].outvars[0], chain.result)
-        source, target = self.planner.input_range(self.flow, chain), self._output_range(chain)
-        as_float = target is None or self._has_float_readers(chain, target)
+        source = self.planner.inputs.get(site) if site else self._held_range(chain.x)
+        target = self._output_range(chain)
+        as_float = target is None or not all(self._code_readers(chain, target))
         steps = tuple((name, is_left) for name, _, is_left in chain.affine)
         affine = _fold(steps, [self.read(var) for _, var, _ in chain.affine])
         weights = self.weights[next(site.view.pieces()).leaf].matrices() if site else None
         index = form.placement.first_matrix(self.indices) if form.placement else jnp.int32(0)
 
         x, added = self._image(chain.x, source, images.of_input), chain.residual
-        residual = added and self._image(added, self.flow.on_grid.get(added), images.of_result)
+        residual = added and self._image(added, self._held_range(added), images.of_result)
         epilogue = Epilogue(affine[0], affine[1], *chain.bounds, residual)
         output = (target.spec, self._grid(target)) if target else None
         y, coded = layer(x, form.window, weights, index, epilogue, output, as_float)
@@ -78,29 +80,42 @@ class Fuser:
         y = images.to_result(y.astype(dtype) if as_float else saturate(_decode(coded), dtype))
         ranges = [static and self.kept(static) for static in (before, after)]
         inputs = self.read(chain.x), added and self.read(added), affine, (weights, index), ranges
-        return with_derivative_of(unfused, y, *inputs)
+        return with_derivative_of(unfused, y, *inputs), not as_float
 
     def _grid(self, static: Static) -> Grid:
         return _grid(self.kept(static), static.spec)
 
-    def _output_range(self, chain: Chain) -> Static | None:
-        static = self.flow.points.get(chain.result) or self.flow.wanted.get(chain.result)
-        # A later dynamic slice may not have its index yet; an enclosing scan does.
-        is_known = static and all(self.flow.scope.is_inside(key) for key, _ in static.layers)
-        return static if is_known else None
+    def _held_range(self, var: Any) -> Static | None:
+        """A value's range if its codes are at hand. Making them would round what stays float."""
+        static = self.flow.on_grid.get(var)
+        return static if static and (var, static.identity) in self.coded else None
 
-    def _has_float_readers(self, chain: Chain, static: Static) -> bool:
-        def takes_codes(other: Chain | None) -> bool:
-            if not (other and other.form and other.x is chain.result):
+    def _output_range(self, chain: Chain) -> Static | None:
+        """The range in which the kernel writes codes, if another kernel reads them."""
+        static = self.flow.points.get(chain.result) or self.flow.wanted.get(chain.result)
+        if static is None or not self.planner.is_codable(static):
+            return None
+        # A later dynamic slice may not have its index yet; an enclosing scan does.
+        is_known = all(self.flow.scope.is_inside(key) for key, _ in static.layers)
+        return static if is_known and any(self._code_readers(chain, static)) else None
+
+    def _code_readers(self, chain: Chain, static: Static) -> list[bool]:
+        """For each reader of a chain's result, whether it is a kernel that takes these codes."""
+
+        def takes_codes(position: int | None) -> bool:
+            other = None if position is None else self.flow.fused.get(position)
+            if other is None:
                 return False
-            wanted = self.planner.input_range(self.flow, other)
+            if position == other.positions[0]:
+                wanted = self.planner.input_range(self.flow, other)
+            else:
+                wanted = self.flow.on_grid.get(other.residual)
             return wanted is not None and wanted.identity == static.identity
 
-        readers = map(self.flow.starts.get, self.flow.readers[chain.result])
-        return chain.result not in self.flow.points and not all(map(takes_codes, readers))
+        return list(map(takes_codes, self.flow.readers[chain.result]))
 
     def _image(self, var: Any, static: Static | None, to_image: Callable[[Array], Array]) -> Any:
-        if static is None or not static.is_codable:
+        if static is None or not self.planner.is_codable(static):
             return to_image(self.read(var))
         if (var, static.identity) not in self.coded:
             value = self.read(var)

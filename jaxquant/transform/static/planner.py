@@ -1,5 +1,6 @@
 """Gives each static site a range, and finds the chains that run as one kernel."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -8,14 +9,16 @@ import jax.numpy as jnp
 
 from jaxquant._compat import type_of
 from jaxquant.arrays import Spec
+from jaxquant.ranges.range import as_range
 from jaxquant.recipe import Recipe
 from jaxquant.scale_table import ScaleAlgo
-from jaxquant.transform.control import Loop
+from jaxquant.transform.control import Cond, Loop
 from jaxquant.transform.sites import Lookup, Site, Weight
 from jaxquant.transform.sites.base import Form
 from jaxquant.transform.static.chains import POOLS, extend, pool_form
 from jaxquant.transform.static.flow import Chain, Flow, Static
 from jaxquant.transform.static.table import TablePlanner
+from jaxquant.transform.tracking import Controls
 from jaxquant.transform.walk import Scope
 
 
@@ -25,6 +28,8 @@ class Planner:
     Attributes:
         inputs: The range of each site's activations.
         kept: The ranges that are kept, by name.
+        open: Those that this call cannot use, and why. See `Range.weight`.
+        notes: What a scale table leaves float, and why.
         partners: The pairs of a recurrent cell's weights that share their scales.
     """
 
@@ -33,12 +38,54 @@ class Planner:
         self.flows: dict[tuple[int, ...], Flow] = {}
         self.inputs: dict[Site, Static] = {}
         self.kept: dict[str, Static] = {}
+        self.open: dict[str, str] = {}
+        self.notes: list[str] = []
         self.partners: list[tuple[int, int]] = []
         self._inputs_by_value: dict[Any, Static] = {}
         self._uses = Counter[str]()
+        # The ranges of sites in branches, which observers may never have seen run.
+        self._conditional: set[str] = set()
 
-    def plan(self, scope: Scope, data: list[bool], carried: list[bool]) -> None:
-        """`data` and `carried` say which inputs depend on data, and which are a loop's state."""
+    def plan(self, root: Scope, data: list[bool], controls: Controls) -> None:
+        """`data` says which of the inputs depend on data."""
+        self._name_ranges(root, data, [False] * len(data))
+        self._find_open(controls)
+        for flow in self.flows.values():
+            for chain in flow.chains.values():
+                self._fuse(flow, chain)
+
+    def in_use(self) -> list[Static]:
+        return [static for name, static in self.kept.items() if name not in self.open]
+
+    def is_open(self, static: Static) -> bool:
+        return any(name in self.open for name in static.passed_on().sources)
+
+    def is_conditional(self, static: Static) -> bool:
+        return not self._conditional.isdisjoint(static.passed_on().sources)
+
+    def is_codable(self, static: Static) -> bool:
+        """Whether the layer kernel reads and writes its codes, for which it must be known ahead."""
+        is_known = not (self.is_open(static) or self.is_conditional(static))
+        return is_known and static.spec.levels.fits_int8
+
+    def between_layers(self) -> set[str]:
+        """The ranges that no product's input takes."""
+        taken = (name for static in self.inputs.values() for name in static.passed_on().sources)
+        return set(self.kept).difference(taken)
+
+    def _find_open(self, controls: Controls) -> None:
+        given = controls.ranges or {}
+        turns = Counter(map(_without_turn, given))
+        for name in self.kept:
+            held, needed = turns[_without_turn(name)], self._uses[_without_turn(name)]
+            # Turns are only counted, so with another count there is no telling which is which.
+            if held > needed or (0 < held < needed and not controls.starts_ranges):
+                self.open[name] = f"ranges are for {held} uses of it, but this call has {needed}"
+            elif name in given and as_range(given[name]).weight is None:
+                self.open[name] = "calibration found no range that holds its values"
+
+    def _name_ranges(self, scope: Scope, data: list[bool], carried: list[bool]) -> None:
+        """`carried` says which of the inputs are a loop's state."""
         flow = self.flows[scope.path] = Flow(scope, data)
         self._find_chains(flow)
         state = {var for var, is_carried in zip(flow.jaxpr.invars, carried) if is_carried}
@@ -47,11 +94,9 @@ class Planner:
         else:
             for site in scope.sites.values():
                 self.range_input(flow, site, self.activations(site))
-        for chain in flow.chains.values():
-            self._fuse(flow, chain)
 
-        for construct, scopes in scope.constructs.values():
-            operands = construct.eqn.invars
+        for construct, scopes, _ in scope.constructs.values():
+            operands, before = construct.eqn.invars, len(self.kept)
             carry = [
                 isinstance(construct, Loop) and construct.is_carried(i)
                 for i in range(len(operands))
@@ -61,7 +106,9 @@ class Planner:
                 c or (flow.is_data(var) and var in state) for var, c in zip(operands, carry)
             ]
             for inner, (_, used) in zip(scopes, construct.bodies()):
-                self.plan(inner, [is_data[i] for i in used], [is_state[i] for i in used])
+                self._name_ranges(inner, [is_data[i] for i in used], [is_state[i] for i in used])
+            if isinstance(construct, Cond):
+                self._conditional.update(list(self.kept)[before:])
 
     def activations(self, site: Site) -> Spec | None:
         specs = (self.weights[piece.leaf].activations for piece in site.view.pieces())
@@ -115,7 +162,7 @@ class Planner:
         if form and (chain.site is None or self._weight(chain.site).is_stored):
             chain.form = form
             flow.fused.update(dict.fromkeys(chain.positions, chain))
-            if static and static.is_codable:
+            if static and self.is_codable(static):
                 flow.wanted.setdefault(chain.x, static)
 
     def _form(self, flow: Flow, chain: Chain, static: Static | None) -> Form | None:
@@ -124,14 +171,20 @@ class Planner:
         is_float = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize <= 4
         if not (is_float and x.size and result.size) or mesh.explicit_axes:
             return None
-        if (point := flow.points.get(chain.result)) and not point.is_codable:
-            return None
         if chain.site is None:
             return pool_form(flow.jaxpr.eqns[chain.positions[0]])
-        form = chain.site.form(self._weight(chain.site)) if static and static.is_codable else None
+        form = (
+            chain.site.form(self._weight(chain.site))
+            if static and self.is_codable(static)
+            else None
+        )
         # Where XLA partitions the program, the matmul runs by shard but the layer kernel cannot.
         is_partitioned = any(mesh.shape[name] > 1 for name in mesh.auto_axes)
         return None if form and form.is_dense and is_partitioned else form
 
     def _weight(self, site: Site) -> Weight:
         return self.weights[next(site.view.pieces()).leaf]
+
+
+def _without_turn(name: str) -> str:
+    return re.sub(r"#\d+$", "", name)

@@ -8,11 +8,13 @@ A stream that passes by norms stays float. No layer reads it as it is, so traini
 values grow to hundreds of times the rest, and no one scale can hold both.
 """
 
+import math
 from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal
 
 from jaxquant._compat import type_of
 from jaxquant.arrays.formats import Integer
@@ -133,13 +135,36 @@ class TablePlanner:
         (x,), result = eqn.invars, eqn.outvars[0]
         if POOLS[eqn.primitive.name] == "sum":
             # The average, and not the sum, is in the input's range.
-            readers = [self.flow.jaxpr.eqns[i] for i in self.flow.readers[result] if i is not None]
-            if len(readers) != 1 or readers[0].primitive.name != "div":
+            division = self.flow.only_reader(result)
+            if division is None or not self._is_average(eqn, division):
+                self.planner.notes.append(f"A pooled sum after {self.latest} is left float.")
                 return
-            result = readers[0].outvars[0]
+            result = division.outvars[0]
         if (static := self._round(x, "pool2d", "X")) and self._algo("pool2d", "Out"):
             self.flow.points[result] = self.flow.on_grid[result] = static
         self.origins[eqn.outvars[0]] = result
+
+    def _is_average(self, total: JaxprEqn, division: JaxprEqn) -> bool:
+        """Whether a window's sum is divided by its size, or by the same sum over ones."""
+        if division.primitive.name != "div" or division.invars[0] is not total.outvars[0]:
+            return False
+        divisor = self._constant_source(division.invars[1])
+        if isinstance(divisor, Literal):
+            return bool(np.all(divisor.val == math.prod(total.params["window_dimensions"])))
+        count = self.flow.makers.get(divisor)
+        if count is None or count.primitive is not total.primitive:
+            return False
+        ones = self._constant_source(count.invars[0])
+        sizes = {math.prod(eqn.params["window_dimensions"]) for eqn in (total, count)}
+        return len(sizes) == 1 and isinstance(ones, Literal) and bool(np.all(ones.val == 1))
+
+    def _constant_source(self, var: Any) -> Any:
+        """What a value only casts or broadcasts."""
+        while not isinstance(var, Literal) and (eqn := self.flow.makers.get(var)):
+            if eqn.primitive.name not in (*RESHAPES, "convert_element_type"):
+                break
+            var = eqn.invars[0]
+        return var
 
     def _concatenate(self, parts: list[Any], result: Any) -> None:
         statics = [static for part in parts if (static := self._round(part, "concat", "X"))]

@@ -1,0 +1,5 @@
+"""Flax NNX modules over the transform. Ranges live in `QuantRanges` variables."""
+
+from jaxquant.nnx.wrapper import FakeQuant, QuantRanges, calibrate, convert, quantized, report
+
+__all__ = ["FakeQuant", "QuantRanges", "calibrate", "convert", "quantized", "report"]

@@ -1,0 +1,224 @@
+"""Gives a module and its submodules classes whose methods run through the transform."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from flax import nnx
+from jax import Array
+
+from jaxquant import tuning
+from jaxquant._compat import is_nnx_pytree
+from jaxquant.arrays import Spec
+from jaxquant.nnx.calls import PureCall, set_class
+from jaxquant.ranges import Observer
+from jaxquant.ranges.range import as_range
+from jaxquant.recipe import Recipe, as_recipe
+from jaxquant.transform import Quantized, Report
+from jaxquant.transform.calling import call_plan
+from jaxquant.transform.keywords import split_controls
+from jaxquant.transform.nesting import converting
+from jaxquant.transform.plan import make_plan
+from jaxquant.transform.programs import Programs
+from jaxquant.transform.tracking import Controls
+from jaxquant.transform.wrappers import (
+    Settings,
+    convert_layers,
+    fake_quant_step,
+    picklable_subclass,
+    public_methods,
+)
+from jaxquant.tree import flatten, is_float
+
+# The path of a wrapper's submodule, which runs in low precision when it is called directly too.
+Path = tuple[Any, ...]
+
+
+class QuantRanges(nnx.Variable):
+    """Holds a wrapper's ranges by site name, or a `FakeQuant`'s one range."""
+
+    def set_raw_value(self, value: Any, **options: Any) -> None:
+        # An optimizer's update arrives as a `State`, which is another kind of pytree.
+        super().set_raw_value(dict(value) if isinstance(value, nnx.State) else value, **options)
+
+
+def quantized(model: Any, recipe: Recipe | str, *, observer: Observer | None = Observer()) -> Any:
+    """A copy of `model` whose methods all run in low precision, with the same parameters.
+
+    So do those of its submodules. One that is a wrapper already keeps its own recipe.
+    If the recipe keeps ranges, they are in `quant_ranges`. `observer` updates them until `eval()`.
+    The methods also take the keywords `quantize` and `rounding_key`, as `jq.quantized`'s do.
+    """
+    if not isinstance(model, nnx.Module):
+        raise TypeError(f"Expected an NNX module, got {model!r}.")
+    settings = Settings(as_recipe(recipe), observer)
+    twin: Any = nnx.clone(model)
+    for path, part in _parts(twin):
+        # Only rules tell submodules apart, and others can share a class.
+        set_class(part, _wrap(_float_class(part), settings, path if settings.recipe.rules else ()))
+    set_class(twin, _wrap(_float_class(twin), settings, None))
+    if settings.recipe.keeps_ranges and not hasattr(twin, "quant_ranges"):
+        twin.quant_ranges = QuantRanges({})
+        # `train()` and `eval()` set this attribute wherever they find it.
+        twin.use_running_average = getattr(twin, "use_running_average", False)
+        twin._added = (*sorted(vars(twin).keys() - vars(model).keys()), "_added")
+    return twin
+
+
+def convert(model: Any, /, *args: Any, method: str = "__call__", **kwargs: Any) -> Any:
+    """A copy of `model` with the weights of every wrapped layer stored.
+
+    The other arguments are an example call, of which only the shapes matter.
+    """
+    graph, state = nnx.split(model)
+
+    def call(state: Any) -> Any:
+        own_args, own_kwargs = nnx.clone((args, kwargs))
+        return getattr(nnx.merge(graph, state, copy=True), method)(*own_args, **own_kwargs)
+
+    return nnx.merge(graph, convert_layers(state, call), copy=True)
+
+
+def calibrate(model: Any, batches: Iterable[Any], /, **options: Any) -> None:
+    """Sets a wrapper's ranges by `jq.calibrate`, whose arguments these are. Call `eval()` first."""
+    with _pure_call(model, "__call__", (), {}) as call:
+        calls = (
+            (call.others, *(batch if isinstance(batch, tuple) else (batch,))) for batch in batches
+        )
+        apply = Quantized(call.function, model._settings.recipe)
+        ranges = tuning.calibrate(apply, call.weights, calls, **options)
+    model.quant_ranges.set_value(ranges)
+
+
+def report(model: Any, /, *args: Any, method: str = "__call__", **kwargs: Any) -> Report:
+    """`jq.report` for a wrapper."""
+    with _pure_call(model, method, args, kwargs) as call:
+        apply = Quantized(call.function, model._settings.recipe)
+        return tuning.report(apply, call.weights, call.others, ranges=_ranges(model))
+
+
+class FakeQuant(nnx.Module):
+    """Rounds its input to one kept range, which `observer` updates until `eval()`."""
+
+    def __init__(
+        self, spec: Spec = Spec("int8", symmetric=False), observer: Observer = Observer()
+    ) -> None:
+        self.spec, self.observer, self.use_running_average = spec, observer, False
+        self.quant_ranges = QuantRanges(observer.empty_range())
+
+    def __call__(self, x: Array) -> Array:
+        observer = None if self.use_running_average else self.observer
+        y, new = fake_quant_step(x, as_range(self.quant_ranges.get_value()), self.spec, observer)
+        if observer:
+            self.quant_ranges.set_value(new)
+        return y
+
+    def set_view(self, use_running_average: bool | None = None) -> None:
+        if use_running_average is not None:
+            self.use_running_average = use_running_average
+
+
+def _parts(model: Any) -> Iterator[tuple[Path, Any]]:
+    """The submodules that hold a matrix, except for other wrappers and what is inside them."""
+    modules = [(path, module) for path, module in nnx.iter_modules(model) if path]
+    wrappers = [path for path, module in modules if _is_wrapper(module)]
+    for path, module in modules:
+        is_inside = any(path[: len(other)] == other for other in wrappers)
+        if not is_inside and not isinstance(module, nnx.List | nnx.Dict):
+            leaves = flatten(nnx.state(module))[1]
+            if any(is_float(leaf) and leaf.ndim > 1 for leaf in leaves):
+                yield path, module
+
+
+def _is_wrapper(module: Any) -> bool:
+    return getattr(type(module), "_path", ()) is None
+
+
+def _float_class(module: Any) -> type:
+    return getattr(type(module), "_float_class", type(module))
+
+
+@functools.cache
+def _wrap(cls: Any, settings: Settings, path: Path | None) -> Any:
+    """The class of a wrapper, or given a `path`, of a wrapper's submodule."""
+    methods = public_methods(cls, nnx.Module)
+    members: dict[str, Any] = {
+        name: _wrap_method(name, method) for name, method in methods.items() if name != "set_view"
+    }
+    if settings.recipe.keeps_ranges and path is None:
+        members["set_view"] = _set_view_too if hasattr(cls, "set_view") else FakeQuant.set_view
+    members |= {"_float_class": cls, "_settings": settings, "_path": path}
+    members["_made_by"] = _wrap, (cls, settings, path)
+    return picklable_subclass(cls, members, pytree=is_nnx_pytree(cls))
+
+
+def _set_view_too(self: Any, **modes: Any) -> None:
+    """For a class with modes of its own, of which `nnx.view` passes only those that it names."""
+    inherited = self._float_class.set_view
+    own = inspect.getfullargspec(inherited)
+    inherited(
+        self, **{k: v for k, v in modes.items() if own.varkw or k in own.args + own.kwonlyargs}
+    )
+    FakeQuant.set_view(self, modes.get("use_running_average"))
+
+
+def _wrap_method(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    programs = Programs()
+
+    @functools.wraps(original)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        ranges, is_whole = _ranges(self), _is_wrapper(self)
+        observes = ranges is not None and not self.use_running_average
+        observer = self._settings.observer if observes else None
+        ours, kwargs = split_controls(original, kwargs, ("quantize", "rounding_key"))
+        controls = Controls(ranges, **ours, observer=observer, starts_ranges=bool(observer))
+        with _pure_call(self, name, args, kwargs) as call:
+            inputs = call.weights, call.others
+            plan = make_plan(call.function, self._settings.recipe, inputs, {}, controls)
+            if is_whole:
+                plan.check_rules()
+                if name == "__call__":  # Other methods may use no weight.
+                    plan.check_sites()
+            elif plan.range_shapes() and not converting.value:
+                raise ValueError(
+                    f"This {type(self).__name__} needs ranges, which the wrapper around it keeps. "
+                    "Call it through a method of that wrapper, or wrap it on its own."
+                )
+            outcome = call_plan(plan, controls, programs, name)
+            result = call.publish(outcome.result)
+        if outcome.ranges:
+            self.quant_ranges.set_value(outcome.ranges)
+        return result
+
+    return method
+
+
+def _pure_call(model: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> PureCall:
+    if not hasattr(type(model), "_settings"):
+        raise TypeError(f"Expected a module from jq.nnx.quantized, got a {type(model).__name__}.")
+
+    def call_in_float(model: Any, *args: Any, **kwargs: Any) -> Any:
+        """The plan covers the submodules, which must not quantize themselves again."""
+        classes = [
+            (module, type(module))
+            for _, module in nnx.iter_modules(model)
+            if getattr(type(module), "_settings", None) == model._settings
+            if module is model or not _is_wrapper(module)
+        ]
+        for module, _ in classes:
+            set_class(module, _float_class(module))
+        # A bridge to Linen would take the wrapper's attributes for variables of its module.
+        added = {key: vars(model).pop(key) for key in vars(model).get("_added", ())}
+        result = getattr(model, name)(*args, **kwargs)
+        vars(model).update(added)
+        for module, cls in classes:
+            set_class(module, cls)
+        return result
+
+    return PureCall(call_in_float, (model, args, kwargs), model._path or (), QuantRanges)
+
+
+def _ranges(model: Any) -> Any:
+    kept = vars(model).get("quant_ranges")
+    return kept.get_value() if _is_wrapper(model) and kept is not None else None

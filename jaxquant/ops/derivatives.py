@@ -1,0 +1,145 @@
+"""Gives a value the derivatives of another computation, as the straight-through estimator does.
+
+These are primitives, and not `custom_jvp` functions, because JAX drops such a function's rule when
+it differentiates a loop, which makes the next derivative silently wrong.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxquant._compat import standard_promotion
+from jaxquant.native import primitive
+from jaxquant.ops.numerics import vary_together
+
+Surrogate = Callable[..., Sequence[Array]]
+T = TypeVar("T")
+
+
+def straight_through(value: Array, surrogate: Array) -> Array:
+    """Equals `value`, with the derivatives of `surrogate`, whose own value is never needed."""
+    return _surrogate_p.bind(value, surrogate, surrogate=_unchanged, count=1)[0]
+
+
+def with_derivative_of(surrogate: Callable[..., T], values: T, *operands: Any) -> T:
+    """`straight_through(values, surrogate(*operands))` for pytrees, traced only for a derivative.
+
+    `surrogate` must not close over arrays that are being traced.
+    """
+    (results, result_tree), (leaves, tree) = map(jax.tree.flatten, (values, operands))
+
+    def of_leaves(*leaves: Array) -> list[Array]:
+        return jax.tree.leaves(surrogate(*jax.tree.unflatten(tree, leaves)))
+
+    results = _surrogate_p.bind(*results, *leaves, surrogate=of_leaves, count=len(results))
+    return jax.tree.unflatten(result_tree, results)
+
+
+def _unchanged(*values: Array) -> Sequence[Array]:
+    return values
+
+
+def _values(*operands: Any, surrogate: Surrogate, count: int) -> list[Any]:
+    return list(operands[:count])
+
+
+@standard_promotion()
+def _surrogate_jvp(
+    primals: Sequence[Array], tangents: Sequence[Any], surrogate: Surrogate, count: int
+) -> tuple[Sequence[Array], Sequence[Any]]:
+    values = _surrogate_p.bind(*primals, surrogate=surrogate, count=count)
+    operands, tangents = primals[count:], tangents[count:]
+    if surrogate is _unchanged:
+        return values, tangents
+    # A `custom_vjp` in the surrogate would refuse tangents that are plain zeros.
+    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+    if not moving:
+        return values, [ad.Zero(jax.typeof(value).to_tangent_aval()) for value in values]
+
+    def of_moving(xs: dict[int, Array]) -> Sequence[Array]:
+        return surrogate(*(xs.get(i, x) for i, x in enumerate(operands)))
+
+    return values, jax.jvp(of_moving, ({i: operands[i] for i in moving},), (moving,))[1]
+
+
+def _surrogate_batch(
+    axis: Any, operands: list[Array], dims: list[int | None], surrogate: Surrogate, count: int
+) -> tuple[Sequence[Array], list[int | None]]:
+    if all(dim is None for dim in dims):
+        return _surrogate_p.bind(*operands, surrogate=surrogate, count=count), [None] * count
+    options = {"axis_name": axis.name, "axis_size": axis.size, "spmd_axis_name": axis.spmd_name}
+    is_direct = surrogate is _unchanged
+    first = len(operands) if is_direct else count
+    mapped = jax.vmap(_unchanged, tuple(dims[:first]), **options)(*operands[:first])
+    surrogate = surrogate if is_direct else jax.vmap(surrogate, tuple(dims[count:]), **options)
+    values = _surrogate_p.bind(*mapped, *operands[first:], surrogate=surrogate, count=count)
+    return values, [0] * count
+
+
+_surrogate_p = Primitive("surrogate")
+_surrogate_p.multiple_results = True
+_surrogate_p.def_impl(_values)
+_surrogate_p.def_abstract_eval(_values)
+mlir.register_lowering(_surrogate_p, lambda _, *operands, **params: _values(*operands, **params))
+ad.primitive_jvps[_surrogate_p] = _surrogate_jvp
+batching.fancy_primitive_batchers[_surrogate_p] = _surrogate_batch
+
+
+def mixed_term(x: Array, w: Array) -> Array:
+    """`(x - stop_gradient(x)) @ (w - stop_gradient(w))` for two stacks of matrices, at no cost.
+
+    It and its first derivatives are zero. A product whose derivative by `x` reads the codes, and
+    not `w`, needs it for a derivative by both, such as a gradient penalty's.
+    """
+    return _product(x, w, (True, True))
+
+
+def _product(a: Array, b: Array, vanishing: tuple[bool, bool]) -> Array:
+    """`a @ b`, where a vanishing operand has the value zero but keeps its derivatives."""
+    if not any(vanishing):
+        return a @ b
+    return _vanishing_p.bind(*vary_together(a, b), vanishing=vanishing)[0]
+
+
+def _zeros(a: Array, b: Array, vanishing: tuple[bool, bool]) -> list[Array]:
+    return [jnp.zeros_like(a, shape=(*a.shape[:-1], b.shape[-1]))]
+
+
+def _vanishing_type(a: ShapedArray, b: ShapedArray, vanishing: Any) -> list[ShapedArray]:
+    return [a.update(shape=(*a.shape[:-1], b.shape[-1]), weak_type=False)]
+
+
+def _vanishing_transpose(gs: list[Any], a: Any, b: Any, vanishing: tuple[bool, bool]) -> list[Any]:
+    g = ad.instantiate_zeros(gs[0])
+    if ad.is_undefined_primal(a):
+        return [_product(g, b.mT, vanishing), None]
+    return [None, _product(a.mT, g, vanishing)]
+
+
+def _vanishing_batch(
+    operands: list[Array], dims: list[int | None], vanishing: tuple[bool, bool]
+) -> tuple[list[Array], list[int]]:
+    a, b = primitive.batched_in_front(operands, dims)
+    return [_product(a, b, vanishing)], [0]
+
+
+def _vanishing_jvp(
+    primals: Sequence[Array], tangents: Sequence[Any], vanishing: tuple[bool, bool]
+) -> tuple[list[Array], list[Array]]:
+    (a, b), (da, db) = primals, tangents
+    terms = [] if isinstance(da, ad.Zero) else [_product(da, b, (False, vanishing[1]))]
+    terms += [] if isinstance(db, ad.Zero) else [_product(a, db, (vanishing[0], False))]
+    return [_product(a, b, vanishing)], [sum(terms[1:], terms[0])]
+
+
+_vanishing_p = primitive.define("vanishing_product", _zeros, None)
+_vanishing_p.def_abstract_eval(_vanishing_type)
+ad.primitive_jvps[_vanishing_p] = _vanishing_jvp
+ad.primitive_transposes[_vanishing_p] = _vanishing_transpose
+batching.primitive_batchers[_vanishing_p] = _vanishing_batch

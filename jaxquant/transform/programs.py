@@ -1,0 +1,117 @@
+"""Reuses compiled programs between calls that the user did not jit.
+
+Such a call must see the present value of all that its function reads, so it is traced every time.
+Traces that compute the same thing have equal fingerprints, and share one program.
+"""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+
+from jaxquant._compat import open_jaxpr, type_of
+from jaxquant.transform.sites.base import evaluate
+
+MOST_PROGRAMS = 128
+
+# Parameters that are new functions in every trace, and matter only to derivatives.
+_DERIVATIVE_RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "surrogate", "policy")
+
+
+class Programs:
+    """The most recently used programs of one function."""
+
+    def __init__(self) -> None:
+        self._programs: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def reuse(self, key: Hashable, program: Callable[..., Any]) -> Callable[..., Any]:
+        """The program that was first given with this key."""
+        with self._lock:
+            program = self._programs.setdefault(key, program)
+            self._programs.move_to_end(key)
+            if len(self._programs) > MOST_PROGRAMS:
+                self._programs.popitem(last=False)
+        return program
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Programs, ()
+
+
+def fingerprint(closed: Any, with_derivatives: bool) -> Hashable:
+    """Equal for jaxprs that compute the same values and, if asked, the same derivatives."""
+    jaxpr, consts = open_jaxpr(closed)
+    numbers = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+    parts: list[Hashable] = [*map(type_of, numbers), *map(_array_key, consts)]
+
+    def name(var: Any) -> Hashable:
+        return (var.aval, _array_key(var.val)) if isinstance(var, Literal) else numbers[var]
+
+    for eqn in jaxpr.eqns:
+        params = [x for key, x in eqn.params.items() if key not in _DERIVATIVE_RULES]
+        parts += eqn.primitive, eqn.ctx, _key(params, with_derivatives), *map(name, eqn.invars)
+        if with_derivatives and eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+            parts.append(_derivative_key(eqn))
+        for var in eqn.outvars:
+            numbers[var] = len(numbers)
+    return (*parts, None, *map(name, jaxpr.outvars))
+
+
+def _key(value: Any, with_derivatives: bool) -> Hashable:
+    if isinstance(value, Jaxpr | ClosedJaxpr):
+        return fingerprint(value, with_derivatives)
+    if isinstance(value, tuple | list):
+        return tuple(_key(each, with_derivatives) for each in value)
+    if isinstance(value, float | np.generic | np.ndarray):
+        return _array_key(value)
+    return (type(value), value) if isinstance(value, Hashable) else object()
+
+
+def _array_key(x: Any) -> Hashable:
+    """By its bits, since NaN equals nothing. JAX's arrays never change, so need not be read."""
+    if isinstance(x, np.ndarray | np.generic | int | float | complex):
+        x = np.asarray(x)
+        return x.dtype, x.shape, x.tobytes()
+    return _Same(x)
+
+
+class _Same:
+    """Equal for one object, which it keeps alive so that no other takes its address."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and self.value is other.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+def _derivative_key(eqn: JaxprEqn) -> Hashable:
+    """A custom rule may read other values than its function does, so it is traced too."""
+    is_reverse = eqn.primitive.name == "custom_vjp_call"
+
+    def derivative(*operands: Any) -> Any:
+        # The first operands are closed over, and the rule has no derivative by them.
+        inputs = list(enumerate(operands))[eqn.params["num_consts"] :]
+        moving = {i: x for i, x in inputs if jnp.issubdtype(x.dtype, jnp.inexact)}
+
+        def call(moved: dict[int, Any]) -> list[Any]:
+            results = evaluate(eqn, [moved.get(i, x) for i, x in enumerate(operands)])
+            return [y for y in results if jnp.issubdtype(y.dtype, jnp.inexact)]
+
+        if not is_reverse:
+            return jax.jvp(call, (moving,), (moving,))
+        results, pull_back = jax.vjp(call, moving)
+        return results, pull_back(results)
+
+    try:
+        return fingerprint(jax.make_jaxpr(derivative)(*map(type_of, eqn.invars)), False)
+    except Exception:  # It may raise on purpose, or need its context. Then nothing is reused.
+        return object()
