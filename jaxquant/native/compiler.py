@@ -19,22 +19,39 @@ llvm.initialize_native_asmparser()
 
 DIGEST_SIZE = hashlib.sha256().digest_size
 
+# What LLVM uses along with the features that choose a kernel. A virtual machine may hide any.
+_UP_TO_AVX = ("sse3", "ssse3", "sse4.1", "sse4.2", "avx")
+IMPLIED_FEATURES = {
+    "avx2": _UP_TO_AVX,
+    "fma": _UP_TO_AVX,
+    "avx512f": (*_UP_TO_AVX, "avx2", "f16c", "fma"),
+}
+
 
 @functools.cache
 def host_features() -> frozenset[str]:
+    """What both the processor and the operating system offer, and LLVM can use."""
     found = {name for name, present in llvm.get_host_cpu_features().items() if present}
+    found -= {name for name, implied in IMPLIED_FEATURES.items() if not found.issuperset(implied)}
     # LLVM does not look for Arm's dot product, but NumPy does.
     return frozenset(found | ({"dotprod"} if __cpu_features__.get("ASIMDDP") else set()))
 
 
 def machine(features: frozenset[str] | None = None, triple: str = "") -> llvm.TargetMachine:
     """This processor, or one with other features."""
-    cpu = llvm.get_host_cpu_name() if features is None else ""
-    # A processor's name implies features that a virtual machine may lack, so those are listed.
-    flags = [llvm.get_host_cpu_features().flatten()] if features is None else []
-    flags += [f"+{name}" for name in sorted(host_features() if features is None else features)]
-    target = llvm.Target.from_triple(triple or llvm.get_process_triple())
-    return target.create_target_machine(cpu, ",".join(filter(None, flags)), opt=3, jit=True)
+    triple, cpu, absent = triple or llvm.get_process_triple(), "", set[str]()
+    if features is None:
+        features, reported = host_features(), llvm.get_host_cpu_features()
+        absent = set(reported) - features
+        # A processor's name tunes the code, but also implies features that a kernel or a virtual
+        # machine may withhold. Only on x86 does LLVM report all of those, so that they can go.
+        cpu = llvm.get_host_cpu_name() if reported and triple.startswith("x86") else ""
+    if triple.startswith(("aarch64", "arm64")) and "sve" not in features:
+        absent.add("sve")  # Linux may list SVE2 without it, for the streaming mode of SME.
+    # A feature turns on those that it builds on, so what is absent must come last.
+    flags = [f"+{name}" for name in sorted(features)] + [f"-{name}" for name in sorted(absent)]
+    target = llvm.Target.from_triple(triple)
+    return target.create_target_machine(cpu, ",".join(flags), opt=3, jit=True)
 
 
 def optimize(write: Callable[[ir.Module], None], target: llvm.TargetMachine) -> llvm.ModuleRef:
