@@ -11,6 +11,7 @@ from jax import Array
 from jaxquant.kernels.layer import Window
 from jaxquant.onnx.codes import StaticGrid
 from jaxquant.onnx.graph import Node, Value, cast, op, transpose
+from jaxquant.onnx.rules.pooling import pool
 from jaxquant.onnx.rules.products import slide
 from jaxquant.onnx.translate import trace
 from jaxquant.onnx.weights import Matrix
@@ -25,8 +26,12 @@ ZERO = np.uint8(128)
 
 def in_float(x: Value, window: Window, matrix: Matrix | None) -> Node:
     """Without a matrix, it pools."""
-    filters = [trace(partial(_as_filters, window=window), matrix.values())] if matrix else []
-    return transpose(slide(window, transpose(x, CHANNELS_FIRST), *filters), CHANNELS_LAST)
+    if matrix is None:
+        return pool(x, window, axes=(1, 2))
+    filters = trace(partial(_as_filters, window=window), matrix.values())
+    y = slide(window, transpose(x, CHANNELS_FIRST), filters)
+    y.has_rounded_weights = True
+    return transpose(y, CHANNELS_LAST)
 
 
 def integer_sums(codes: Any, zero_point: Any, window: Window, matrix: Matrix) -> Node:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,9 @@ from onnx import helper
 
 # Nodes that are not ONNX operators. A RESULT is one of several that its input makes.
 INPUT, CONSTANT, RESULT, UNSUPPORTED = "input", "constant", "result", "unsupported"
+
+# The dtypes that the graph does not compute in, but that a constant keeps in the file.
+NARROW_IN_FILES = ("bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "int4", "uint4")
 
 next_number = itertools.count().__next__
 
@@ -25,6 +29,11 @@ class Node:
             array, a RESULT's position, an UNSUPPORTED's message, or another node's result count.
         picks_weights: Whether it chooses among stored weights while running.
         packed_dtype: Its codes', if it dequantizes a weight for a kernel that repacks them.
+        has_rounded_weights: Whether it is a float convolution with quantized weights.
+        follows_bfloat16: Whether JAX computes it from bfloat16 values.
+        shortcut: A cheaper node among its sources, which differs only in the signs of zeros.
+        quick_gate: For a sigmoid or `erfc`, its argument and a cheaper node that loses its tail.
+        quick_activation: For a silu or gelu, a cheaper node that loses its tail.
         number: Later nodes have higher ones.
     """
 
@@ -35,7 +44,17 @@ class Node:
     shape: tuple[int, ...] | None = None
     picks_weights: bool = False
     packed_dtype: Any = None
+    has_rounded_weights: bool = False
+    follows_bfloat16: bool = False
+    shortcut: "Node | None" = None
+    quick_gate: "tuple[Node, Node] | None" = None
+    quick_activation: "Node | None" = None
     number: float = field(default_factory=next_number)
+
+    def become(self, other: "Node") -> None:
+        """Gives its readers the result of an earlier node."""
+        self.op, self.inputs = other.op, other.inputs
+        self.attributes, self.data = other.attributes, other.data
 
     def bodies(self) -> list["Body"]:
         return [body for body in self.attributes.values() if isinstance(body, Body)]
@@ -48,7 +67,7 @@ class Node:
 
 @dataclass(eq=False, repr=False)
 class Value:
-    """A variable of a jaxpr. Floats narrower than float32 are float32 in its node.
+    """A variable of a jaxpr. Its node has the `carrier` of its dtype.
 
     Attributes:
         known: Computes it, if it does not depend on the model's inputs.
@@ -63,9 +82,11 @@ class Value:
 
     @classmethod
     def folded(cls, make: Callable[[], Any], like: Any) -> "Value":
-        array = functools.cache(lambda: np.asarray(make(), like.dtype))
+        wide = carrier(like.dtype)
+        stored = like.dtype if like.dtype.name in NARROW_IN_FILES else wide
+        array = functools.cache(lambda: np.asarray(make(), like.dtype).astype(stored, copy=False))
         node = Node(CONSTANT, data=array, shape=like.shape)
-        node = node if carrier(like.dtype) == like.dtype else cast(node, np.float32)
+        node = node if stored == wide else cast(node, wide)
         return cls(node, like.shape, like.dtype, make, True)
 
     @classmethod
@@ -79,6 +100,10 @@ class Value:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     def array(self) -> np.ndarray:
         assert self.known
@@ -100,10 +125,20 @@ class Body:
         return cls(first, [x.node for x in inputs], [y.node for y in outputs], dtypes)
 
 
-def carrier(dtype: Any) -> Any:
-    """The dtype that the graph computes in. Few runtimes have kernels for narrow floats."""
-    is_narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
-    return np.dtype(np.float32) if is_narrow else dtype
+def is_float(dtype: np.dtype) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
+
+
+def carrier(dtype: np.dtype) -> np.dtype:
+    """The dtype that the graph computes in.
+
+    Few runtimes have kernels for floats narrower than float32, or integers narrower than a byte.
+    """
+    if is_float(dtype):
+        return np.dtype(np.float32) if dtype.itemsize < 4 else dtype
+    if jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize == 1:
+        return np.dtype(np.int8 if jnp.issubdtype(dtype, jnp.signedinteger) else np.uint8)
+    return dtype
 
 
 def onnx_type(dtype: Any) -> int:

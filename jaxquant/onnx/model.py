@@ -21,6 +21,8 @@ from jaxquant.onnx.graph import (
     op,
     reached,
 )
+from jaxquant.onnx.rules.activations import use_quick_activations
+from jaxquant.onnx.rules.zeros import take_shortcuts
 
 # The first with int4 and with scales in blocks.
 OPSET = 21
@@ -37,6 +39,9 @@ def check_supported(body: Body) -> None:
 
 def make_model(body: Body, input_shapes: Sequence[Shape], shapes: Sequence[Shape]) -> Any:
     """`shapes` are the outputs'."""
+    use_quick_activations(body)
+    take_shortcuts(body)
+    _shield_outer_values(body)
     writer = _Writer(body)
     graph = writer.graph(body, [f"output_{i}" for i in range(len(shapes))], input_shapes, shapes)
     version = max([OPSET, *(LATER_OPERATORS.get(node.op, 0) for node in writer.names)])
@@ -46,6 +51,31 @@ def make_model(body: Body, input_shapes: Sequence[Shape], shapes: Sequence[Shape
     for name, array in writer.initializers.values():
         model.graph.initializer.add().CopyFrom(numpy_helper.from_array(array, name))
     return model
+
+
+def _shield_outer_values(root: Body) -> None:
+    """Makes subgraphs read each value that is computed outside them through an idle Reshape.
+
+    When ONNX Runtime drops two casts of an input that cancel, it forgets to tell the subgraphs.
+    """
+    nodes, computed = reached(root.outputs), set[Node]()
+    for node in nodes:
+        if any(x.op == INPUT or x in computed for x in node.sources()):
+            computed.add(node)
+
+    def shielded(x: Node, body: Body) -> Node:
+        if x not in computed or x.number >= body.first:
+            return x
+        shape = Node("Shape", [x], number=body.first - 0.5)
+        computed.add(reshaped := Node("Reshape", [x, shape], {"allowzero": 1}))
+        reshaped.number = body.first - 0.25
+        return reshaped
+
+    # Inner subgraphs come first.
+    for body in (body for node in nodes for body in node.bodies()):
+        for node in reached(body.outputs, body.first):
+            node.inputs = [shielded(x, body) for x in node.inputs]
+        body.outputs = [shielded(x, body) for x in body.outputs]
 
 
 class _Writer:

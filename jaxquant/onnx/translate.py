@@ -10,11 +10,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxquant._compat import open_jaxpr, type_of
-from jaxquant.onnx.graph import UNSUPPORTED, Node, Value
+from jaxquant.onnx.graph import UNSUPPORTED, Node, Value, carrier, op
 from jaxquant.transform.sites.base import evaluate
 
 # A rule takes an equation and its operands, and returns a node or value for each result.
@@ -85,10 +86,17 @@ def _equation(eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
             return [Value.folded(make, like) for make, like in zip(known, types)]
 
     values = []
+    follows_bfloat16 = eqn.primitive.name not in HOLD_JAXPRS and any(
+        x.dtype == jnp.bfloat16 or x.node.follows_bfloat16 for x in operands
+    )
     for made, like, make in zip(_apply_rule(eqn, operands), types, known, strict=True):
+        if not like.size and not jax.dtypes.issubdtype(like.dtype, jax.dtypes.extended):
+            # Many kernels fail on empty arrays, and none is needed to make one.
+            made = op("Expand", np.zeros((), carrier(like.dtype)), like.shape)
         if isinstance(made, Node):
             made = Value(made, like.shape, like.dtype, make)
         made.node.shape = like.shape
+        made.node.follows_bfloat16 |= follows_bfloat16
         values.append(made)
     return values
 
@@ -96,9 +104,14 @@ def _equation(eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
 def _apply_rule(eqn: JaxprEqn, operands: list[Value]) -> Sequence[Node | Value]:
     name = eqn.primitive.name
     message = f"The primitive {name!r} cannot be exported to ONNX"
-    if name in RULES:
+    types = [*operands, *map(type_of, eqn.outvars)]
+    if name not in HOLD_JAXPRS and any(jnp.issubdtype(x.dtype, jnp.complexfloating) for x in types):
+        message += " with complex numbers"
+    elif name in RULES and any(type_of(var).size for var in eqn.outvars):
         try:
-            made = RULES[name](eqn, *operands)
+            # Rules that are written in JAX must not depend on how strict the caller is.
+            with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+                made = RULES[name](eqn, *operands)
             return made if eqn.primitive.multiple_results else [made]
         except Unsupported as cause:
             message += f" with {cause}"

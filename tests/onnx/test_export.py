@@ -1,9 +1,13 @@
+
 """The call's arguments, the dynamic batch, and what happens when it fails."""
 
+import collections
 import importlib
+import types
 
 import jax
 import jax.numpy as jnp
+import onnx
 import pytest
 from jax import lax
 
@@ -62,14 +66,22 @@ def test_bad_arguments_are_named(export):
         export(apply, {"w": W}, X, ranges={"w:matmul": jq.Range.empty()})
 
 
+def test_a_tokenizers_mapping_gives_inputs_and_hidden_arrays_are_refused(tmp_path):
+    path = tmp_path / "model.onnx"
+    jq.export_onnx(path, lambda _, batch: batch["x"] + 1, None, collections.UserDict(x=X))
+    assert len(onnx.load(path).graph.input) == 1
+    with pytest.raises(TypeError, match="SimpleNamespace would become constants"):
+        jq.export_onnx(path, lambda _, batch: batch.x + 1, None, types.SimpleNamespace(x=X))
+
+
 def test_an_unsupported_primitive_is_named_and_the_old_file_is_kept(tmp_path):
     path = tmp_path / "model.onnx"
     jq.export_onnx(path, lambda _, x: (lax.lgamma(x), x)[1], None, X)  # Unused, it is no error.
     before = path.read_bytes()
     with pytest.raises(NotImplementedError, match="'lgamma'"):
         jq.export_onnx(path, lambda _, x: lax.map(lax.lgamma, x), None, X)
-    with pytest.raises(NotImplementedError, match=r"'sort' .* with several keys"):
-        jq.export_onnx(path, lambda _, x: jnp.lexsort(x), None, X)
+    with pytest.raises(NotImplementedError, match=r"'reduce_and' .* with integers"):
+        jq.export_onnx(path, lambda _, x: lax.reduce_and(x.astype(int), [0]), None, X)
     assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
 
 

@@ -1,5 +1,29 @@
 """Rules for JAX's own primitives. Importing a module registers its rules."""
 
-from jaxquant.onnx.rules import bits, control, elementwise, indexing, products, reductions, shapes
+from jaxquant.onnx.rules import (
+    bits,
+    casts,
+    control,
+    elementwise,
+    functions,
+    indexing,
+    ordering,
+    pooling,
+    products,
+    reductions,
+    shapes,
+)
 
-__all__ = ["bits", "control", "elementwise", "indexing", "products", "reductions", "shapes"]
+__all__ = [
+    "bits",
+    "casts",
+    "control",
+    "elementwise",
+    "functions",
+    "indexing",
+    "ordering",
+    "pooling",
+    "products",
+    "reductions",
+    "shapes",
+]

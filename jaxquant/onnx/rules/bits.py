@@ -5,33 +5,44 @@ from functools import partial
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.dtypes import itemsize_bits
 from jax.extend.core import JaxprEqn
 
-from jaxquant.onnx.graph import CONSTANT, Node, Value, carrier, cast, onnx_type, op
+from jaxquant.onnx.graph import CONSTANT, Node, Value, carrier, cast, is_float, onnx_type, op
+from jaxquant.onnx.rules.casts import converted, in_carrier
+from jaxquant.onnx.rules.reductions import keeping_nan
+from jaxquant.onnx.rules.zeros import constant
 from jaxquant.onnx.translate import Unsupported, result_type, rule, trace
 
 FLOAT8 = (jnp.float8_e4m3fn, jnp.float8_e5m2)
 
 
 @rule("and", "not", "or", "xor")
+@in_carrier
 def _logic(eqn: JaxprEqn, *operands: Value) -> Node:
     prefix = "" if operands[0].dtype == bool else "Bitwise"
     return op(prefix + eqn.primitive.name.capitalize(), *operands)
 
 
 @rule("shift_left", "shift_right_logical")
+@in_carrier
 def _shift(eqn: JaxprEqn, x: Value, count: Value) -> Node:
-    """ONNX shifts only unsigned integers."""
-    unsigned = f"u{x.dtype.itemsize}"
+    """ONNX shifts only unsigned integers, and by less than their width. JAX gives 0 for more."""
+    width = itemsize_bits(result_type(eqn).dtype)
+    unsigned = np.uint64 if width == 64 else np.uint32
+    bits, places = cast(x, unsigned), cast(count, unsigned)
+    bits = op("BitwiseAnd", bits, unsigned(2**width - 1)) if width < 32 else bits
     direction = "LEFT" if eqn.primitive.name == "shift_left" else "RIGHT"
-    shifted = op("BitShift", cast(x, unsigned), cast(count, unsigned), direction=direction)
+    shifted, known_count = op("BitShift", bits, places, direction=direction), constant(count.node)
+    if known_count is None or not 0 <= known_count < width:
+        shifted = op("Mul", shifted, cast(op("Less", places, unsigned(width)), unsigned))
     return cast(shifted, x.dtype)
 
 
 @rule("shift_right_arithmetic")
 def _signed_shift(eqn: JaxprEqn, x: Value, count: Value) -> Value:
     def shift(x: Array, count: Array) -> Array:
-        signs = -lax.shift_right_logical(x, np.array(8 * x.dtype.itemsize - 1, x.dtype))
+        signs = -lax.shift_right_logical(x, np.array(itemsize_bits(x.dtype) - 1, x.dtype))
         return lax.shift_right_logical(x ^ signs, count) ^ signs
 
     return trace(shift, x, count)
@@ -40,20 +51,22 @@ def _signed_shift(eqn: JaxprEqn, x: Value, count: Value) -> Value:
 @rule("bitcast_convert_type")
 def _bitcast(eqn: JaxprEqn, x: Value) -> Node:
     dtype = result_type(eqn).dtype
-    if dtype.itemsize != x.dtype.itemsize:
+    if itemsize_bits(dtype) != itemsize_bits(x.dtype):
         raise Unsupported("dtypes of different widths")
-    if all(jnp.issubdtype(each, jnp.integer) for each in (dtype, x.dtype)):
-        return cast(x, dtype)
-    if jnp.issubdtype(dtype, jnp.floating) and (largest := _largest_magnitude(x.node, dtype)):
+    if dtype == x.dtype or not (is_float(dtype) or is_float(x.dtype)):
+        return converted(x, dtype).node
+    if is_float(dtype) and (largest := _largest_magnitude(x.node, dtype)):
         return largest
     if x.dtype in FLOAT8:
-        return trace(lambda x: _float8_bits(x).astype(dtype), x).node
-    if dtype in FLOAT8:
-        levels = np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32)
-        return op("Gather", levels, cast(x, np.int32))
-    if any(carrier(each) != each for each in (dtype, x.dtype)):
+        return trace(lambda x: _float8_bits(x).astype(jnp.uint8).view(dtype), x).node
+    if dtype.itemsize > 1:
+        bits = x if carrier(x.dtype) == x.dtype else cast(x, x.dtype)
+        read = op("BitCast", bits, to=onnx_type(dtype))
+        return read if carrier(dtype) == dtype else cast(read, carrier(dtype))
+    if is_float(x.dtype):
         raise Unsupported(f"{x.dtype} to {dtype}")
-    return op("BitCast", x, to=onnx_type(dtype))
+    levels = np.arange(2 ** itemsize_bits(dtype), dtype=np.uint8).view(dtype).astype(np.float32)
+    return op("Gather", levels, cast(x, np.int32))
 
 
 def _float8_bits(x: Array) -> Array:
@@ -73,5 +86,8 @@ def _largest_magnitude(bits: Node, dtype: np.dtype) -> Node | None:
     if bits.op == "Max" and bits.inputs[0].op == CONSTANT and not bits.inputs[0].data().any():
         return recur(bits.inputs[1])
     if bits.op in ("ReduceMax", "Reshape") and (floats := recur(bits.inputs[0])):
-        return op(bits.op, floats, *bits.inputs[1:], **bits.attributes)
+        y = op(bits.op, floats, *bits.inputs[1:], **bits.attributes)
+        if bits.op == "Reshape":
+            return y
+        return keeping_nan("Max", y, op("ReduceSum", floats, *bits.inputs[1:], **bits.attributes))
     return None

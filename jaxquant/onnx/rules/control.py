@@ -5,7 +5,8 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
 from jaxquant._compat import scan_counts, type_of
@@ -46,11 +47,21 @@ def _cond(eqn: JaxprEqn, index: Value, *operands: Value) -> Sequence[Value]:
         if i == len(branches) - 1:
             return translate(branches[i], operands)
         is_taken = trace(lambda index: index == i, index)
-        taken = _body(lambda: translate(branches[i], operands))
-        node = op("If", is_taken, then_branch=taken, else_branch=_body(lambda: from_branch(i + 1)))
-        return _results(node, eqn)
+        return either(
+            is_taken, lambda: translate(branches[i], operands), lambda: from_branch(i + 1)
+        )
 
     return from_branch(0)
+
+
+def either(
+    condition: Value, if_true: Callable[[], list[Value]], if_false: Callable[[], list[Value]]
+) -> list[Value]:
+    """Runs only the nodes of one function. Both give values of the same types."""
+    first = next_number()
+    like = if_true()
+    node = op("If", condition, then_branch=Body.of(first, [], like), else_branch=_body(if_false))
+    return _results(node, like)
 
 
 @rule("while", holds_jaxprs=True)
@@ -61,13 +72,24 @@ def _while(eqn: JaxprEqn, *operands: Value) -> list[Value]:
     def test(carry: Sequence[Value]) -> Value:
         return translate(p["cond_jaxpr"], [*operands[:first], *carry])[0]
 
+    def goes_on(carry: Sequence[Value]) -> Value:
+        return trace(jnp.any, test(carry))
+
     def step(_: Value, __: Value, *carry: Value) -> list[Value]:
         after = translate(p["body_jaxpr"], [*operands[first:end], *carry])
-        return [test(after), *after]
+        # Under `vmap` each example has its own condition, and keeps its values once that fails.
+        if (is_running := test(carry)).ndim:
+            after = [trace(_where_running, is_running, *pair) for pair in zip(after, carry)]
+        return [goes_on(after), *after]
 
-    starts, forever = test(operands[end:]), np.array(np.iinfo(np.int64).max)
-    body = _body(step, _STEP, _TRUE, *operands[end:])
-    return _results(op("Loop", forever, starts, *operands[end:], body=body), eqn)
+    start, forever = operands[end:], np.array(np.iinfo(np.int64).max)
+    starts = goes_on(start)
+    body = _body(step, _STEP, _TRUE, *start)
+    return _results(op("Loop", forever, starts, *start, body=body), start)
+
+
+def _where_running(is_running: Array, new: Array, old: Array) -> Array:
+    return jnp.where(lax.expand_dims(is_running, range(is_running.ndim, new.ndim)), new, old)
 
 
 @rule("scan", holds_jaxprs=True)
@@ -88,7 +110,8 @@ def _scan(eqn: JaxprEqn, *operands: Value) -> Sequence[Value]:
         return [*start, *map(Value.of, empty)]
     body = _body(step, _STEP, _TRUE, *start)
     if not any(node.picks_weights for node in reached(body.outputs, body.first)):
-        made = _results(op("Loop", np.int64(length), _TRUE, *start, body=body), eqn)
+        loop = op("Loop", np.int64(length), _TRUE, *start, body=body)
+        made = _results(loop, [type_of(var) for var in eqn.outvars])
         ys = made[carried:]
         return made[:carried] + (trace(lambda ys: [y[::-1] for y in ys], ys) if reverse else ys)
 
@@ -108,6 +131,5 @@ def _body(fn: Callable[..., Sequence[Value]], *like: Any) -> Body:
     return Body.of(first, inputs, fn(*inputs))
 
 
-def _results(node: Node, eqn: JaxprEqn) -> list[Value]:
-    types = [type_of(var) for var in eqn.outvars]
+def _results(node: Node, types: Sequence[Value | ShapedArray]) -> list[Value]:
     return [Value(y, like.shape, like.dtype) for y, like in zip(results(node, len(types)), types)]

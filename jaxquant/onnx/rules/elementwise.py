@@ -1,8 +1,8 @@
-"""Arithmetic, comparisons, selection and casts."""
+"""Arithmetic, comparisons and selection."""
 
+import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,21 +10,17 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from jaxquant.native.primitive import in_plain_jax
-from jaxquant.onnx.graph import Node, Value, carrier, cast, onnx_type, op
-from jaxquant.onnx.translate import RULES, Unsupported, result_type, rule, trace
+from jaxquant.onnx.graph import Node, Value, carrier, is_float, op
+from jaxquant.onnx.rules.activations import gated
+from jaxquant.onnx.rules.casts import converted, has_ordered_kernels, in_carrier, ranked, widened
+from jaxquant.onnx.rules.zeros import constant, keeping_signs, with_signs
+from jaxquant.onnx.translate import RULES, result_type, rule, trace
 
 OPERATORS = {
-    **{
-        name: name.capitalize()
-        for names in (
-            "abs add ceil div erf exp floor log max min mul neg sign sqrt sub",
-            "acos acosh asin asinh atan atanh cos cosh sin sinh tan tanh",
-        )
-        for name in names.split()
-    },
-    "add_any": "Add",
-    "logistic": "Sigmoid",
-    "pow": "Pow",
+    name: name.capitalize() for name in ("abs", "add", "ceil", "floor", "mul", "neg", "pow", "sub")
+} | {"add_any": "Add"}
+
+COMPARISONS = {
     "eq": "Equal",
     "ge": "GreaterOrEqual",
     "gt": "Greater",
@@ -34,56 +30,119 @@ OPERATORS = {
 
 # Primitives in terms of others.
 FORMULAS: dict[str, Callable[..., Array]] = {
-    "cbrt": lambda x: jnp.sign(x) * abs(x) ** (1 / 3),
     "clamp": lambda lower, x, upper: jnp.minimum(jnp.maximum(x, lower), upper),
-    "erfc": lambda x: 1 - lax.erf(x),
-    "exp2": lambda x: 2**x,
-    # These two keep their precision near zero.
-    "expm1": lambda x: jnp.tanh(x / 2) * (jnp.exp(x) + 1),
-    "log1p": lambda x: jnp.where(abs(x) < 0.01, x * (1 - x * (0.5 - x / 3)), jnp.log(1 + x)),
-    "log2": lambda x: jnp.log(x) / np.log(2).item(),
     "is_finite": lambda x: abs(x) < jnp.inf,
-    # The order of `sort` and `searchsorted`, in which NaN comes last.
+    # The order of `searchsorted`, in which NaN comes last.
     "le_to": lambda x, y: (x <= y) | (y != y),
     "lt_to": lambda x, y: (x < y) | (y != y) & (x == x),
     "ne": lambda x, y: ~(x == y),
-    "rsqrt": lambda x: 1 / jnp.sqrt(x),
     "square": lambda x: x * x,
 }
 
 
-def widened(make: Callable[..., Node], dtype: Any, *operands: Value) -> Node:
-    """Takes booleans and short or unsigned integers as int64, which runtimes have kernels for."""
-    if operands[0].dtype.name not in ("bool", "int8", "int16", "uint8", "uint16", "uint32"):
-        return make(*operands)
-    return cast(make(*(cast(x, np.int64) for x in operands)), dtype)
-
-
 @rule(*OPERATORS)
+@in_carrier
 def _operator(eqn: JaxprEqn, *operands: Value) -> Node:
-    name, (x, *others) = OPERATORS[eqn.primitive.name], operands
-    if others and others[0].is_folded and jnp.issubdtype(x.dtype, jnp.floating):
-        # Runtimes fuse these forms into a convolution, and with them a batch norm.
-        if name == "Sub":
-            return op("Add", x, op("Neg", others[0]))
-        if name == "Max" and not others[0].ndim and others[0].array() == 0:
-            return op("Relu", x)
-        if name == "Min" and not others[0].ndim and x.node.op == "Relu":
-            return op("Clip", *x.node.inputs, np.zeros((), carrier(x.dtype)), others[0])
-    return widened(partial(op, name), result_type(eqn).dtype, *operands)
+    name, dtype = OPERATORS[eqn.primitive.name], carrier(result_type(eqn).dtype)
+    # A power may have an integer exponent, and a product a wider result.
+    x, *others = (converted(each, dtype) for each in operands)
+    if name == "Sub" and others[0].known and is_float(dtype):
+        # Runtimes fuse this form into a convolution, and with it a batch norm.
+        return op("Add", x, op("Neg", others[0]))
+    if name == "Neg" and x.node.op == "Neg":
+        return x.node.inputs[0]
+    y = widened(partial(op, name), dtype, x, *others)
+    if name == "Mul":
+        y.quick_activation = gated(x.node, others[0].node) or gated(others[0].node, x.node)
+    return y
+
+
+@rule(*COMPARISONS)
+def _compare(eqn: JaxprEqn, x: Value, y: Value) -> Node:
+    return op(COMPARISONS[eqn.primitive.name], ranked(x), ranked(y))
 
 
 @rule(*FORMULAS)
-def _formula(eqn: JaxprEqn, *operands: Value) -> Node:
-    wide = (Value(x.node, x.shape, carrier(x.dtype)) for x in operands)
-    return trace(FORMULAS[eqn.primitive.name], *wide).node
+@in_carrier
+def _formula(eqn: JaxprEqn, *operands: Value) -> Value:
+    return trace(FORMULAS[eqn.primitive.name], *operands)
+
+
+@rule("max", "min")
+@in_carrier
+def _extreme(eqn: JaxprEqn, x: Value, y: Value) -> Node | Value:
+    name = eqn.primitive.name.capitalize()
+    if x.node is y.node:
+        return x
+    if is_float(x.dtype):
+        return _float_extreme(name, x, y)
+    if has_ordered_kernels(x.dtype):
+        return widened(partial(op, name), x.dtype, x, y)
+    return trace(lambda x, y: jnp.where(x > y if name == "Max" else x < y, x, y), x, y)
+
+
+def _float_extreme(name: str, x: Value, y: Value) -> Node:
+    """Relu and Clip are the forms that runtimes fuse into a convolution."""
+    if constant(x.node) is not None:
+        x, y = y, x
+    bound, source = constant(y.node), x.node.shortcut or x.node
+    if bound is None or math.isnan(bound):
+        return keeping_signs(partial(op, name), x, y)
+    if name == "Max" and _is_plus_zero(bound) and not y.ndim:
+        return with_signs(op("Relu", x))
+    if name == "Min" and bound > 0 and not y.ndim:
+        if source.op == "Relu":
+            return with_signs(op("Clip", *source.inputs, x.dtype.type(0), y))
+        lower = source.inputs[1] if source.op == "Max" else None
+        if lower and lower.shape == () and abs(constant(lower) or 0) > 0:
+            return op("Clip", *source.inputs, y)
+    return op(name, x, y) if bound else keeping_signs(partial(op, name), x, y)
+
+
+def _is_plus_zero(number: float) -> bool:
+    return number == 0 and not np.signbit(number)
+
+
+@rule("sign")
+@in_carrier
+def _sign(eqn: JaxprEqn, x: Value) -> Node | Value:
+    if is_float(x.dtype):
+        return keeping_signs(partial(op, "Sign"), x)
+    if has_ordered_kernels(x.dtype):
+        return widened(partial(op, "Sign"), x.dtype, x)
+    return trace(lambda x: (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype), x)
+
+
+@rule("div")
+@in_carrier
+def _divide(eqn: JaxprEqn, x: Value, y: Value) -> Node | Value:
+    if not is_float(x.dtype):
+        return _integer_quotient(x, y)
+    # ONNX Runtime would turn a product with `1 / y` into a division, which rounds otherwise.
+    return op("Reciprocal", y) if not x.ndim and constant(x.node) == 1 else op("Div", x, y)
+
+
+def _integer_quotient(x: Value, y: Value) -> Value:
+    """ONNX Runtime stops at a divisor of 0, and crashes at -1 if the quotient overflows."""
+    is_signed, all_ones = x.dtype.kind == "i", ~x.dtype.type(0)
+
+    def harmless(y: Array) -> Array:
+        return jnp.where((y == 0) | (is_signed & (y == all_ones)), 1, y)
+
+    def corrected(quotient: Array, y: Array) -> Array:
+        quotient = jnp.where(y == all_ones, -quotient, quotient) if is_signed else quotient
+        return jnp.where(y == 0, all_ones, quotient)
+
+    quotient = op("Div", x, trace(harmless, y))
+    return trace(corrected, Value(quotient, np.broadcast_shapes(x.shape, y.shape), x.dtype), y)
 
 
 @rule("rem")
+@in_carrier
 def _remainder(eqn: JaxprEqn, x: Value, y: Value) -> Node | Value:
-    if jnp.issubdtype(x.dtype, jnp.integer):
-        return trace(lambda x, y: x - lax.div(x, y) * y, x, y)
-    return op("Mod", x, y, fmod=1)
+    if is_float(x.dtype):
+        return op("Mod", x, y, fmod=1)
+    return trace(lambda x, y: x - lax.div(x, y) * y, x, y)
 
 
 @rule("integer_pow")
@@ -97,6 +156,7 @@ def _integer_power(eqn: JaxprEqn, x: Value) -> Value:
 
 
 @rule("round")
+@in_carrier
 def _nearest(eqn: JaxprEqn, x: Value) -> Node | Value:
     def away_from_zero(x: Array) -> Array:
         whole = jnp.floor(abs(x))
@@ -112,21 +172,20 @@ def _select(eqn: JaxprEqn, which: Value, *cases: Value) -> Node:
     chosen = cases[0]
     for i, case in enumerate(cases[1:], 1):
         is_taken = which if which.dtype == bool else trace(lambda n, i=i: n >= i, which)
-        node = widened(partial(op, "Where", is_taken), case.dtype, case, chosen)
-        chosen = Value(node, case.shape, case.dtype)
+        chosen = Value(_where(is_taken, case, chosen), case.shape, case.dtype)
     return chosen.node
 
 
-@rule("convert_element_type")
-def _convert(eqn: JaxprEqn, x: Value) -> Node:
-    dtype = result_type(eqn).dtype
-    if jnp.issubdtype(dtype, jnp.complexfloating):
-        raise Unsupported("complex numbers")
-    if carrier(dtype) != dtype and dtype.itemsize == 1:  # Unlike a cast to 16 bits, this rounds.
-        return cast(op("Cast", x, to=onnx_type(dtype), saturate=0), np.float32)
-    return x.node if carrier(dtype) == carrier(x.dtype) else cast(x, carrier(dtype))
+def _where(condition: Value, x: Value, y: Value) -> Node:
+    """ONNX Runtime loses a minus zero of `x`, or of `y` once it has turned a Not around."""
+    pick = partial(op, "Where", condition)
+    if not is_float(x.dtype):
+        return widened(pick, x.dtype, x, y)
+    if constant(x.node) and condition.node.op in COMPARISONS.values():
+        return pick(x, y)
+    return keeping_signs(pick, x, y)
 
 
-RULES["divide"] = lambda eqn, x, y: [op("Div", x, y)]
+RULES["divide"] = lambda eqn, x, y: [_divide(eqn, x, y)]
 for name in ("attention", "fake_quant", "hadamard"):
     RULES[name] = lambda eqn, *operands: trace(in_plain_jax(eqn), *operands)

@@ -1,10 +1,11 @@
 """Reading and writing at positions that are known only when running.
 
-The operand's indexed axes are flattened into rows, so that one Gather or ScatterND does any case.
+The operand's indexed axes are flattened into rows, so that one gather or scatter does any case.
 """
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,6 +14,8 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from jaxquant.onnx.graph import Node, Value, cast, op, reshape, transpose
+from jaxquant.onnx.rules.casts import in_carrier, widened
+from jaxquant.onnx.rules.reductions import extreme
 from jaxquant.onnx.translate import Unsupported, result_type, rule, trace
 
 SCATTERS = {
@@ -47,12 +50,12 @@ class _Windows:
 
     def rows(self, indices: Array) -> tuple[Array, Array]:
         """The rows, clamped, and whether the window that each belongs to was in bounds."""
-        indices = indices if indices.dtype == jnp.int64 else indices.astype(jnp.int32)
+        indices = _signed(indices)
         batch, count = indices.shape[:-1], len(self.indexed)
         starts = dict(zip(self.numbers.start_index_map, jnp.unstack(indices, axis=-1)))
         pairs = zip(self.numbers.operand_batching_dims, self.numbers.start_indices_batching_dims)
         starts |= {axis: lax.broadcasted_iota(indices.dtype, batch, dim) for axis, dim in pairs}
-        rows, is_inside = jnp.zeros((), indices.dtype), jnp.ones((), bool)
+        rows, is_inside = jnp.zeros(batch, indices.dtype), jnp.ones(batch, bool)
         for i, axis in enumerate(self.indexed):
             start = starts[axis] if axis in starts else jnp.zeros(batch, indices.dtype)
             start = start.reshape(*batch, *[1] * count)
@@ -64,12 +67,18 @@ class _Windows:
         return rows, is_inside
 
 
+def _signed(indices: Array) -> Array:
+    """As int32 or int64. An unsigned index that is too large for those stays past the end."""
+    dtype = jnp.int64 if indices.dtype.itemsize == 8 else jnp.int32
+    if indices.dtype in (np.uint32, np.uint64):
+        indices = jnp.minimum(indices, jnp.iinfo(dtype).max)
+    return indices.astype(dtype)
+
+
 @rule("gather")
 def _gather(eqn: JaxprEqn, x: Value, indices: Value) -> Node:
     p, result = eqn.params, result_type(eqn)
     windows = _Windows(x.shape, p["dimension_numbers"], p["slice_sizes"], result.ndim)
-    if not windows.indexed:
-        raise Unsupported("no indexed axis")
     rows, is_inside = trace(windows.rows, indices)
     found = op("Gather", windows.flatten(x), rows)
     if p["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
@@ -84,36 +93,72 @@ def _gather(eqn: JaxprEqn, x: Value, indices: Value) -> Node:
     return transpose(found, np.argsort(windows.result_order))
 
 
-@rule(*SCATTERS, *(name.replace("-", "_") for name in SCATTERS))
+@rule(*SCATTERS)
+@in_carrier
 def _scatter(eqn: JaxprEqn, x: Value, indices: Value, updates: Value) -> Node:
-    name, numbers = eqn.primitive.name.replace("_", "-"), eqn.params["dimension_numbers"]
+    name, numbers = eqn.primitive.name, eqn.params["dimension_numbers"]
     function = eqn.params["update_jaxpr"]
     if name == "scatter" and function is not None and function.eqns:
         raise Unsupported("a function to apply")
+    if not updates.size:
+        return x.node
     dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     widths = (updates.shape[dim] for dim in numbers.update_window_dims)
     sizes = [1 if axis in dropped else next(widths) for axis in range(x.ndim)]
     windows = _Windows(x.shape, lax.GatherDimensionNumbers(*numbers), sizes, updates.ndim)
-    if not windows.indexed:
-        raise Unsupported("no indexed axis")
     rows, is_inside = trace(windows.rows, indices)
     flat, (count, *rest) = windows.flatten(x), windows.flat_shape
-    drops = eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+    drops = eqn.params["mode"] != lax.GatherScatterMode.CLIP
     if drops:  # Windows that are out of bounds go to a spare row.
         rows = trace(lambda rows, ok: jnp.where(ok, rows, count), rows, is_inside)
         flat = op("Concat", flat, op("Slice", flat, [0], [1]), axis=0)
-    new = reshape(transpose(updates, windows.result_order), (math.prod(rows.shape), *rest))
-    places = cast(reshape(rows, (math.prod(rows.shape), 1)), np.int64)
-    flat = op("ScatterND", flat, places, new, reduction=SCATTERS[name])
+    new_shape = (rows.size, *rest)
+    new = Value(reshape(transpose(updates, windows.result_order), new_shape), new_shape, x.dtype)
+
+    # Windows of different examples never meet. Clipping may bring unique ones together.
+    examples = math.prod(indices.shape[i] for i in numbers.scatter_indices_batching_dims)
+    is_lone = math.prod(indices.shape[:-1]) == examples
+    may_repeat = not (is_lone or (eqn.params["unique_indices"] and drops))
+    old = Value(flat, (count + drops, *rest), x.dtype)
+    flat = _write_rows(SCATTERS[name], old, trace(jnp.ravel, rows), new, may_repeat)
     flat = op("Slice", flat, [0], [count]) if drops else flat
     return transpose(reshape(flat, [x.shape[i] for i in windows.order]), np.argsort(windows.order))
 
 
+def _write_rows(reduction: str, old: Value, rows: Value, new: Value, may_repeat: bool) -> Node:
+    """ONNX Runtime shares a ScatterND's rows among threads, which race where rows repeat."""
+
+    def write(reduction: str, old: Value, new: Value) -> Node:
+        if may_repeat and reduction != "none":
+            places = trace(lambda rows: lax.broadcast_in_dim(rows, new.shape, (0,)), rows)
+            return op("ScatterElements", old, places, new, reduction=reduction)
+        places = cast(reshape(rows, (rows.size, 1)), np.int64)
+        return op("ScatterND", old, places, new, reduction=reduction)
+
+    def last_of_each_row(rows: Array, new: Array) -> Array:
+        last = jnp.zeros(old.shape[0], jnp.int32).at[rows].max(lax.iota(jnp.int32, len(rows)))
+        return new.take(last[rows], axis=0, mode="clip")
+
+    if reduction == "none":  # Threads may race to write the same values.
+        return write(reduction, old, trace(last_of_each_row, rows, new) if may_repeat else new)
+    if old.dtype == bool:
+        return widened(partial(write, reduction), old.dtype, old, new)
+    if reduction in ("max", "min"):
+        return extreme(
+            reduction.capitalize(), partial(write, reduction), partial(write, "add"), old, new
+        )
+    return write(reduction, old, new)
+
+
 @rule("dynamic_slice")
 def _dynamic_slice(eqn: JaxprEqn, x: Value, *starts: Value) -> Node:
+    def clamped(starts: list[Array]) -> Array:
+        return _signed(jnp.stack(starts)).clip(0, x.shape - sizes)
+
+    if not starts:
+        return x.node
     sizes = np.array(eqn.params["slice_sizes"], np.int64)
-    joined = op("Concat", *(reshape(cast(start, np.int64), [1]) for start in starts), axis=0)
-    first = op("Min", op("Max", joined, np.int64(0)), x.shape - sizes)
+    first = cast(trace(clamped, starts), np.int64)
     return op("Slice", x, first, op("Add", first, sizes))
 
 

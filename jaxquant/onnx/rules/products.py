@@ -1,4 +1,4 @@
-"""Float matmuls, convolutions and pooling."""
+"""Matmuls and convolutions of arrays that are not quantized."""
 
 import math
 from collections.abc import Sequence
@@ -9,13 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
+from jax.typing import ArrayLike
 
 from jaxquant.kernels.layer import Window
-from jaxquant.onnx.graph import Node, Value, carrier, cast, op, reshape, transpose
+from jaxquant.onnx.graph import Node, Value, carrier, op, reshape, transpose
+from jaxquant.onnx.rules.casts import converted, in_carrier, widened
+from jaxquant.onnx.rules.zeros import constant
 from jaxquant.onnx.translate import Unsupported, result_type, rule, trace
 
 
 @rule("dot_general")
+@in_carrier
 def _dot(eqn: JaxprEqn, x: Value, y: Value) -> Node:
     (x_sum, y_sum), (x_stack, y_stack) = eqn.params["dimension_numbers"]
     result = result_type(eqn)
@@ -23,14 +27,26 @@ def _dot(eqn: JaxprEqn, x: Value, y: Value) -> Node:
     def matrices(a: Value, stack: Any, rows: Any, columns: Any) -> Node:
         sizes = [math.prod(a.shape[i] for i in axes) for axes in (rows, columns)]
         moved = transpose(a, [*stack, *rows, *columns])
-        moved = reshape(moved, [*(a.shape[i] for i in stack), *sizes])
-        dtype = carrier(result.dtype)
-        return moved if carrier(a.dtype) == dtype else cast(moved, dtype)
+        shape = [*(a.shape[i] for i in stack), *sizes]
+        # Unless something is in the way, ONNX Runtime scales after summing, which may overflow.
+        return op("Reshape", moved, shape) if _is_scaled(a.node) else reshape(moved, shape)
+
+    def multiply(x: Value, y: Value) -> Node:
+        operands = matrices(x, x_stack, x_free, x_sum), matrices(y, y_stack, y_sum, y_free)
+        return reshape(op("MatMul", *operands), result.shape)
 
     x_free = [i for i in range(x.ndim) if i not in (*x_sum, *x_stack)]
     y_free = [i for i in range(y.ndim) if i not in (*y_sum, *y_stack)]
-    operands = matrices(x, x_stack, x_free, x_sum), matrices(y, y_stack, y_sum, y_free)
-    return reshape(op("MatMul", *operands), result.shape)
+    dtype = carrier(result.dtype)
+    if not x.size:
+        return op("Expand", np.zeros((), dtype), result.shape)
+    return widened(multiply, dtype, converted(x, dtype), converted(y, dtype))
+
+
+def _is_scaled(node: Node) -> bool:
+    while node.op in ("Reshape", "Transpose"):
+        node = node.inputs[0]
+    return node.op in ("Div", "Mul") and any(constant(x) is not None for x in node.inputs)
 
 
 @rule("ragged_dot_general")
@@ -52,44 +68,37 @@ def _ragged_dot(eqn: JaxprEqn, x: Value, w: Value, sizes: Value) -> Value:
 
 
 @rule("conv_general_dilated")
+@in_carrier
 def _convolution(eqn: JaxprEqn, x: Value, w: Value) -> Node:
     p = eqn.params
     x_order, w_order, y_order = p["dimension_numbers"]
-    if p["batch_group_count"] > 1 or not jnp.issubdtype(x.dtype, jnp.floating) or x.ndim < 3:
-        raise Unsupported("batch groups, integers or no spatial axis")
+    if p["batch_group_count"] > 1:
+        raise Unsupported("batch groups")
     size, groups = tuple(w.shape[i] for i in w_order[2:]), p["feature_group_count"]
     window = Window("conv", size, p["window_strides"], p["rhs_dilation"], p["padding"], groups)
-    x, window = _prepare(x, window, x_order[2:], p["lhs_dilation"])
-    y = slide(window, transpose(x, x_order), transpose(w, w_order))
+    dtype = carrier(result_type(eqn).dtype)
+    if not (x.size and w.size):
+        return op("Expand", np.zeros((), dtype), result_type(eqn).shape)
+    x, w = converted(x, dtype), converted(w, dtype)
+    if not pads_itself(window) or any(step > 1 for step in p["lhs_dilation"]):
+        x = trace(lambda x: padded(x, 0, window, x_order[2:], p["lhs_dilation"]), x)
+        window = replace(window, padding=((0, 0),) * len(size))
+
+    def as_matmul(x: Array, w: Array) -> Array:
+        x, w = x.transpose(x_order), w.transpose(w_order)
+        x = padded(x, 0, window, range(2, x.ndim), [1] * len(size))
+        for i in range(len(size)):
+            x = jnp.moveaxis(taps(x, window, i, axis=2 + 2 * i), 3 + 2 * i, 2 + i)
+        places = x.shape[2 + len(size) :]
+        patches = x.reshape(len(x), groups, -1, math.prod(places))
+        y = jnp.einsum("ngkp,gok->ngop", patches, w.reshape(groups, len(w) // groups, -1))
+        return y.reshape(len(x), -1, *places)
+
+    if dtype == np.float32 and size:
+        y = slide(window, transpose(x, x_order), transpose(w, w_order))
+    else:
+        y = trace(as_matmul, x, w).node
     return transpose(y, np.argsort(y_order))
-
-
-@rule("reduce_window_max", "reduce_window_sum")
-def _pooling(eqn: JaxprEqn, x: Value) -> Node:
-    p, shape = eqn.params, result_type(eqn).shape
-    names = ("window_dimensions", "window_strides", "window_dilation", "padding", "base_dilation")
-    usual = (1, 1, 1, (0, 0), 1)
-    moving = [i for i in range(x.ndim) if tuple(p[name][i] for name in names) != usual]
-    if len(moving) > 3 or not jnp.issubdtype(x.dtype, jnp.floating):
-        raise Unsupported("integers, or a window of more than three axes")
-    if not moving:
-        return x.node
-    size, strides, dilation, padding, gaps = (tuple(p[name][i] for i in moving) for name in names)
-    operation = eqn.primitive.name.removeprefix("reduce_window_")
-    x, window = _prepare(x, Window(operation, size, strides, dilation, padding), moving, gaps)
-
-    # ONNX wants two other axes, of examples and channels.
-    still = [i for i in range(x.ndim) if i not in moving]
-    image, order = transpose(x, still + moving), still + moving
-    if len(still) == 2:
-        return transpose(slide(window, image), np.argsort(order))
-    flat = reshape(image, [math.prod(x.shape[i] for i in still), 1, *(x.shape[i] for i in moving)])
-    return transpose(reshape(slide(window, flat), [shape[i] for i in order]), np.argsort(order))
-
-
-@rule("reduce_window_min")
-def _min_pooling(eqn: JaxprEqn, x: Value) -> Value:
-    return trace(lambda x: -lax.reduce_window_max_p.bind(-x, **eqn.params), x)
 
 
 def slide(window: Window, *inputs: Any, name: str | None = None) -> Node:
@@ -116,14 +125,17 @@ def pads_itself(window: Window) -> bool:
     )
 
 
-def _prepare(
-    x: Value, window: Window, axes: Sequence[int], input_dilation: Sequence[int]
-) -> tuple[Value, Window]:
-    """Pads and dilates `x` beforehand, if the operator cannot."""
-    if pads_itself(window) and max(input_dilation) == 1:
-        return x, window
-    own = {i: (*pair, step - 1) for i, pair, step in zip(axes, window.padding, input_dilation)}
-    config = [own.get(axis, (0, 0, 0)) for axis in range(x.ndim)]
-    fill = np.array(-np.inf if window.operation == "max" else 0, x.dtype)
-    x = trace(lambda x: lax.pad(x, fill, config), x)
-    return x, replace(window, padding=((0, 0),) * len(axes))
+def padded(
+    x: Array, fill: ArrayLike, window: Window, axes: Sequence[int], spacing: Sequence[int]
+) -> Array:
+    """`x` with the window's padding along `axes`, where its elements lie `spacing` apart."""
+    own = {axis: (*pair, step - 1) for axis, pair, step in zip(axes, window.padding, spacing)}
+    return lax.pad(x, np.array(fill, x.dtype), [own.get(i, (0, 0, 0)) for i in range(x.ndim)])
+
+
+def taps(x: Array, window: Window, i: int, axis: int) -> Array:
+    """Replaces a padded `axis`, the window's `i`th, by two: the windows, and their elements."""
+    offsets = jnp.arange(window.size[i]) * window.dilation[i]
+    last_start = x.shape[axis] - 1 - (window.size[i] - 1) * window.dilation[i]
+    starts = jnp.arange(last_start // window.strides[i] + 1) * window.strides[i]
+    return x.take(starts[:, None] + offsets, axis, mode="clip")

@@ -1,27 +1,28 @@
-"""Primitives that combine or order the elements along axes."""
+"""Primitives that combine the elements along axes."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from jaxquant.onnx.graph import Node, Value, cast, op, results
-from jaxquant.onnx.rules.elementwise import widened
+from jaxquant.onnx.graph import Node, Value, cast, is_float, op
+from jaxquant.onnx.rules.casts import has_ordered_kernels, in_carrier, widened
+from jaxquant.onnx.rules.zeros import keeping_signs, signs, with_signs
 from jaxquant.onnx.translate import Unsupported, result_type, rule, trace
 
 REDUCTIONS = {
-    "reduce_and": "ReduceMin",
-    "reduce_max": "ReduceMax",
-    "reduce_min": "ReduceMin",
-    "reduce_or": "ReduceMax",
-    "reduce_prod": "ReduceProd",
-    "reduce_sum": "ReduceSum",
+    "reduce_and": "Min",
+    "reduce_max": "Max",
+    "reduce_min": "Min",
+    "reduce_or": "Max",
+    "reduce_prod": "Prod",
+    "reduce_sum": "Sum",
 }
 
-RUNNING: dict[str, Any] = {
+RUNNING: dict[str, Callable[[Array, Array], Array]] = {
     "cumlogsumexp": jnp.logaddexp,
     "cummax": lax.max,
     "cummin": lax.min,
@@ -30,44 +31,108 @@ RUNNING: dict[str, Any] = {
 
 
 @rule(*REDUCTIONS)
-def _reduce(eqn: JaxprEqn, x: Value) -> Node:
-    name, axes = eqn.primitive.name, eqn.params["axes"]
+@in_carrier
+def _reduce(eqn: JaxprEqn, x: Value) -> Node | Value:
+    name, axes, result = eqn.primitive.name, eqn.params["axes"], result_type(eqn)
+    kind = REDUCTIONS[name]
+
+    def reduce(kind: str, x: Node | Value) -> Node:
+        return op(f"Reduce{kind}", x, axes, keepdims=0)
+
     if name in ("reduce_and", "reduce_or") and x.dtype != bool:
         raise Unsupported("integers")
     if not axes:  # ONNX would reduce them all.
         return x.node
-    return widened(lambda x: op(REDUCTIONS[name], x, axes, keepdims=0), x.dtype, x)
+    if not x.size:
+        return op("Expand", np.array(identity(name, result.dtype), x.dtype), result.shape)
+    if kind == "Sum" and x.dtype == np.float32 and (0 in axes or min(axes) < x.ndim - 1):
+        # Except along rows, ONNX Runtime adds one element at a time, so long sums would drift.
+        return cast(reduce(kind, cast(x, np.float64)), x.dtype)
+    if kind in ("Prod", "Sum"):
+        if is_float(x.dtype):
+            return reduce(kind, x)
+        # ONNX Runtime's own reductions of integers pass through float64, and saturate.
+        return trace(partial(_integer_sum if kind == "Sum" else _integer_product, axes=axes), x)
+    if x.dtype == bool:
+        return cast(reduce(kind, cast(x, np.uint8)), bool)
+    if is_float(x.dtype):
+        return extreme(kind, partial(reduce, kind), partial(reduce, "Sum"), x)
+    if has_ordered_kernels(x.dtype):
+        return widened(partial(reduce, kind), x.dtype, x)
+    find = jnp.argmax if kind == "Max" else jnp.argmin
+    return trace(lambda x: _found_by(find, _as_rows(x, axes)).reshape(result.shape), x)
 
 
-@rule("argmax", "argmin")
-def _extreme_position(eqn: JaxprEqn, x: Value) -> Node:
-    name = "ArgMax" if eqn.primitive.name == "argmax" else "ArgMin"
-    find = partial(op, name, axis=int(eqn.params["axes"][0]), keepdims=0)
-    return cast(widened(find, np.int64, x), result_type(eqn).dtype)
+def identity(reduction: str, dtype: np.dtype) -> float:
+    """What the primitive named `reduction` gives for no elements."""
+    kind = REDUCTIONS[reduction]
+    if kind in ("Prod", "Sum") or dtype == np.bool_:
+        return kind in ("Min", "Prod")
+    if is_float(dtype):
+        return -np.inf if kind == "Max" else np.inf
+    return int(jnp.iinfo(dtype).min if kind == "Max" else jnp.iinfo(dtype).max)
+
+
+def extreme(
+    kind: str, pick: Callable[..., Node], add: Callable[..., Node], *operands: Value
+) -> Node:
+    """`pick(*operands)`, a "Max" or "Min" of some elements, with JAX's NaNs and zeros.
+
+    `add` sums the elements that `pick` compares.
+    """
+    if not is_float(operands[0].dtype):
+        return pick(*operands)
+    magnitudes = (Value(op("Abs", x), x.shape, x.dtype) for x in operands)
+    y = keeping_nan(kind, pick(*operands), add(*magnitudes))
+    return with_signs(y, pick(*map(signs, operands)))
+
+
+def keeping_nan(kind: str, y: Node, magnitudes: Node) -> Node:
+    """ONNX Runtime's extremes skip NaN. The sum of the `magnitudes` bounds them, and does not."""
+    return op("Min", y, magnitudes) if kind == "Max" else op("Max", y, op("Neg", magnitudes))
+
+
+def _as_rows(x: Array, axes: Sequence[int]) -> Array:
+    """A row of elements for each result of a reduction."""
+    moved = jnp.moveaxis(x, axes, range(-len(axes), 0))
+    return moved.reshape(-1, np.prod([x.shape[axis] for axis in axes]))
+
+
+def _found_by(find: Callable[..., Array], rows: Array) -> Array:
+    return jnp.take_along_axis(rows, find(rows, axis=1)[:, None], axis=1, mode="clip")
+
+
+def _integer_sum(x: Array, axes: Sequence[int]) -> Array:
+    ones = jnp.ones([x.shape[axis] for axis in axes], x.dtype)
+    return lax.dot_general(x, ones, ((axes, range(len(axes))), ((), ())))
+
+
+def _integer_product(x: Array, axes: Sequence[int]) -> Array:
+    columns = _as_rows(x, axes).T
+    product = jnp.ones_like(columns[:1]).at[jnp.zeros(len(columns), jnp.int32)].mul(columns)
+    return product.reshape(np.delete(x.shape, axes))
 
 
 @rule("cumsum")
+@in_carrier
 def _running_sum(eqn: JaxprEqn, x: Value) -> Node:
     axis, reverse = np.int64(eqn.params["axis"]), int(eqn.params["reverse"])
-    return widened(lambda x: op("CumSum", x, axis, reverse=reverse), x.dtype, x)
+
+    def accumulate(x: Node | Value) -> Node:
+        return op("CumSum", x, axis, reverse=reverse)
+
+    if x.dtype == np.float32:  # JAX adds in a tree, which drifts far less than a running total.
+        return cast(accumulate(cast(x, np.float64)), x.dtype)
+    return widened(accumulate, x.dtype, x)
 
 
 @rule(*RUNNING)
-def _running(eqn: JaxprEqn, x: Value) -> Value:
-    return trace(partial(lax.associative_scan, RUNNING[eqn.primitive.name], **eqn.params), x)
+@in_carrier
+def _running(eqn: JaxprEqn, x: Value) -> Node:
+    name = eqn.primitive.name
 
+    def scan(x: Value) -> Node:
+        return trace(partial(lax.associative_scan, RUNNING[name], **eqn.params), x).node
 
-@rule("top_k")
-def _top(eqn: JaxprEqn, x: Value) -> list[Node]:
-    values, positions = results(op("TopK", x, [eqn.params["k"]], axis=eqn.params["axis"]), 2)
-    return [values, cast(positions, jnp.int32)]
-
-
-@rule("sort")
-def _sort(eqn: JaxprEqn, key: Value, *others: Value) -> list[Node]:
-    """TopK puts the lower position first in a tie, so it is stable."""
-    if eqn.params["num_keys"] > 1:
-        raise Unsupported("several keys")
-    axis = eqn.params["dimension"]
-    keys, order = results(op("TopK", key, [key.shape[axis]], axis=axis, largest=0), 2)
-    return [keys, *(op("GatherElements", x, order, axis=axis) for x in others)]
+    # JAX joins the scan's halves by adding zeros, which turns minus zero into plus zero.
+    return scan(x) if name == "cumlogsumexp" else keeping_signs(scan, x)

@@ -7,7 +7,8 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from jaxquant.onnx.graph import Node, Value, carrier, cast, op, reshape, transpose
+from jaxquant.onnx.graph import Node, Value, op, reshape, transpose
+from jaxquant.onnx.rules.casts import converted, widened
 from jaxquant.onnx.translate import result_type, rule, trace
 from jaxquant.transform.follow import UNCHANGED
 
@@ -39,7 +40,8 @@ def _iota(eqn: JaxprEqn) -> Node:
     result, axis = result_type(eqn), eqn.params["dimension"]
     count = op("Range", *np.array([0, result.shape[axis], 1], np.int64))
     aligned = tuple(n if i == axis else 1 for i, n in enumerate(result.shape))
-    return _expand(cast(count, carrier(result.dtype)), aligned, result.shape)
+    positions = converted(Value(count, (result.shape[axis],), np.dtype(np.int64)), result.dtype)
+    return _expand(positions, aligned, result.shape)
 
 
 def _expand(x: Any, aligned: tuple[int, ...], shape: tuple[int, ...]) -> Node:
@@ -100,11 +102,15 @@ def _pad(eqn: JaxprEqn, x: Value, fill: Value) -> Node | Value:
                 x = lax.slice_in_dim(lax.collapse(x, axis, axis + 2), 0, -gap, axis=axis)
         return lax.pad(x, fill, [(low, high, 0) for low, high, _ in config])
 
+    if not x.size:
+        return _expand(fill, (1,) * x.ndim, result_type(eqn).shape)
     if any(gap for _, _, gap in config):
         return trace(spread_then_pad, x, fill)
     # Cutting comes last, since it may cut into the padding of the other side.
     widths = np.array([(low, high) for low, high, _ in config], np.int64).reshape(-1, 2)
-    padded = op("Pad", x, widths.clip(0).T.ravel(), fill) if (widths > 0).any() else x.node
+    added, padded = widths.clip(0).T.ravel(), x.node
+    if added.any():
+        padded = widened(lambda x, fill: op("Pad", x, added, fill), x.dtype, x, fill)
     if (widths >= 0).all():
         return padded
     starts = (-widths[:, 0]).clip(0)
