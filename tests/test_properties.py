@@ -40,6 +40,7 @@ def test_any_dot_general(data, spec, dtype, is_on_left):
         c: data.draw(st.sampled_from([3, 1, 2, 7, 20] if c in "cg" else [2, 1, 3]))
         for c in "abcdefgh"
     }
+    sizes["c"] = max(sizes["c"], 2)  # A product that sums one term has no weight.
     axes = [data.draw(st.permutations(batch + contract + own)) for own in (rows, columns)]
     x, w = (normal(i, *map(sizes.get, own), dtype=dtype) for i, own in enumerate(axes))
     order = -1 if is_on_left else 1

@@ -14,6 +14,7 @@ from jax.extend.core.primitives import add_jaxvals_p
 import jaxquant as jq
 from jaxquant.arrays.basis import _rotate
 from jaxquant.onnx.graph import is_float
+from jaxquant.ops.derivatives import straight_through
 from jaxquant.ops.numerics import divide, largest_magnitude
 from tests.onnx.edge_values import (
     ALL,
@@ -461,6 +462,8 @@ OURS = {
     "attention": with_weights(
         attend, WEIGHTS, Operand((2, 1, 32), positive), Operand((2, 128, 16), positive)
     ),
+    "surrogate": each(lambda x: straight_through(-x, x), FLOAT32),
+    "claim": with_weights(matmul, WEIGHTS, Operand((9, 32), positive)),
     "hadamard": adding(lambda x: _rotate(x, 4), FLOAT32, (1, 9, 16)),
     "fake_quant": each(lambda x: jq.fake_quant(x, -1.0, 2.0, bits=4), FLOAT32, ulps=1),
 }
