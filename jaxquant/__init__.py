@@ -8,10 +8,10 @@ from jaxquant.arrays import QArray, Spec, dequantize, quantize
 from jaxquant.arrays.cache import KVCache
 from jaxquant.ops import fake_quant, nudge
 from jaxquant.ranges import Observer, Range, with_range_optimizer
-from jaxquant.recipe import Recipe, Rule
+from jaxquant.recipe import Recipe, Rule, preset
 from jaxquant.scale_table import ScaleAlgo, ScaleTable, scale_algo
 from jaxquant.transform import Quantized, Report, convert, observe, quantized
-from jaxquant.tree import dequantize_tree, quantize_tree
+from jaxquant.tree import dequantize_tree, quantize_tree, repack
 
 if TYPE_CHECKING:
     from jaxquant import io, linen, nnx
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from jaxquant.io import load, load_pretrained, quantize_file, save
     from jaxquant.onnx import export_onnx as export_onnx
     from jaxquant.tuning.calibrate import calibrate
-    from jaxquant.tuning.errors import report
+    from jaxquant.tuning.measure import report
     from jaxquant.tuning.search import search
     from jaxquant.tuning.tune import tune
 
@@ -50,10 +50,12 @@ __all__ = [
     "nudge",
     "observe",
     "ops",
+    "preset",
     "quantize",
     "quantize_file",
     "quantize_tree",
     "quantized",
+    "repack",
     "report",
     "save",
     "scale_algo",

@@ -12,8 +12,8 @@ from tqdm import tqdm
 
 from jaxquant.io.checkpoints import open_checkpoint
 from jaxquant.io.conversion import convert_file
+from jaxquant.io.file_weight import FileWeight
 from jaxquant.io.nodes import walk
-from jaxquant.io.plain import Plain
 from jaxquant.io.tensors import Tensor
 from jaxquant.naming import describe
 from jaxquant.recipe import PRESETS, Recipe, Rule, as_recipe
@@ -81,7 +81,7 @@ def _inspect(options: argparse.Namespace) -> None:
         leaves = list(walk(tree))
     rows, first = [("tensor", "format", "shape", "size", "bits")], dict[Any, str]()
     for path, leaf in leaves:
-        if not isinstance(leaf, Tensor | Plain):
+        if not isinstance(leaf, Tensor | FileWeight):
             continue
         kind, cost = leaf.format, _cost([leaf])
         if first.setdefault(leaf, path) != path:
@@ -97,7 +97,7 @@ def _inspect(options: argparse.Namespace) -> None:
             print(f"{path}: {leaf}")
 
 
-def _cost(leaves: list[Tensor | Plain]) -> tuple[str, str]:
+def _cost(leaves: list[Tensor | FileWeight]) -> tuple[str, str]:
     size, values = sum(x.nbytes for x in leaves), sum(math.prod(x.shape) for x in leaves)
     return _size(size), f"{8 * size / values:.2f}" if values else ""
 

@@ -1,11 +1,22 @@
-"""What differs between the supported versions of JAX, or depends on how it is set up."""
+"""All that we use of other libraries which is private, or differs between their versions.
+
+`tests/test_compat.py` has a test for each assumption.
+"""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import JaxprEqn
+from jax.interpreters import mlir
+
+# The version of XLA's foreign function interface whose structs `native.ffi` describes.
+FFI_VERSION = (0, 3)
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
@@ -32,9 +43,19 @@ def without_consts(closed: Any) -> tuple[Any, list[Any]]:
     return jaxpr.replace(constvars=[], invars=[*jaxpr.invars, *jaxpr.constvars]), list(consts)
 
 
+def scope_names(eqn: JaxprEqn) -> str:
+    """The named scopes and transformations around an equation, as profilers show them."""
+    return str(eqn.source_info.name_stack)
+
+
 def is_staging() -> bool:
     """Whether operations are being recorded, as under `jit` or `scan`, rather than run."""
     return isinstance(jax.lax.iota("int32", 0), jax.core.Tracer)
+
+
+def varying_axes(x: jax.Array) -> frozenset[str]:
+    """The mesh axes over which `x` differs between devices, inside `shard_map`."""
+    return jax.typeof(x).manual_axis_type.varying
 
 
 @contextlib.contextmanager
@@ -42,6 +63,55 @@ def standard_promotion() -> Iterator[None]:
     """For our own arithmetic. Users may have made JAX's promotion rules strict for theirs."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
+
+
+def is_exporting(context: mlir.LoweringRuleContext) -> bool:
+    """Whether the program is for `jax.export`, and so may run in another process."""
+    return context.module_context.lowering_parameters.for_export
+
+
+def is_for_one_device(context: mlir.LoweringRuleContext) -> bool:
+    """Whether the program has one device, or a `shard_map` has given each its own part."""
+    devices = context.module_context.axis_context
+    if isinstance(devices, mlir.SPMDAxisContext):
+        return all(n == 1 or axis in devices.manual_axes for axis, n in devices.mesh.shape.items())
+    return devices.num_devices == 1
+
+
+def can_partition(context: mlir.LoweringRuleContext) -> bool:
+    """Whether `custom_partitioning` works here, given `with_devices`."""
+    devices, backend = context.module_context.axis_context, context.module_context.backend
+    if isinstance(devices, mlir.SPMDAxisContext) or backend is None:
+        return False
+    has_rules = getattr(jax.config, "jax_use_shardy_partitioner", True)
+    return has_rules and devices.num_devices <= backend.device_count()
+
+
+def with_devices(context: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    """JAX lists the devices only if it saw `custom_partitioning` when tracing.
+
+    Any will do, since shardings reach the compiler as positions in the list.
+    """
+    module: Any = context.module_context
+    devices = tuple(module.backend.devices()[: module.axis_context.num_devices])
+    listed = dataclasses.replace(module.axis_context, device_assignment=devices)
+    return context.replace(module_context=module.replace(axis_context=listed))
+
+
+def installed_ffi_version() -> tuple[int, ...]:
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text(encoding="utf-8")
+    return tuple(map(int, re.findall(r"#define XLA_FFI_API_M[A-Z]+ (\d+)", header)))
+
+
+def numpy_cpu_features() -> Mapping[str, bool]:
+    """What NumPy found that the processor offers."""
+    return np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
+
+
+def with_launch_bounds(ptx: str, threads: int, blocks: int) -> str:
+    """Tells the driver to fit `blocks` blocks on a core. llvmlite has no way to say so."""
+    before, after = ptx.split(")\n{", 1)
+    return f"{before})\n.maxntid {threads}\n.minnctapersm {blocks}\n{{{after}"
 
 
 def is_nnx_pytree(cls: Any) -> bool:
@@ -54,3 +124,31 @@ def running_linen_modules() -> list[Any]:
     from flax.linen import module
 
     return list(module._context.module_stack)
+
+
+def lift_methods(transform: Callable[..., Any], cls: type, options: Mapping[str, Any]) -> Any:
+    """A Linen class whose methods, as functions of scopes, are `transform(method, **options)`."""
+    from flax.linen.transforms import lift_transform
+
+    return lift_transform(transform, cls, methods=options)
+
+
+def open_gguf(path: Path) -> Any:
+    """A `GGUFReader`. The library's own believes any length, and reads on past the file's end."""
+    import gguf
+
+    def check(fits: bool) -> None:
+        if not fits:
+            raise ValueError("it is truncated, or its header claims more than it holds.")
+
+    class Reader(gguf.GGUFReader):
+        def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+            check(offset + int(count) * np.dtype(dtype).itemsize <= len(self.data))
+            return super()._get(offset, dtype, count, override_order)
+
+        def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+            if int(raw_type) == gguf.GGUFValueType.ARRAY:
+                check(self._get(orig_offs + 4, np.uint64)[0] <= len(self.data))
+            return super()._get_field_parts(orig_offs, raw_type)
+
+    return Reader(path)

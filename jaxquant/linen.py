@@ -9,10 +9,9 @@ from typing import Any
 import flax.linen as nn
 import jax.numpy as jnp
 from flax.core import Scope, lift
-from flax.linen.transforms import lift_transform
 from jax import Array
 
-from jaxquant._compat import running_linen_modules
+from jaxquant._compat import lift_methods, running_linen_modules
 from jaxquant.arrays import Spec, dequantize
 from jaxquant.ranges import Observer, Range
 from jaxquant.ranges.range import as_range
@@ -24,7 +23,7 @@ from jaxquant.transform.plan import Plan, make_plan
 from jaxquant.transform.programs import Programs
 from jaxquant.transform.tracking import Controls
 from jaxquant.transform.wrappers import (
-    Settings,
+    WrapperOptions,
     convert_layers,
     fake_quant_step,
     picklable_subclass,
@@ -44,7 +43,7 @@ def quantized(target: Any, recipe: Recipe | str, *, observer: Observer | None = 
     in calls where their collection is mutable. Its methods also take the keywords `quantize` and
     `rounding_key`, as the result of `jq.quantized` does.
     """
-    settings = Settings(as_recipe(recipe), observer)
+    settings = WrapperOptions(as_recipe(recipe), observer)
     if isinstance(target, functools.partial):
         return functools.partial(_wrap(target.func, settings), *target.args, **target.keywords)
     if not isinstance(target, nn.Module):
@@ -85,7 +84,7 @@ class FakeQuant(nn.Module):
 
 
 @functools.cache
-def _wrap(cls: Any, settings: Settings) -> Any:
+def _wrap(cls: Any, settings: WrapperOptions) -> Any:
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise TypeError(f"Expected a Linen module or its class, got {cls!r}.")
 
@@ -122,7 +121,7 @@ def _wrap(cls: Any, settings: Settings) -> Any:
     base = picklable_subclass(cls, {"_call_function": call_function})
     shared = {"settings": settings, "programs": Programs()}
     options = {name: {"name": name, "original": fn, **shared} for name, fn in methods.items()}
-    wrapped = lift_transform(_lift, base, methods=options)
+    wrapped = lift_methods(_lift, base, options)
     wrapped._made_by = _wrap, (cls, settings)
     wrapped.apply, wrapped.init_with_output = entry("apply"), entry("init_with_output")
     wrapped.param, wrapped._float_class = param, cls
@@ -131,7 +130,11 @@ def _wrap(cls: Any, settings: Settings) -> Any:
 
 
 def _lift(
-    method: Callable[..., Any], name: str, original: Any, settings: Settings, programs: Programs
+    method: Callable[..., Any],
+    name: str,
+    original: Any,
+    settings: WrapperOptions,
+    programs: Programs,
 ) -> Callable[..., Any]:
     """Quantizes a function of scopes, of which the module's own is the last.
 

@@ -88,7 +88,7 @@ def _store_like(q: QArray, w: Array, name: str, seed: Array | None) -> QArray:
     """Stores `w` in `q`'s basis, and on its grid, which may be tuned, or a closer one."""
     exact = q.unrounded(w)
     noise = None if seed is None else uniform_noise(exact.shape, seed)
-    codes = Matrices.on_grid(exact, q.spec, q.matrices().unpack()[1], noise).codes
+    codes = Matrices.on_grid(exact, q.spec, q.matrices().grid(), noise, q.packing).codes
     kept = dataclasses.replace(q, codes=codes.reshape(q.codes.shape), adapter=None)
     fresh = store(q.layout.from_matrices(exact), q.spec, q.layout, name, seed)
     options = kept, dataclasses.replace(fresh, basis=q.basis)
@@ -101,5 +101,5 @@ def _stored(qparams: Any) -> dict[str, QArray]:
 
 
 def _shapes(q: QArray, rank: int) -> list[tuple[int, ...]]:
-    stack, (_, depth, columns) = q.codes.shape[:-3], q.item_layout.matrices_shape
+    stack, (_, depth, columns) = q.stack_shape, q.item_layout.matrices_shape
     return [(*stack, depth, rank), (*stack, rank, columns)]

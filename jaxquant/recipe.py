@@ -153,11 +153,24 @@ PRESETS = {
 }
 
 
+def preset(name: str) -> Recipe:
+    """The recipe that a preset's name stands for, to read or to change.
+
+    Args:
+        name: Such as `"w4a8"`.
+
+    Returns:
+        Its `Recipe`. `dataclasses.replace` makes a variant of it.
+
+    >>> print(preset("w4a8").weights)
+    int4 g32
+    """
+    if not isinstance(name, str):
+        raise TypeError(f"Expected a Recipe or the name of a preset, got {name!r}.")
+    if name not in PRESETS:
+        raise unknown("preset", name, PRESETS)
+    return PRESETS[name]
+
+
 def as_recipe(recipe: Recipe | str) -> Recipe:
-    if isinstance(recipe, Recipe):
-        return recipe
-    if not isinstance(recipe, str):
-        raise TypeError(f"Expected a Recipe or the name of a preset, got {recipe!r}.")
-    if recipe not in PRESETS:
-        raise unknown("preset", recipe, PRESETS)
-    return PRESETS[recipe]
+    return recipe if isinstance(recipe, Recipe) else preset(recipe)

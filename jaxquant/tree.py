@@ -11,9 +11,10 @@ import numpy as np
 from jax.sharding import NamedSharding
 from tqdm import tqdm
 
-from jaxquant.arrays import Layout, QArray, Spec, dequantize
-from jaxquant.arrays.devices import place
+from jaxquant._errors import unknown
+from jaxquant.arrays import Layout, QArray, Spec, dequantize, devices
 from jaxquant.arrays.layout import Axes
+from jaxquant.arrays.packing import PLATFORMS, platform_of
 from jaxquant.arrays.sharding import move, where_it_fits
 from jaxquant.arrays.storing import store
 from jaxquant.naming import Kind, Shapes, describe, guess_layout, layout_of, select_weights
@@ -91,6 +92,33 @@ def dequantize_tree(params: Any) -> Any:
     (64, 32)
     """
     return jax.tree.map(lambda x: dequantize(x) if is_stored(x) else x, params, is_leaf=is_stored)
+
+
+def repack(params: Any, platform: str) -> Any:
+    """Packs a tree's stored weights for a platform. Their values and devices do not change.
+
+    `convert`, `quantize_tree` and `load` already pack for the device that a weight goes to. A
+    weight that is packed for another platform gives the same answers, but more slowly.
+
+    Args:
+        params: Any pytree. Its arrays may be abstract, as in a template for Orbax.
+        platform: `"cpu"`, `"cuda"` or `"tpu"`.
+
+    Returns:
+        The same tree, with each `QArray` in that platform's packing.
+
+    >>> stored = quantize_tree({"kernel": jnp.ones((64, 32))}, "w4")
+    >>> repack(stored, "tpu")["kernel"].codes.dtype
+    dtype(int4)
+    """
+    if platform not in PLATFORMS:
+        raise unknown("platform", platform, PLATFORMS)
+    _, leaves, tree = flatten(params)
+    # Tied weights stay one array.
+    stored = {id(leaf): leaf for leaf in leaves if is_stored(leaf)}
+    progress = tqdm(stored.items(), "Repacking", delay=2, leave=False)
+    packed = {key: devices.repack(q, platform) for key, q in progress}
+    return tree.unflatten([packed.get(id(leaf), leaf) for leaf in leaves])
 
 
 def plan_tree(
@@ -185,7 +213,10 @@ def leaf_shardings(params: Any, sharding: Any) -> list[NamedSharding | None]:
 def put(leaf: Any, sharding: NamedSharding | None) -> Any:
     if sharding is None or not is_array(leaf):
         return leaf
-    return place(leaf, sharding) if is_stored(leaf) else move(leaf, sharding)
+    if not is_stored(leaf):
+        return move(leaf, sharding)
+    placed = devices.place(leaf, sharding)
+    return devices.repack(placed, platform_of(placed.codes))
 
 
 def flatten(params: Any) -> tuple[list[str], list[Any], Any]:

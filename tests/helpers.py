@@ -18,7 +18,7 @@ def assert_close(actual, expected, tolerance=1e-5):
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected)):
         assert a.dtype == e.dtype
-        assert relative_error(a, e) <= tolerance
+        assert relative_error(a, e) <= tolerance, relative_error(a, e)
 
 
 def rounded_rows(x, group=32):

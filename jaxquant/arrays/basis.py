@@ -1,14 +1,14 @@
 """A change of the contracted axis's basis, in which a matrix rounds better."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.interpreters import ad
 
-from jaxquant.native import primitive
+from jaxquant.native.primitive import Operation
 
 
 @jax.tree_util.register_dataclass
@@ -54,11 +54,11 @@ class Basis:
 
 
 def _rotate(x: Array, block: int) -> Array:
-    """It is its own inverse."""
-    return x if block == 1 else _rotate_p.bind(x, block=block)[0]
+    """Mixes each `block` of neighbours along the last axis. Doing so twice changes nothing."""
+    return x if block == 1 else HADAMARD(x, block=block)[0]
 
 
-def _plain_rotate(x: Array, block: int) -> list[Array]:
+def _hadamard(x: Array, block: int) -> list[Array]:
     numbers = np.arange(block)
     signs = (-1.0) ** np.bitwise_count(numbers[:, None] & numbers)
     matrix = (signs * block**-0.5).astype(np.float32)
@@ -66,10 +66,6 @@ def _plain_rotate(x: Array, block: int) -> list[Array]:
     return [jnp.matmul(blocks, matrix, precision=lax.Precision.HIGHEST).reshape(x.shape)]
 
 
-def _choose_tuned(x: Any, block: int) -> Any:
-    from jaxquant.arrays.basis_cpu import Rotate  # LLVM loads on first use.
-
-    return Rotate(block) if x.size and x.dtype == jnp.float32 and block <= 64 else None
-
-
-_rotate_p = primitive.define("hadamard", _plain_rotate, _choose_tuned)
+HADAMARD = Operation("hadamard", _hadamard)
+HADAMARD.map_leading_axes()
+ad.deflinear2(HADAMARD.primitive, lambda gs, _, **params: HADAMARD.primitive.bind(*gs, **params))

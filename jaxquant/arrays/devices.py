@@ -2,27 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxquant.arrays.layout import Layout
+from jaxquant.arrays.packing import Packing, packing_for
 from jaxquant.arrays.qarray import QArray
 from jaxquant.arrays.sharding import auto_sharded, explicit_spec, move, part_spec, weight_spec
 
 
-def pack_sharded(pack: Callable[..., QArray], layout: Layout, w: Array, *others: Any) -> QArray:
-    """`pack(w, *others)`, split over the explicit mesh axes of `w`."""
-    sharding = jax.typeof(w).sharding
+def pack_sharded(pack: Callable[..., QArray], sharding: NamedSharding, *operands: Any) -> QArray:
+    """`pack(*operands)`, split over explicit mesh axes as a float weight with this type's is."""
 
     def specs() -> QArray:
-        whole = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (w, *others))
-        parts = jax.eval_shape(pack, *whole)
-        return jax.tree.map(lambda part: part_spec(sharding, layout, part.shape), parts)
+        whole = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
+        return jax.tree.map(
+            lambda x: x.spec, part_shardings(jax.eval_shape(pack, *whole), sharding)
+        )
 
-    return _noting_split(auto_sharded(pack, specs, w, *others), sharding)
+    return _noting_split(auto_sharded(pack, specs, *operands), sharding)
 
 
 def part_shardings(q: QArray, weight: NamedSharding) -> QArray:
@@ -30,17 +31,40 @@ def part_shardings(q: QArray, weight: NamedSharding) -> QArray:
     if len(weight.spec) > q.ndim:
         raise ValueError(f"{weight.spec} has more axes than {q!r}.")
 
-    def own(part: Any) -> NamedSharding:
-        is_split = part.ndim == q.codes.ndim
+    def own(path: Any, part: Any) -> NamedSharding:
+        is_split = path[0].name not in ("adapter", "basis")
         spec = part_spec(weight, q.layout, part.shape) if is_split else PartitionSpec()
         return weight.update(spec=spec)
 
-    return jax.tree.map(own, q)
+    return jax.tree.map_with_path(own, q)
 
 
 def place(q: QArray, weight: NamedSharding) -> QArray:
     """`jax.device_put` for a stored weight, given the sharding that it would have as floats."""
     return _noting_split(jax.tree.map(move, q, part_shardings(q, weight)), weight)
+
+
+def repack(q: QArray, platform: str) -> QArray:
+    """The same values on the same devices, in a platform's packing. `q` may be abstract."""
+    packing = packing_for(platform, q.spec)
+    if packing == q.packing:
+        return q
+    sharding = known_sharding(q.codes)
+    weight = sharding and sharding.update(spec=weight_spec(sharding, q.layout))
+    if not isinstance(q.codes, jax.ShapeDtypeStruct):
+        new = _repack(q, packing)
+        return replace(place(new, weight), unsplit=q.unsplit) if weight else new
+    new = _repack.eval_shape(q, packing)
+    shardings = (
+        part_shardings(new, weight) if weight else jax.tree.map(lambda _: q.codes.sharding, new)
+    )
+    return jax.tree.map(lambda part, own: part.update(sharding=own), new, shardings)
+
+
+@partial(jax.jit, static_argnums=1)
+def _repack(q: QArray, packing: Packing) -> QArray:
+    sharding = jax.typeof(q.codes).sharding.update(spec=float_spec(q))
+    return pack_sharded(lambda q: q.with_matrices(q.matrices().repack(packing)), sharding, q)
 
 
 def split_like(q: QArray, w: Array) -> QArray:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxquant.ops.numerics import rounded
+from jaxquant.ops.numerics import unfused
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +40,12 @@ class Format:
         """The nearest codes, as floats. `noise` in [0, 1) makes the rounding stochastic."""
         raise NotImplementedError
 
-    def decode(self, codes: Array, zero_point: Any) -> Array:
+    def as_levels(self, codes: Array, dtype: Any) -> Array:
+        """The levels that codes stand for if the zero point is `zero`."""
         raise NotImplementedError
+
+    def decode(self, codes: Array, zero_point: Any) -> Array:
+        return self.as_levels(codes, jnp.float32)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,8 +60,11 @@ class Integer(Format):
         )
 
     def encode(self, steps: Array, zero_point: Any, lowest: int, noise: Array | None) -> Array:
-        whole = jnp.round(steps) if noise is None else jnp.floor(rounded(steps) + noise)
+        whole = jnp.round(steps) if noise is None else jnp.floor(unfused(steps) + noise)
         return jnp.clip(whole + zero_point, lowest, 2**self.bits - 1)
+
+    def as_levels(self, codes: Array, dtype: Any) -> Array:
+        return (codes.astype(jnp.int32) - self.zero).astype(dtype)
 
     def decode(self, codes: Array, zero_point: Any) -> Array:
         return codes.astype(jnp.float32) - zero_point
@@ -80,8 +87,8 @@ class Float8(Format):
         levels = jnp.clip(steps, -self.largest, self.largest).astype(self.dot_dtype)
         return lax.bitcast_convert_type(levels, jnp.uint8).astype(jnp.float32)
 
-    def decode(self, codes: Array, zero_point: Any) -> Array:
-        return lax.bitcast_convert_type(codes.astype(jnp.uint8), self.dot_dtype).astype(jnp.float32)
+    def as_levels(self, codes: Array, dtype: Any) -> Array:
+        return lax.bitcast_convert_type(codes.astype(jnp.uint8), self.dot_dtype).astype(dtype)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,8 +106,8 @@ class Table(Format):
             codes = jnp.where(steps > border if code % 2 else steps >= border, code, codes)
         return codes
 
-    def decode(self, codes: Array, zero_point: Any) -> Array:
-        return jnp.array(self.values, jnp.float32).at[codes.astype(jnp.int32)].get(mode="clip")
+    def as_levels(self, codes: Array, dtype: Any) -> Array:
+        return jnp.array(self.values, dtype).at[codes.astype(jnp.int32)].get(mode="clip")
 
 
 def _normal_quantiles() -> tuple[float, ...]:

@@ -1,92 +1,170 @@
-"""Codes packed with no spare bits, in the order that the CPU kernels read them.
+"""How each platform wants codes and scales to lie in memory.
 
-A matrix is cut into tiles of 16 columns. A tile is a sequence of 64-byte lines, each with four
-bytes of every column, because integer dot-product instructions sum four neighbouring bytes.
-Four consecutive codes of a column make a quad. A pack is the fewest quads that fill whole lines:
-byte `i` of those lines holds code `i` of each quad as one little-endian bit string.
+Every packed array has axes for the matrices, the columns and the depth, in that order, so that
+sharding and slicing work alike on all. Other modules see `[matrix, depth, column]`.
 """
 
-import functools
-import math
-import operator
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-TILE = 16
-QUAD = 4
-LINE_BYTES = TILE * QUAD
+from jaxquant.arrays import tiles
+from jaxquant.arrays.formats import Float8
+from jaxquant.arrays.spec import Spec
 
-# A JAX array or a kernel's vector.
-Bits = Any
-
-
-def pack_shape(bits: int) -> tuple[int, int]:
-    """The number of quads in a pack, and of the lines that they fill."""
-    return 8 // math.gcd(bits, 8), bits // math.gcd(bits, 8)
+PLATFORMS = ("cpu", "cuda", "tpu")
 
 
-def pack_depth(bits: int) -> int:
-    """The number of one column's codes in a pack."""
-    return pack_shape(bits)[0] * QUAD
+@dataclass(frozen=True)
+class Packing:
+    """A way to hold a stack of matrices.
+
+    Attributes:
+        rank: How many axes each array has.
+        width: How many columns one position of the second axis holds.
+    """
+
+    rank: ClassVar[int]
+    width: ClassVar[int]
+
+    def depth_step(self, bits: int) -> int:
+        """Codes can be cut at multiples of this depth."""
+        raise NotImplementedError
+
+    def codes_shape(self, matrices_shape: Sequence[int], bits: int) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def codes_dtype(self, spec: Spec) -> jnp.dtype:
+        raise NotImplementedError
+
+    def pack(self, codes: Array, spec: Spec) -> Array:
+        """Packs int32 codes."""
+        raise NotImplementedError
+
+    def unpack(self, packed: Array, spec: Spec, depth: int, columns: int) -> Array:
+        raise NotImplementedError
+
+    def levels(self, packed: Array, spec: Spec, depth: int, columns: int, dtype: Any) -> Array:
+        """What the codes stand for, before any scale or zero point of their own."""
+        return spec.levels.as_levels(self.unpack(packed, spec, depth, columns), dtype)
+
+    def pack_grid(self, values: Array, padding: float = 0) -> Array:
+        """Packs scales or zero points `[matrix, group, column]`."""
+        raise NotImplementedError
+
+    def unpack_grid(self, packed: Array, columns: int) -> Array:
+        raise NotImplementedError
+
+    def take_columns(self, packed: Array, matrix: Array, column: Array, is_codes: bool) -> Array:
+        """The array of a one-column matrix for each pair of positions in two vectors."""
+        raise NotImplementedError
 
 
-def packed_shape(matrices_shape: Sequence[int], bits: int) -> tuple[int, int, int, int]:
-    """The shape of `[matrix, depth, column]` codes once they are tiled and packed."""
-    count, depth, columns = matrices_shape
-    lines = -(-depth // pack_depth(bits)) * pack_shape(bits)[1]
-    return count, -(-columns // TILE), lines, min(columns, TILE) * QUAD
+@dataclass(frozen=True)
+class Tiled(Packing):
+    """Bytes `[matrix, tile, line, column * 4]` and grids `[matrix, tile, group, column]`.
+
+    This suits the integer dot products of CPUs; see `tiles`. It holds codes of any width.
+    """
+
+    rank, width = 4, tiles.TILE
+
+    def depth_step(self, bits: int) -> int:
+        return tiles.pack_depth(bits)
+
+    def codes_shape(self, matrices_shape: Sequence[int], bits: int) -> tuple[int, ...]:
+        return tiles.packed_shape(matrices_shape, bits)
+
+    def codes_dtype(self, spec: Spec) -> jnp.dtype:
+        return jnp.dtype(jnp.uint8)
+
+    def pack(self, codes: Array, spec: Spec) -> Array:
+        return tiles.pack(tiles.to_tiles(codes, spec.levels.zero * spec.symmetric), spec.bits)
+
+    def unpack(self, packed: Array, spec: Spec, depth: int, columns: int) -> Array:
+        return tiles.from_tiles(tiles.unpack(packed, spec.bits, depth), columns)
+
+    def pack_grid(self, values: Array, padding: float = 0) -> Array:
+        return tiles.to_tiles(values, padding)
+
+    def unpack_grid(self, packed: Array, columns: int) -> Array:
+        return tiles.from_tiles(packed, columns)
+
+    def take_columns(self, packed: Array, matrix: Array, column: Array, is_codes: bool) -> Array:
+        # As integers, or XLA on a CPU widens all of a 16-bit table to gather from it.
+        bits = lax.bitcast_convert_type(packed, f"uint{8 * packed.dtype.itemsize}")
+        by_column = bits.reshape(*packed.shape[:3], -1, tiles.QUAD if is_codes else 1)
+        picked = by_column.at[matrix, column // self.width, :, column % self.width].get(mode="clip")
+        return lax.bitcast_convert_type(picked[:, None], packed.dtype)
 
 
-def recut(fields: Sequence[Bits], old_width: int, new_width: int) -> list[Bits]:
-    """Reads `fields` as one little-endian bit string, and cuts it into fields of another width."""
+@dataclass(frozen=True)
+class Untiled(Packing):
+    """Codes `[matrix, column, depth]` in a dtype of their own width, which XLA multiplies as it is.
 
-    def overlap(old: int, new: int) -> Bits:
-        shift = old * old_width - new * new_width
-        field = fields[old]
-        moved = field << shift if shift >= 0 else field >> -shift
-        return moved & (2**new_width - 1) if shift + old_width > new_width else moved
+    Integers are signed. Grids are `[matrix, column, group]`.
+    """
 
-    def field(new: int) -> Bits:
-        first, last = new * new_width // old_width, ((new + 1) * new_width - 1) // old_width
-        return functools.reduce(operator.or_, (overlap(old, new) for old in range(first, last + 1)))
+    rank, width = 3, 1
 
-    return [field(new) for new in range(len(fields) * old_width // new_width)]
+    def depth_step(self, bits: int) -> int:
+        return 1
+
+    def codes_shape(self, matrices_shape: Sequence[int], bits: int) -> tuple[int, ...]:
+        count, depth, columns = matrices_shape
+        return count, columns, depth
+
+    def codes_dtype(self, spec: Spec) -> jnp.dtype:
+        is_float = isinstance(spec.levels, Float8)
+        return jnp.dtype(spec.levels.dot_dtype if is_float else f"int{spec.bits}")
+
+    def pack(self, codes: Array, spec: Spec) -> Array:
+        if isinstance(spec.levels, Float8):
+            return spec.levels.as_levels(codes.mT, self.codes_dtype(spec))
+        return (codes.mT - 2 ** (spec.bits - 1)).astype(self.codes_dtype(spec))
+
+    def unpack(self, packed: Array, spec: Spec, depth: int, columns: int) -> Array:
+        if isinstance(spec.levels, Float8):
+            return lax.bitcast_convert_type(packed.mT, jnp.uint8).astype(jnp.int32)
+        return packed.astype(jnp.int32).mT + 2 ** (spec.bits - 1)
+
+    def levels(self, packed: Array, spec: Spec, depth: int, columns: int, dtype: Any) -> Array:
+        if spec.levels.dot_dtype:
+            return packed.astype(dtype).mT
+        return super().levels(packed, spec, depth, columns, dtype)
+
+    def pack_grid(self, values: Array, padding: float = 0) -> Array:
+        return values.mT
+
+    def unpack_grid(self, packed: Array, columns: int) -> Array:
+        return packed.mT
+
+    def take_columns(self, packed: Array, matrix: Array, column: Array, is_codes: bool) -> Array:
+        return packed.at[matrix, column].get(mode="clip")[:, None]
 
 
-def pad_to_multiple(x: Array, axis: int, multiple: int) -> Array:
-    widths = [(0, 0)] * x.ndim
-    widths[axis] = (0, -x.shape[axis] % multiple)
-    return jnp.pad(x, widths) if widths[axis][1] else x
+TILED, UNTILED = Tiled(), Untiled()
 
 
-def to_tiles(x: Array) -> Array:
-    """`[matrix, row, column]` to `[matrix, tile, row, column]`. A lone tile is not padded."""
-    count, rows, columns = x.shape
-    width = min(columns, TILE)
-    return pad_to_multiple(x, 2, width).reshape(count, rows, -1, width).swapaxes(1, 2)
+def packing_for(platform: str, spec: Spec) -> Packing:
+    """The packing in which a platform multiplies weights of this format fastest."""
+    if platform == "cpu" or spec.bits not in (4, 8, 16):
+        return TILED
+    # XLA's GPU product cannot rescale groups as it goes. Our kernels can, and they read tiles.
+    return TILED if platform == "cuda" and spec.group_size else UNTILED
 
 
-def from_tiles(tiles: Array, columns: int) -> Array:
-    count, _, rows, _ = tiles.shape
-    return tiles.swapaxes(1, 2).reshape(count, rows, -1)[..., :columns]
-
-
-def pack(codes: Array, bits: int) -> Array:
-    """Unsigned codes `[..., depth, column]` to bytes `[..., line, column * 4]`."""
-    *leading, _, width = codes.shape
-    quads, _ = pack_shape(bits)
-    packs = pad_to_multiple(codes, -2, quads * QUAD).reshape(*leading, -1, quads, QUAD, width)
-    lines = jnp.stack(recut(jnp.unstack(packs, axis=-3), bits, 8), axis=-3).astype(jnp.uint8)
-    return lines.swapaxes(-1, -2).reshape(*leading, -1, width * QUAD)
-
-
-def unpack(packed: Array, bits: int, depth: int) -> Array:
-    """The inverse of `pack`, as int32."""
-    *leading, length, line_bytes = packed.shape
-    (quads, lines), width = pack_shape(bits), line_bytes // QUAD
-    packs = packed.reshape(*leading, length // lines, lines, width, QUAD).swapaxes(-1, -2)
-    codes = jnp.stack(recut(jnp.unstack(packs.astype(jnp.int32), axis=-3), 8, bits), axis=-3)
-    return codes.reshape(*leading, length // lines * quads * QUAD, width)[..., :depth, :]
+def platform_of(x: Any = None) -> str:
+    """The platform that an array is on. If that is not known, the one that new arrays go to."""
+    sharding = None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
+    if sharding is None or isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        device = jax.default_device.value or jax.default_backend()
+    else:
+        device = next(iter(sharding.device_set))
+    name = getattr(device, "platform", device)
+    # Any other accelerator runs XLA's own products, as a TPU does.
+    return {"cpu": "cpu", "gpu": "cuda", "cuda": "cuda"}.get(name, "tpu")

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.dtypes import itemsize_bits
 
 from jaxquant.arrays.basis import Basis
 from jaxquant.arrays.layout import Layout
 from jaxquant.arrays.matrices import SCALE_DTYPES, Matrices
-from jaxquant.arrays.packing import TILE, packed_shape
+from jaxquant.arrays.packing import TILED, Packing
 from jaxquant.arrays.serialization import Serializable
 from jaxquant.arrays.sharding import can_split_depth, shard_layout
 from jaxquant.arrays.spec import Spec
@@ -47,6 +48,7 @@ class QArray(Serializable):
     # The weight's explicit mesh axes, from its last axis back, if its codes could not be split so.
     unsplit: tuple[Any, ...] = field(default=(), metadata={"static": True})
     basis: Basis | None = None
+    packing: Packing = field(default=TILED, metadata={"static": True})
 
     @classmethod
     def of(
@@ -56,13 +58,25 @@ class QArray(Serializable):
         m, basis = jax.tree.map(
             lambda part: part.reshape(*leading, -1, *part.shape[1:]), (matrices, basis)
         )
-        return cls(m.codes, m.scale, m.zero_point, m.unit, m.spec, item_layout, dtype, basis=basis)
+        parts = m.codes, m.scale, m.zero_point, m.unit
+        return cls(*parts, m.spec, item_layout, dtype, basis=basis, packing=m.packing)
+
+    @property
+    def leading(self) -> tuple[int, ...]:
+        """The sizes of the axes that only stack matrices."""
+        # Tree maps put shardings, booleans and the like in the fields.
+        return getattr(self.codes, "shape", ())[: -self.packing.rank]
+
+    @property
+    def stack_shape(self) -> tuple[int, ...]:
+        """Those, and how many matrices lie behind them."""
+        return self.codes.shape[: 1 - self.packing.rank]
 
     @property
     def layout(self) -> Layout:
         is_per_device = jax.sharding.get_abstract_mesh().manual_axes
         item = self._held_layout() if is_per_device else self.item_layout
-        return item.stacked(self.codes.shape[:-4])
+        return item.stacked(self.leading)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -79,11 +93,10 @@ class QArray(Serializable):
     @property
     def nbytes(self) -> int:
         """The bytes really held: codes, scales, zero points and padding."""
-        return sum(part.size * part.dtype.itemsize for part in jax.tree.leaves(self))
+        return sum(part.size * itemsize_bits(part.dtype) // 8 for part in jax.tree.leaves(self))
 
     def __repr__(self) -> str:
-        # Tree maps put shardings, booleans and the like in the fields.
-        shape = (*getattr(self.codes, "shape", ())[:-4], *self.item_layout.shape)
+        shape = (*self.leading, *self.item_layout.shape)
         return f"QArray({self.spec}, shape={shape}, dtype={self.dtype})"
 
     def describe(self) -> str:
@@ -91,6 +104,12 @@ class QArray(Serializable):
         runs = " ".join(f"{role.name.lower()}={size}" for role, size in layout.runs)
         rotation = self.basis.block if self.basis else 1
         return f"{self.spec} {list(layout.shape)} ({runs} taps={layout.taps} rotation={rotation})"
+
+    def packed_like(self, other: "QArray | None" = None) -> "QArray":
+        packing = other.packing if other else TILED
+        return (
+            self if packing == self.packing else self.with_matrices(self.matrices().repack(packing))
+        )
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         raise TypeError(
@@ -116,7 +135,8 @@ class QArray(Serializable):
 
     def matrices(self) -> Matrices:
         """The same codes, as kernels take them."""
-        if self.codes.dtype != jnp.uint8:
+        dtype = self.packing.codes_dtype(self.spec)
+        if self.codes.dtype != dtype and not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(
                 f"The codes of {self!r} have become {self.codes.dtype}, as a cast of a whole tree "
                 "makes them. Cast the float weights before they are quantized."
@@ -127,17 +147,22 @@ class QArray(Serializable):
             lambda part: part if part.dtype.kind == "u" else part.astype(jnp.float32),
             (self.zero_point, self.unit),
         )
-        parts = (self.codes, scale, *others)
-        flat = jax.tree.map(lambda part: part.reshape(-1, *part.shape[-3:]), parts)
+        codes, scale, zero_point, unit = jax.tree.map(
+            lambda part: part.reshape(-1, *part.shape[1 - self.packing.rank :]),
+            (self.codes.astype(dtype), scale, *others),
+        )
         _, depth, columns = self._held_layout().matrices_shape
-        return Matrices(flat[0], flat[1], flat[2], flat[3], self.spec, depth, columns)
+        return Matrices(codes, scale, zero_point, unit, self.spec, depth, columns, self.packing)
+
+    def with_matrices(self, matrices: Matrices) -> "QArray":
+        """The same weight with other codes and scales, or with the same in another packing."""
+        new = QArray.of(matrices, self.layout, self.dtype)
+        return replace(new, adapter=self.adapter, basis=self.basis, unsplit=self.unsplit)
 
     def _held_layout(self) -> Layout:
         """`item_layout`, less what `shard_map` has given to other devices."""
-        whole, held = (
-            packed_shape(self.item_layout.matrices_shape, self.spec.bits),
-            self.codes.shape[-4:],
-        )
+        whole = self.packing.codes_shape(self.item_layout.matrices_shape, self.spec.bits)
+        held = self._item_shape(self.codes)
         if held == whole:
             return self.item_layout
         shards = [max(all_of_it // own, 1) for all_of_it, own in zip(whole, held)]
@@ -145,27 +170,33 @@ class QArray(Serializable):
         if layout is None or not self._is_block(layout):
             raise ValueError(
                 f"{self!r} has codes {list(held)} of {list(whole)} and scales "
-                f"{list(self.scale.shape[-4:])}, which are no block of the weight. A shard needs "
-                f"whole tiles of {TILE} columns and whole groups, each with its own scales and "
-                "adapter. jit, or a shard_map inside the quantized function, takes any split."
+                f"{list(self._item_shape(self.scale))}, which are no block of the weight. A shard "
+                f"needs whole tiles of {self.packing.width} columns and whole groups, each with "
+                "its own scales and adapter. jit, or a shard_map inside the quantized function, "
+                "takes any split."
             )
         return layout
+
+    def _item_shape(self, part: Array) -> tuple[int, ...]:
+        return part.shape[-self.packing.rank :]
 
     def _is_block(self, layout: Layout) -> bool:
         """Whether all the arrays describe `layout`, a shard of `item_layout`."""
         count, depth, columns = layout.matrices_shape
         _, all_depth, all_columns = self.item_layout.matrices_shape
-        codes = packed_shape(layout.matrices_shape, self.spec.bits)
+        codes = self.packing.codes_shape(layout.matrices_shape, self.spec.bits)
         groups = -(-depth // self.spec.group_length(depth))
         grid = (count, 1, 1) if self.spec.per_tensor else (*codes[:2], groups)
+        grids = jax.tree.leaves((self.scale, self.zero_point))
         fits = [
-            self.codes.shape[-4:] == codes,
-            columns == all_columns or columns % TILE == 0,
-            depth == all_depth or can_split_depth(self.spec, all_depth, all_depth // depth),
+            self._item_shape(self.codes) == codes,
+            columns == all_columns or columns % self.packing.width == 0,
+            depth == all_depth
+            or can_split_depth(self.spec, self.packing, all_depth, all_depth // depth),
             depth == all_depth or self.basis is None,
-            *(part.shape[-4:-1] == grid for part in jax.tree.leaves((self.scale, self.zero_point))),
+            *(self._item_shape(part)[:3] == grid for part in grids),
             *(part.shape[-2] == count for part in jax.tree.leaves(self.basis)),
-            self.unit is None or self.unit.shape[-4] == count,
+            self.unit is None or self._item_shape(self.unit)[0] == count,
         ]
         if self.adapter:
             down, up = self.adapter

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxquant.arrays.formats import E4M3, Table
-from jaxquant.arrays.packing import pad_to_multiple
 from jaxquant.arrays.spec import Spec
+from jaxquant.arrays.tiles import pad_to_multiple
 from jaxquant.ops.numerics import largest_magnitude
 
 # An all-zero group gets this scale, whose reciprocal is still finite.
@@ -113,12 +113,15 @@ def grid_for_range(lower: Array, upper: Array, spec: Spec, is_stored: bool = Fal
     return _with_zero_point(scale, lower, spec)
 
 
-def round_rows(x: Array, spec: Spec, grid: Grid | None = None) -> tuple[Array, Grid]:
+def round_rows(
+    x: Array, spec: Spec, grid: Grid | None = None, group: int = 0
+) -> tuple[Array, Grid]:
     """The codes `[..., row, group, member]` of activations `[..., row, depth]`, and their grid.
 
     A static `grid` of shape `[...]` is used as it is; otherwise each group gets its own.
+    A `group` takes the place of the spec's size.
     """
-    groups = to_groups(x.astype(jnp.float32), -1, spec.group_length(x.shape[-1]))
+    groups = to_groups(x.astype(jnp.float32), -1, group or spec.group_length(x.shape[-1]))
     if grid is None and not spec.per_tensor:
         grid = fit_grid(groups, (-1,), spec)
     else:

@@ -20,6 +20,10 @@ class Serializable:
         """What the arrays mean. Saved states hold this text, so it must never change."""
         raise NotImplementedError
 
+    def packed_like(self, other: Any = None) -> Any:
+        """Itself in the packing of `other`, or in the one that saved states have."""
+        return self
+
 
 @functools.cache
 def _register(cls: type) -> None:
@@ -29,20 +33,22 @@ def _register(cls: type) -> None:
 
 
 def _to_state(value: Serializable) -> dict[str, Any]:
-    return {"format": value.describe(), **_arrays(value)}
+    return {"format": value.describe(), **_arrays(value.packed_like())}
 
 
 def _from_state(template: Any, state: Any) -> Any:
     from flax import serialization
 
-    place, arrays = serialization.current_path(), _arrays(template)
+    saved = jax.eval_shape(type(template).packed_like, template)
+    place, arrays = serialization.current_path(), _arrays(saved)
     found = state.get("format") if isinstance(state, Mapping) else "a plain array"
     if found != template.describe():
         raise ValueError(f"{place!r} was saved as {found}, but is {template.describe()} here.")
     shapes = {name: jnp.shape(x) for name, x in state.items() if name != "format"}
     if shapes != {name: x.shape for name, x in arrays.items()}:
         raise ValueError(f"{place!r} was saved with the arrays {shapes}, which do not fit it here.")
-    return jax.tree.unflatten(jax.tree.structure(template), [state[name] for name in arrays])
+    restored = jax.tree.unflatten(jax.tree.structure(saved), [state[name] for name in arrays])
+    return restored.packed_like(template)
 
 
 def _arrays(value: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxquant.arrays.layout import Layout, Role
-from jaxquant.arrays.packing import pack_depth
+from jaxquant.arrays.packing import Packing
 from jaxquant.arrays.spec import Spec
 
 # What the first three axes of codes and scales run over.
@@ -60,12 +60,12 @@ def part_spec(weight: NamedSharding, layout: Layout, part_shape: tuple[int, ...]
         names = weight.spec[axis] if axis < len(weight.spec) else None
         if names and part_shape[part_axis] % device_count(weight.mesh, names) == 0:
             entries[part_axis] = names
-    # A split that the stored order cannot follow still saves its memory, along the tiles.
-    tiles, followed = len(part_shape) - 3, _matching_axes(layout)
+    # A split that the stored order cannot follow still saves its memory, along the columns.
+    columns, followed = len(layout.unstacked()[0]) + 1, _matching_axes(layout)
     for axis, names in enumerate(weight.spec):
-        fits = names and part_shape[tiles] % device_count(weight.mesh, names) == 0
-        if axis not in followed and fits and entries[tiles] is None:
-            entries[tiles] = names
+        fits = names and part_shape[columns] % device_count(weight.mesh, names) == 0
+        if axis not in followed and fits and entries[columns] is None:
+            entries[columns] = names
     return PartitionSpec(*entries)
 
 
@@ -113,9 +113,10 @@ def cuts_groups(spec: Spec, depth: int, shards: int) -> bool:
     return group < depth and depth % (shards * group) != 0
 
 
-def can_split_depth(spec: Spec, depth: int, shards: int) -> bool:
-    """Whether equal shards of a matrix's lines and groups are matrices themselves."""
-    return depth % (shards * pack_depth(spec.bits)) == 0 and not cuts_groups(spec, depth, shards)
+def can_split_depth(spec: Spec, packing: Packing, depth: int, shards: int) -> bool:
+    """Whether equal shards of a matrix's codes and groups are matrices themselves."""
+    step = packing.depth_step(spec.bits)
+    return depth % (shards * step) == 0 and not cuts_groups(spec, depth, shards)
 
 
 def device_count(mesh: Any, names: str | tuple[str, ...]) -> int:

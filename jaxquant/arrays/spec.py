@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxquant._errors import unknown
 from jaxquant.arrays.formats import FORMATS, Format, Integer
-from jaxquant.arrays.packing import pack_depth
+from jaxquant.arrays.tiles import pack_depth
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,10 @@ class Spec:
     def group_length(self, depth: int) -> int:
         """How many of `depth` contracted values share a scale."""
         return min(self.group_size or depth, depth)
+
+    def is_grouped(self, depth: int) -> bool:
+        """Whether `depth` contracted values have several scales."""
+        return self.group_length(depth) < depth
 
     def __str__(self) -> str:
         shared = f"g{self.group_size}" if self.group_size else "tensor" if self.per_tensor else ""

@@ -18,6 +18,7 @@ from jaxquant.arrays.devices import (
 )
 from jaxquant.arrays.layout import Axes, Layout
 from jaxquant.arrays.matrices import Matrices
+from jaxquant.arrays.packing import Packing, packing_for, platform_of
 from jaxquant.arrays.qarray import QArray
 from jaxquant.arrays.rounding import LARGEST_SCALE, saturate
 from jaxquant.arrays.sharding import auto_sharded
@@ -47,9 +48,10 @@ def store(w: ArrayLike, spec: Spec, layout: Layout, name: str, seed: Array | Non
         raise TypeError(f"Expected a Spec such as Spec('int8'), got {spec!r}.")
     check_has_values(w, name)
     w = jnp.asarray(w)
+    packing = packing_for(platform_of(w), spec)
     if not jnp.issubdtype(w.dtype, jnp.floating) or w.size == 0:
         raise ValueError(f"{name} must be a non-empty float array, got {w.dtype}{list(w.shape)}.")
-    q, largest = _store(w, spec, layout, seed, known_sharding(w))
+    q, largest = _store(w, spec, layout, seed, known_sharding(w), packing)
     # The scales tell of any trouble, which spares ordinary weights a second pass.
     if not isinstance(largest, jax.core.Tracer) and not float(largest) < 2.0**100:
         check_finite(w, name)
@@ -72,14 +74,20 @@ def check_finite(w: Array, name: str) -> None:
         raise ValueError(f"{name} holds {cause}, so it cannot be quantized.")
 
 
-@partial(jax.jit, static_argnums=(1, 2, 4))
+@partial(jax.jit, static_argnums=(1, 2, 4, 5))
 def _store(
-    w: Array, spec: Spec, layout: Layout, seed: Array | None, sharding: NamedSharding | None
+    w: Array,
+    spec: Spec,
+    layout: Layout,
+    seed: Array | None,
+    sharding: NamedSharding | None,
+    packing: Packing,
 ) -> tuple[QArray, Array]:
     def pack(w: Array, seed: Array | None) -> QArray:
-        return QArray.of(Matrices.quantize(layout.to_matrices(w), spec, seed), layout, w.dtype)
+        matrices = Matrices.quantize(layout.to_matrices(w), spec, seed, packing)
+        return QArray.of(matrices, layout, w.dtype)
 
-    q = pack_sharded(pack, layout, w, seed)
+    q = pack_sharded(pack, jax.typeof(w).sharding, w, seed)
     if sharding and not sharding.mesh.explicit_axes:  # Or XLA may make them whole on each device.
         q = jax.lax.with_sharding_constraint(q, part_shardings(q, sharding))
     scales = q.scale.astype(jnp.float32) * (1 if q.unit is None else q.unit)
@@ -88,7 +96,8 @@ def _store(
 
 def stored_shapes(w: Any, spec: Spec, layout: Layout) -> QArray:
     """What `store` returns, with only a shape and dtype in each field."""
-    return _store.eval_shape(jax.ShapeDtypeStruct(w.shape, w.dtype), spec, layout, None, None)[0]
+    shape, packing = jax.ShapeDtypeStruct(w.shape, w.dtype), packing_for(platform_of(w), spec)
+    return _store.eval_shape(shape, spec, layout, None, None, packing)[0]
 
 
 def dequantize(q: QArray) -> Array:

@@ -13,9 +13,9 @@ from jax.typing import DTypeLike
 
 from jaxquant.arrays import Layout, QArray
 from jaxquant.io import files
+from jaxquant.io.file_weight import FileWeight
 from jaxquant.io.loading import materialize
 from jaxquant.io.nodes import map_leaves
-from jaxquant.io.plain import Plain
 from jaxquant.io.published.layers import join_layers
 from jaxquant.io.shards import find_shards
 from jaxquant.io.tensors import PathLike, Tensor, blaming, open_tensors
@@ -52,14 +52,14 @@ def load_pretrained(
     """
 
     @functools.cache  # A tied weight stays one.
-    def cast(x: Tensor | Plain, dtype: np.dtype) -> Tensor | Plain:
-        if isinstance(x, Plain):
+    def cast(x: Tensor | FileWeight, dtype: np.dtype) -> Tensor | FileWeight:
+        if isinstance(x, FileWeight):
             return dataclasses.replace(x, dtype=dtype)
         is_float = jnp.issubdtype(x.dtype, jnp.floating)
         return Tensor(x.shape, dtype, lambda: x.read().astype(dtype)) if is_float else x
 
     def prepare(_: str, x: Any) -> Any:
-        is_cast = dtype is not None and isinstance(x, Tensor | Plain)
+        is_cast = dtype is not None and isinstance(x, Tensor | FileWeight)
         return cast(x, jnp.dtype(dtype)) if is_cast else x
 
     with open_checkpoint(path, "load", others_as_float) as tree:
@@ -78,7 +78,7 @@ def transpose(w: Any) -> Any:
     >>> transpose(jnp.ones((2, 3))).shape
     (3, 2)
     """
-    if w.ndim != 2 or (isinstance(w, QArray) and (len(w.layout.runs) > 2 or w.codes.ndim > 4)):
+    if w.ndim != 2 or (isinstance(w, QArray) and (len(w.layout.runs) > 2 or w.leading)):
         raise ValueError(f"Expected one matrix, got the shape {w.shape}.")
     if not isinstance(w, QArray):
         return w.T
@@ -88,7 +88,7 @@ def transpose(w: Any) -> Any:
 
 @contextlib.contextmanager
 def open_checkpoint(path: PathLike, verb: str, others_as_float: bool = False) -> Iterator[Any]:
-    """Its tree, with a `Tensor` for each array and a `Plain` for each quantized weight.
+    """Its tree, with a `Tensor` for each array and a `FileWeight` for each quantized weight.
 
     Errors, also those of the caller's block, start with "Cannot `verb` `path`".
     """

@@ -9,12 +9,12 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxquant.arrays import Layout, QArray
-from jaxquant.arrays.packing import TILE
 from jaxquant.arrays.storing import store, stored_shapes
+from jaxquant.arrays.tiles import TILE
 from jaxquant.io.checkpoints import open_checkpoint
+from jaxquant.io.file_weight import BY_COLUMN, FileWeight, part_shapes, to_file_weight
 from jaxquant.io.files import save
 from jaxquant.io.nodes import map_leaves, walk
-from jaxquant.io.plain import BY_COLUMN, Plain, part_shapes, to_plain
 from jaxquant.io.shards import find_shards
 from jaxquant.io.tensors import PathLike, Tensor
 from jaxquant.recipe import Recipe, Rule, as_recipe
@@ -79,7 +79,7 @@ def convert_file(
 
 def _abstract(leaf: object) -> object:
     """The leaf as `load` would give it, without its values."""
-    if isinstance(leaf, Plain):
+    if isinstance(leaf, FileWeight):
         return leaf.abstract()
     return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf
 
@@ -105,7 +105,7 @@ def _check_target(source: PathLike, target: PathLike) -> None:
         raise ValueError(f"Cannot write {target}: it is part of the source.")
 
 
-def _quantize(tensor: Tensor, plan: QArray, path: str) -> Plain:
+def _quantize(tensor: Tensor, plan: QArray, path: str) -> FileWeight:
     # Columns share nothing, unless the format has a scale for the whole matrix.
     _, depth, columns = plan.layout.matrices_shape
     is_whole = plan.spec.per_tensor or plan.unit is not None
@@ -118,10 +118,10 @@ def _quantize(tensor: Tensor, plan: QArray, path: str) -> Plain:
         for start, chunk in zip((0, *cuts), np.split(matrix.T, cuts)):
             layout = Layout.from_axes(chunk.shape, 1)
             q = store(np.array(chunk, order="C"), plan.spec, layout, f"the weight {path!r}")
-            for name, part in to_plain(q).parts.items():
+            for name, part in to_file_weight(q).parts.items():
                 if name not in parts:
                     parts[name] = np.empty(shapes[name], part.dtype)
                 at = (number, slice(start, start + len(chunk))) if name in BY_COLUMN else number
                 parts[name][at] = part.read()[0]
     tensors = {name: Tensor.of(part) for name, part in parts.items()}
-    return Plain(plan.spec, plan.item_layout, plan.dtype, tensors, plan.codes.shape[:-4])
+    return FileWeight(plan.spec, plan.item_layout, plan.dtype, tensors, plan.leading)

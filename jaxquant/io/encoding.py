@@ -16,8 +16,8 @@ from jaxquant.arrays import Layout, QArray, Role, Spec
 from jaxquant.arrays.basis import Basis
 from jaxquant.arrays.qarray import Adapter
 from jaxquant.arrays.storing import check_has_values
+from jaxquant.io.file_weight import FileWeight, to_file_weight
 from jaxquant.io.nodes import Unsaved, join, open_node
-from jaxquant.io.plain import Plain, to_plain
 from jaxquant.io.tensors import DTYPES, Tensor, blaming
 from jaxquant.ranges import Observer, Range
 from jaxquant.recipe import Inherit, Recipe, Rule
@@ -50,7 +50,7 @@ class Encoder:
             return {"type": name, "value": x.hex() if cls is bytes else repr(x)}
         if isinstance(x, enum.Enum) and cls in ENUMS.values():
             return {"type": name, "value": x.name}
-        if is_array(x) or isinstance(x, Tensor | Plain):
+        if is_array(x) or isinstance(x, Tensor | FileWeight):
             if id(x) not in self._seen:  # Holding `x` keeps its id from being reused.
                 self._seen[id(x)] = x, self._leaf(x, path or "weight")
             return self._seen[id(x)][1]
@@ -88,8 +88,8 @@ class Encoder:
             ):
                 raise ValueError(f"Cannot save {path!r}: other processes hold parts. Use Orbax.")
         self._progress.update()
-        if isinstance(x, QArray | Plain):
-            return self._weight(to_plain(x) if isinstance(x, QArray) else x, path)
+        if isinstance(x, QArray | FileWeight):
+            return self._weight(to_file_weight(x) if isinstance(x, QArray) else x, path)
         tensor = x if isinstance(x, Tensor) else _as_tensor(x)
         entry, array = {"type": "array", "kind": tensor.kind}, tensor.read()
         if array.dtype.newbyteorder("=") not in DTYPES.values():
@@ -98,7 +98,7 @@ class Encoder:
             entry["dtype"], array = array.dtype.name, array[..., None].view(np.uint8)
         return entry | {"tensor": self._add(path, array)}
 
-    def _weight(self, plain: Plain, path: str) -> dict[str, Any]:
+    def _weight(self, plain: FileWeight, path: str) -> dict[str, Any]:
         return {
             "type": "QArray",
             "spec": self.encode(plain.spec),
@@ -129,11 +129,11 @@ def _as_tensor(x: Any) -> Tensor:
 
 
 class Decoder:
-    """Rebuilds a tree with a `Tensor` for each array and a `Plain` for each `QArray`."""
+    """Rebuilds a tree with a `Tensor` for each array and a `FileWeight` for each `QArray`."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._tensors = tensors
-        self._seen: dict[str, Tensor | Plain] = {}
+        self._seen: dict[str, Tensor | FileWeight] = {}
 
     def decode(self, entry: Any) -> Any:
         if not isinstance(entry, dict):
@@ -170,9 +170,9 @@ class Decoder:
         dtype = jnp.dtype(entry["dtype"])
         return Tensor(raw.shape[:-1], dtype, lambda: raw.read().view(dtype).squeeze(-1), raw.kind)
 
-    def _weight(self, entry: dict[str, Any]) -> Plain:
+    def _weight(self, entry: dict[str, Any]) -> FileWeight:
         runs = tuple((Role[role.upper()], size) for role, size in entry["runs"])
-        return Plain(
+        return FileWeight(
             self.decode(entry["spec"]),
             Layout(tuple(entry["shape"]), runs, entry["taps"]),
             jnp.dtype(entry["dtype"]),

@@ -12,17 +12,18 @@ from jax.sharding import NamedSharding, Sharding
 from tqdm import tqdm
 
 from jaxquant.arrays import QArray
-from jaxquant.arrays.devices import part_shardings, place
+from jaxquant.arrays.devices import part_shardings, place, repack
+from jaxquant.arrays.packing import platform_of
 from jaxquant.arrays.sharding import where_it_fits
+from jaxquant.io.file_weight import FileWeight
 from jaxquant.io.nodes import Unsaved, join, open_node, walk
-from jaxquant.io.plain import Plain
 from jaxquant.io.tensors import Tensor, blaming
 from jaxquant.tree import is_array
 
 
 def materialize(saved: Any, like: Any, sharding: Any) -> Any:
-    """Reads each `Tensor` and `Plain` of a tree. See `load` for the other arguments."""
-    total = sum(leaf.nbytes for _, leaf in walk(saved) if isinstance(leaf, Tensor | Plain))
+    """Reads each `Tensor` and `FileWeight` of a tree. See `load` for the other arguments."""
+    total = sum(leaf.nbytes for _, leaf in walk(saved) if isinstance(leaf, Tensor | FileWeight))
     progress = tqdm(desc="Loading", total=total, unit="B", unit_scale=True, delay=2, leave=False)
     placed: dict[Any, Any] = {}
 
@@ -57,7 +58,7 @@ def materialize(saved: Any, like: Any, sharding: Any) -> Any:
                 for key in (wanted or node).children
             ]
             return (wanted or node).rebuild(children)
-        if not isinstance(saved, Tensor | Plain):
+        if not isinstance(saved, Tensor | FileWeight):
             return saved
         with blaming(f"at {path!r}"):
             if callable(sharding):
@@ -66,7 +67,7 @@ def materialize(saved: Any, like: Any, sharding: Any) -> Any:
                 sharding = where_it_fits(sharding, saved.shape)
             key = id(saved), *jax.tree.leaves(sharding)
             if key not in placed:
-                read: Any = _weight if isinstance(saved, Plain) else _array
+                read: Any = _weight if isinstance(saved, FileWeight) else _array
                 placed[key] = read(saved, sharding)
         progress.update(saved.nbytes)
         return placed[key]
@@ -79,7 +80,7 @@ def _check_like(saved: Any, like: Any, path: str) -> None:
     node, wanted = open_node(saved), open_node(like)
     if node and wanted:
         return _check_keys(node.children, wanted.children, path, "like")
-    is_scalar = getattr(like, "shape", None) == () and not isinstance(saved, Tensor | Plain)
+    is_scalar = getattr(like, "shape", None) == () and not isinstance(saved, Tensor | FileWeight)
     if like is None or not (node or wanted or (is_array(like) and not is_scalar)):
         return
     has, needs = (getattr(x, "shape", type(x).__name__) for x in (saved, like))
@@ -112,11 +113,12 @@ def _array(tensor: Tensor, sharding: Any) -> Any:
     return x
 
 
-def _weight(plain: Plain, sharding: Any) -> QArray:
+def _weight(plain: FileWeight, sharding: Any) -> QArray:
     """Takes the sharding of the float weight, or a `QArray` that has one for each part."""
     names = plain.skeleton()
     if isinstance(sharding, QArray):
-        names, shardings = dataclasses.replace(names, unsplit=sharding.unsplit), sharding
+        names = dataclasses.replace(names, unsplit=sharding.unsplit)
+        shardings = dataclasses.replace(sharding, packing=names.packing)
     elif isinstance(sharding, NamedSharding):
         shardings = part_shardings(plain.abstract(), sharding)
     else:
@@ -128,7 +130,8 @@ def _weight(plain: Plain, sharding: Any) -> QArray:
 
     q = jax.tree.map(part, names, shardings)
     # The parts are already in place, but the weight's type may have more to record.
-    return place(q, sharding) if isinstance(sharding, NamedSharding) else q
+    q = place(q, sharding) if isinstance(sharding, NamedSharding) else q
+    return repack(q, platform_of(q.codes))
 
 
 def _assemble(shape: tuple[int, ...], sharding: Any, block: Any) -> jax.Array:

@@ -11,7 +11,7 @@ import jax
 from jaxquant.arrays import QArray
 
 
-class Node(NamedTuple):
+class Branch(NamedTuple):
     children: dict[Any, Any]
     rebuild: Callable[[Sequence[Any]], Any]
     # NNX variables and Linen's partitioning boxes only wrap a value, and add nothing to its path.
@@ -25,16 +25,16 @@ class Unsaved:
     name: str
 
 
-def open_node(tree: Any) -> Node | None:
+def open_node(tree: Any) -> Branch | None:
     """None for a leaf, which None and a `QArray` are too."""
     if type(tree) in (dict, OrderedDict):
-        return Node(tree, lambda values: type(tree)(zip(tree, values)))
+        return Branch(tree, lambda values: type(tree)(zip(tree, values)))
     if tree is None or isinstance(tree, QArray) or jax.tree_util.all_leaves([tree]):
         return None
     items, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda x: x is not tree)
     keys = [key for (key,), _ in items]
     children = {_label(key): child for (key,), child in items}
-    return Node(
+    return Branch(
         children,
         partial(jax.tree.unflatten, structure),
         keys == [jax.tree_util.GetAttrKey("value")],

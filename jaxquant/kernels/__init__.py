@@ -1,5 +1,6 @@
-"""Products with stored weights: one definition in plain JAX, and tuned code for it."""
+"""Operations on stored weights: one definition in plain JAX, and each platform's own forms."""
 
-from jaxquant.kernels.matmul import matmul, matmul_kernel_name
+from jaxquant.kernels import registry
+from jaxquant.kernels.product import matmul, product
 
-__all__ = ["matmul", "matmul_kernel_name"]
+__all__ = ["matmul", "product", "registry"]

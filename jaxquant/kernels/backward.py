@@ -11,11 +11,11 @@ from jax import Array
 from jaxquant._compat import standard_promotion
 from jaxquant.arrays import Spec
 from jaxquant.arrays.matrices import Matrices
+from jaxquant.arrays.packing import packing_for, platform_of
 from jaxquant.arrays.rounding import fit_grid, uniform_noise
-from jaxquant.kernels.matmul import matmul
-from jaxquant.native import primitive
+from jaxquant.kernels.product import matmul
+from jaxquant.native.primitive import Operation, vary_together
 from jaxquant.ops.derivatives import straight_through
-from jaxquant.ops.numerics import vary_together
 
 
 def product(x: Array, w: Array | Matrices, seed: Array, spec: Spec) -> Array:
@@ -42,34 +42,25 @@ def _product(x: Array, w: Array | Matrices, seed: Array, spec: Spec) -> Array:
 def _backward(spec: Spec, saved: tuple[Any, ...], g: Array) -> tuple[Array, Array | None, None]:
     x, w, seed = saved
     index, is_stored = jnp.arange(len(g)), isinstance(w, Matrices)
+    packing = packing_for(platform_of(), spec)
     # E5M2 has the range that gradients need; weights and activations want E4M3's precision.
     other = replace(spec, format="fp8_e4m3") if spec.format == "fp8_e5m2" else spec
     # The gradient takes the weights' place in both, so that `w` is neither packed nor transposed.
     values, by_row = w.dequantize(after=g) if is_stored else w, _transpose(g)
-    dx = _transpose(matmul(values, Matrices.quantize(by_row, spec, seed), index, other))
+    dx = _transpose(matmul(values, Matrices.quantize(by_row, spec, seed, packing), index, other))
     # The float products are there only for derivatives of a higher order.
     dx = straight_through(dx, g @ values.mT)
     if is_stored:
         return dx, None, None
-    dw = matmul(_transpose(x), Matrices.quantize(g, spec, ~seed), index, other)
+    dw = matmul(_transpose(x), Matrices.quantize(g, spec, ~seed, packing), index, other)
     return dx, straight_through(dw, x.mT @ g), None
 
 
 def _transpose(x: Array) -> Array:
-    return _transpose_p.bind(x)[0]
+    return TRANSPOSE(x)[0]
 
 
-def _choose_tuned_transpose(x: Any) -> Any:
-    from jaxquant.kernels.cpu.transpose import SIDE, Transpose  # LLVM loads on first use.
-
-    return (
-        Transpose()
-        if x.size >= primitive.SMALLEST_TUNED_PASS and min(x.shape[1:]) >= SIDE
-        else None
-    )
-
-
-_transpose_p = primitive.define("transpose_matrices", lambda x: [x.mT], _choose_tuned_transpose)
+TRANSPOSE = Operation("transpose_matrices", lambda x: [x.mT])
 _product.defvjp(lambda x, w, seed, spec: (_float_product(x, w), (x, w, seed)), _backward)
 
 

@@ -1,7 +1,10 @@
-"""The definition of the matmul, in plain JAX. It runs on any backend."""
+"""The definition of the product, in plain JAX, and the parts of it that implementations share."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,88 +12,244 @@ from jax import Array, lax
 
 from jaxquant.arrays import Spec
 from jaxquant.arrays.matrices import Matrices
-from jaxquant.arrays.packing import pad_to_multiple
-from jaxquant.arrays.rounding import Grid, fake_quantize_rows, from_groups, round_rows, to_groups
+from jaxquant.arrays.rounding import Grid, from_groups, round_rows, to_groups
+from jaxquant.arrays.tiles import pad_to_multiple
+from jaxquant.kernels.operands import (
+    UNBOUNDED,
+    After,
+    Before,
+    Coded,
+    Operands,
+    Settings,
+    as_floats,
+    by_channel,
+    has_after,
+    leading,
+)
+from jaxquant.kernels.window import Window
 
 # The most products of two 8-bit codes that one int32 sum takes.
 LONGEST_SPAN = 2**15
-
 # The most int32 sums held at once.
 MOST_SUMS = 2**24
 
-
-def matmul(
-    x: Array, weights: Matrices, activations: Spec | None, precise: bool, grid: Grid | None = None
-) -> Array:
-    """`round(x[b]) @ weights[b]`, with an 8-bit dot where both sides fit one."""
-    x = x.astype(jnp.float32)
-    if activations and has_narrow_dot(weights, activations):
-        return _narrow_matmul(x, weights, activations, grid)
-    if activations:
-        x = fake_quantize_rows(x, activations, grid)
-    precision = lax.Precision.HIGHEST if precise else None
-    return jnp.einsum("bmk,bkn->bmn", x, weights.dequantize(), precision=precision)
+# Rounds the inputs and multiplies, with nothing else before or after.
+Multiply = Callable[[Operands, Settings], Array]
 
 
-def transposed(g: Array, weights: Matrices) -> Array:
-    """`g[b] @ weights[b].T`: the gradient of `matmul`'s `x`."""
-    return jnp.einsum("bmn,bkn->bmk", g, weights.dequantize(after=g).astype(g.dtype))
+def around(multiply: Multiply) -> Callable[[Operands, Settings], list[Array]]:
+    """A whole product, of which XLA runs all but the rounding and multiplying."""
+
+    def run(operands: Operands, settings: Settings) -> list[Array]:
+        bare, simple = prepare(operands, settings)
+        if has_after(operands, settings):
+            bare, simple = bare._replace(after=After()), simple.without_after()
+        return finish(multiply(bare, simple), operands.after, settings)
+
+    return run
+
+
+def prepare(operands: Operands, settings: Settings) -> tuple[Operands, Settings]:
+    """The same product, with its norm and its basis already applied to the inputs."""
+    x, (terms, basis, grid) = operands.x, operands.before
+    if settings.norm:
+        x = settings.norm(as_floats(x), *(by_channel(term, 3) for term in terms))
+    if basis:
+        x = basis.take(operands.matrix).inputs(as_floats(x))
+    return operands._replace(x=x, before=Before(grid=grid)), replace(settings, norm=None)
+
+
+def finish(y: Array, after: After, settings: Settings) -> list[Array]:
+    """The results of a product that came to `y`: floats, then the leaves of `Coded`."""
+    if after.scale is not None:
+        y *= by_channel(after.scale, y.ndim)
+    if after.shift is not None:
+        y += by_channel(after.shift, y.ndim)
+    if after.residual is not None:
+        y += as_floats(after.residual)
+    if settings.bounds != UNBOUNDED:
+        y = jnp.clip(y, *settings.bounds)
+    if settings.program:
+        y = settings.program(y, *after.whole, *(by_channel(x, y.ndim) for x in after.by_channel))
+    results = [] if settings.dtype is None else [y.astype(settings.dtype)]
+    if settings.output:
+        rows = lax.collapse(y, 2)
+        codes, grid = round_rows(rows, settings.output, after.grid, rows.shape[2])
+        by_row = (jnp.broadcast_to(part, grid.scale.shape)[..., 0, 0] for part in grid)
+        results += [codes.reshape(y.shape).astype(jnp.uint8), *by_row]
+    return results
+
+
+def multiply(operands: Operands, settings: Settings) -> Array:
+    """In 8 bits where both sides fit them, and otherwise in float32."""
+    if operands.weights is None:
+        assert settings.window
+        return _each_batch(settings.window.pool, rounded_inputs(operands, settings))
+    if is_one_narrow_product(operands, settings):
+        return narrow_product(operands, settings)
+    if has_narrow_dot(operands.weights, settings.activations) and not settings.window:
+        return _narrow_spans(operands, settings)
+    return dequantized_product(operands, settings)
+
+
+def transposed(g: Array, weights: Matrices, matrix: Array, settings: Settings) -> list[Array]:
+    """`g[b] @ weights[matrix[b]].T`: the gradient of a matmul's inputs."""
+    values = weights.take(matrix).dequantize(after=g).astype(g.dtype)
+    return [jnp.einsum("bmn,bkn->bmk", g, values)]
+
+
+def round_inputs(operands: Operands, settings: Settings) -> tuple[Array, Grid]:
+    """Codes `[batch, row, group, member]` and their grid. An image is one group."""
+    x, spec = operands.x, settings.activations
+    assert spec
+    if isinstance(x, Coded):
+        return lax.collapse(x.codes, 2)[:, :, None], Grid(*(leading(part, 4) for part in x.grid))
+    rows = lax.collapse(x, 2)
+    return round_rows(rows, spec, operands.before.grid, rows.shape[2] if settings.window else 0)
+
+
+def rounded_inputs(operands: Operands, settings: Settings) -> Array:
+    """The float32 values that the inputs stand for once they are rounded."""
+    x, spec = operands.x, settings.activations
+    if spec is None or isinstance(x, Coded):
+        return as_floats(x)
+    codes, grid = round_inputs(operands, settings)
+    return from_groups(grid.decode(codes, spec), 2, math.prod(x.shape[2:])).reshape(x.shape)
+
+
+def dequantized_product(operands: Operands, settings: Settings) -> Array:
+    x, weights = rounded_inputs(operands, settings), chosen_weights(operands)
+    return contract(x, weights.dequantize(), settings, jnp.float32)
+
+
+def float_product(operands: Operands, settings: Settings, dtype: Any) -> Array:
+    """One product in `dtype`, into which XLA can fuse the reading of untiled codes."""
+    x, weights = rounded_inputs(operands, settings).astype(dtype), chosen_weights(operands)
+    if weights.spec.bits > 8 or weights.has_float_zero_point:  # Their levels need float32.
+        return contract(x, weights.dequantize().astype(dtype), settings, jnp.float32)
+    (scale, zero_point), spec = weights.grid(), weights.spec
+    levels = to_groups(weights.levels(dtype), 1, spec.group_length(weights.depth))
+    if not spec.symmetric:
+        levels -= jnp.asarray(zero_point - spec.levels.zero, dtype)
+    if weights.is_grouped:
+        levels *= scale.astype(dtype)
+    y = contract(x, from_groups(levels, 1, weights.depth), settings, jnp.float32)
+    return y if weights.is_grouped else y * by_channel(scale[:, 0, 0], y.ndim)
+
+
+def chosen_weights(operands: Operands) -> Matrices:
+    assert operands.weights
+    return operands.weights.take(operands.matrix)
+
+
+def contract(x: Array, w: Array, settings: Settings, dtype: Any) -> Array:
+    """XLA's matmul or convolution with `w[batch, depth, column]`, summed in `dtype`."""
+    precision = lax.Precision.HIGHEST if settings.precise else None
+    product = settings.window.convolve if settings.window else jnp.matmul
+    return _each_batch(partial(product, precision=precision, preferred_element_type=dtype), x, w)
+
+
+def _each_batch(fn: Callable[..., Array], *arrays: Array) -> Array:
+    return fn(*(x[0] for x in arrays))[None] if arrays[0].shape[0] == 1 else jax.vmap(fn)(*arrays)
 
 
 def has_narrow_dot(weights: Matrices, activations: Spec | None) -> bool:
+    """Whether both sides are 8-bit integers, or both 8-bit floats."""
     dtypes: list[Any] = [spec and spec.levels.dot_dtype for spec in (activations, weights.spec)]
     fits = all(dtypes) and not weights.has_float_zero_point
     return fits and len({jnp.issubdtype(dtype, jnp.integer) for dtype in dtypes}) == 1
 
 
-def _narrow_matmul(x: Array, weights: Matrices, activations: Spec, grid: Grid | None) -> Array:
+def is_one_narrow_product(operands: Operands, settings: Settings) -> bool:
+    """Whether `narrow_product` can run it: no scale changes along the depth."""
+    weights, spec = operands.weights, settings.activations
+    if not (weights and spec and has_narrow_dot(weights, spec)) or weights.is_grouped:
+        return False
+    fits = weights.spec.symmetric if settings.window else not spec.is_grouped(weights.depth)
+    return fits and weights.depth <= LONGEST_SPAN
+
+
+class Side(NamedTuple):
+    """An operand of an 8-bit product, which stands for `(levels - offset) * scale`."""
+
+    levels: Array
+    scale: Array
+    offset: Array | None
+
+    @classmethod
+    def of(cls, levels: Array, grid: Grid, spec: Spec) -> "Side":
+        zero_point = jnp.broadcast_to(grid.zero_point, grid.scale.shape)
+        offset = None if spec.symmetric else zero_point.astype(jnp.int32) - spec.levels.zero
+        return cls(levels, grid.scale, offset)
+
+
+def narrow_sides(operands: Operands, settings: Settings) -> tuple[Side, Side]:
+    """Inputs with grids `[batch, row, group, 1]`, and weights with `[batch, group, 1, column]`."""
+    (codes, grid), weights = round_inputs(operands, settings), chosen_weights(operands)
+    spec, shape = settings.activations, operands.x.shape
+    assert spec
+    levels = spec.levels.as_levels(codes, spec.levels.dot_dtype)
+    x = Side.of(from_groups(levels, 2, math.prod(shape[2:])).reshape(shape), grid, spec)
+    return x, Side.of(weights.levels(weights.spec.levels.dot_dtype), weights.grid(), weights.spec)
+
+
+def narrow_product(operands: Operands, settings: Settings) -> Array:
+    """One 8-bit matmul or convolution."""
+    return whole_product(*narrow_sides(operands, settings), settings.window)
+
+
+def whole_product(x: Side, w: Side, window: Window | None, float_sums: Any = jnp.float32) -> Array:
+    """For sides with one group each."""
+    rank, depth = x.levels.ndim, w.levels.shape[1]
+    x_scale, x_offset = jax.tree.map(lambda part: leading(part[:, :, 0, 0], rank), x[1:])
+    w_scale, w_offset = jax.tree.map(lambda part: by_channel(part[:, 0, 0], rank), w[1:])
+    x, w = Side(x.levels, x_scale, x_offset), Side(w.levels, w_scale, w_offset)
+    if window and x.offset is not None:
+        # Padding stands for zero, which is not the level zero.
+        levels, inside = (
+            _each_batch(window.pad, part) for part in (x.levels, jnp.ones_like(x.levels, bool))
+        )
+        x = x._replace(levels=jnp.where(inside, levels, x.offset.astype(levels.dtype)))
+        window = replace(window, padding=((0, 0), (0, 0)))
+    return _scaled_sums(x, w, depth, window, float_sums)
+
+
+def _scaled_sums(
+    x: Side, w: Side, depth: Array | int, window: Window | None, float_sums: Any
+) -> Array:
+    """Levels past `depth` are zero."""
+    wide, pair = jnp.int32 if x.levels.dtype == jnp.int8 else float_sums, (x.levels, w.levels)
+    if not window:  # On a GPU, XLA gets an int8 product wrong at depths such as 3 and 6.
+        pair = pad_to_multiple(x.levels, -1, 16), pad_to_multiple(w.levels, 1, 16)
+    sums = contract(*pair, Settings(window), wide)
+    if w.offset is not None:
+        sums -= w.offset * x.levels.sum(-1, wide, keepdims=True)
+    if x.offset is not None:
+        column_sums = by_channel(w.levels.sum(1, wide), sums.ndim)
+        sums -= x.offset * (column_sums if w.offset is None else column_sums - w.offset * depth)
+    return sums.astype(jnp.float32) * w.scale * x.scale
+
+
+def _narrow_spans(operands: Operands, settings: Settings) -> Array:
     """Sums 8-bit products over each span in which neither scale changes, then sums the spans."""
-    depth, spec = weights.depth, weights.spec
-    x_group, w_group = activations.group_length(depth), spec.group_length(depth)
+    (x, w), weights, spec = narrow_sides(operands, settings), operands.weights, settings.activations
+    assert weights and spec
+    depth = weights.depth
+    x_group, w_group = spec.group_length(depth), weights.spec.group_length(depth)
     span = math.gcd(*(group for group in (x_group, w_group) if group < depth)) or depth
     span = span if span <= LONGEST_SPAN else math.gcd(span if span < depth else 0, LONGEST_SPAN)
     starts = jnp.arange(0, depth, span)
 
-    def codes_by_span(groups: Array, spec: Spec) -> Array:
-        levels = spec.levels.decode(from_groups(groups, 2, depth), spec.levels.zero)
-        return jnp.moveaxis(to_groups(levels.astype(spec.levels.dot_dtype), 2, span), 2, 0)
+    def by_span(side: Side, axis: int, group: int) -> Side:
+        grid = jax.tree.map(lambda part: part.take(starts // group, axis, mode="clip"), side[1:])
+        parts = Side(to_groups(side.levels, axis, span), *grid)
+        return jax.tree.map(lambda part: jnp.moveaxis(part, axis, 0), parts)
 
-    def grid_by_span(values: Any, group: int) -> Array:
-        return jnp.moveaxis(jnp.take(values, starts // group, axis=2, mode="clip"), 2, 0)
+    def total(some: tuple[Side, Side, Array]) -> Array:
+        return jax.vmap(partial(_scaled_sums, window=None, float_sums=jnp.float32))(*some).sum(0)
 
-    x_codes, x_grid = round_rows(x, activations, grid)
-    w_codes, w_grid = weights.unpack()
-    spans = {
-        "x": codes_by_span(x_codes, activations),  # [span, batch, row, member]
-        "w": codes_by_span(w_codes, spec),  # [span, batch, tile, member, column]
-        "x_scale": grid_by_span(x_grid.scale, x_group)[..., None],
-        "w_scale": grid_by_span(w_grid.scale, w_group).swapaxes(2, 3),
-    }
-    if not spec.symmetric:
-        spans["w_offset"] = grid_by_span(w_grid.zero_point - spec.levels.zero, w_group).swapaxes(
-            2, 3
-        )
-    if not activations.symmetric:
-        spans["x_offset"] = grid_by_span(x_grid.zero_point - activations.levels.zero, x_group)[
-            ..., None
-        ]
-        spans["length"] = jnp.minimum(depth - starts, span).reshape(-1, 1, 1, 1, 1)
-
-    def total(some: dict[str, Array]) -> Array:
-        wide = jnp.int32 if some["x"].dtype == jnp.int8 else jnp.float32
-        # On a GPU, XLA gets an int8 product wrong at depths such as 3 and 6.
-        padded = (pad_to_multiple(some[side], 3, 16) for side in "xw")
-        sums = jnp.einsum("sbmk,sbtkc->sbmtc", *padded, preferred_element_type=wide)
-        w_offset = some["w_offset"].astype(wide) if "w_offset" in some else 0
-        if "w_offset" in some:
-            sums -= w_offset * some["x"].sum(-1, dtype=wide)[..., None, None]
-        if "x_offset" in some:
-            w_sums = some["w"].sum(3, dtype=wide)[:, :, None] - w_offset * some["length"]
-            sums -= some["x_offset"].astype(wide) * w_sums
-        return (sums.astype(jnp.float32) * some["w_scale"] * some["x_scale"]).sum(0)
-
-    count = len(starts)
-    outputs = x.shape[0] * x.shape[1] * weights.columns
+    spans = by_span(x, 2, x_group), by_span(w, 1, w_group), jnp.minimum(depth - starts, span)
+    count, outputs = len(starts), math.prod(x.levels.shape[:2]) * weights.columns
     room = max(MOST_SUMS // max(outputs, 1), 1) if isinstance(outputs, int) else 1
     at_once = max(n for n in range(1, min(room, count) + 1) if count % n == 0)
     steps = jax.tree.map(lambda a: a.reshape(count // at_once, at_once, *a.shape[1:]), spans)
@@ -98,4 +257,4 @@ def _narrow_matmul(x: Array, weights: Matrices, activations: Spec, grid: Grid | 
     if at_once < count:
         rest = jax.tree.map(lambda a: a[1:], steps)
         y, _ = lax.scan(lambda y, some: (y + total(some), None), y, rest)
-    return lax.collapse(y, 2, 4)[..., : weights.columns]
+    return y

@@ -1,7 +1,11 @@
-"""The matmul in a program that XLA spreads over devices."""
+"""A matmul with tiled weights, in a program that XLA spreads over devices.
 
+Left alone, XLA cannot use a tuned kernel, and it dequantizes weights before it gathers them. So
+each device multiplies by its own codes, however XLA splits the operands.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,11 +15,14 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxquant.arrays.matrices import Matrices
-from jaxquant.arrays.packing import QUAD, pad_to_multiple
-from jaxquant.arrays.rounding import fit_grid
+from jaxquant.arrays.packing import TILED
+from jaxquant.arrays.rounding import Grid, fit_grid
 from jaxquant.arrays.sharding import can_split_depth, cuts_groups, device_count, read_splits
+from jaxquant.arrays.tiles import QUAD, pad_to_multiple
 from jaxquant.kernels import plain
-from jaxquant.kernels.settings import Settings
+from jaxquant.kernels.operands import FLOAT32, Before, Coded, Operands, Settings, as_floats
+from jaxquant.kernels.product import PRODUCT
+from jaxquant.kernels.registry import Feature, Implementation
 from jaxquant.ops.numerics import largest_magnitude
 
 
@@ -30,8 +37,11 @@ class _Split:
     depth: tuple[str, ...] = ()
 
     @classmethod
-    def choose(cls, x: Any, y: Any, weights: Matrices, how: Settings) -> "_Split":
-        """Keeps the codes where they are, unless the rows of `x` and `y` need the same axes."""
+    def choose(cls, x: Any, y: Any, weights: Matrices, dynamic: Any) -> "_Split":
+        """Keeps the codes where they are, unless the rows of `x` and `y` need the same axes.
+
+        `dynamic` is the inputs' format, if each call finds their scales.
+        """
         mesh, (x_split, y_split, codes) = read_splits([x, y, weights.codes])
         free = set(mesh.axis_names)
 
@@ -45,12 +55,11 @@ class _Split:
             return kept
 
         def suits_depth(shards: int) -> bool:
-            spec = None if how.is_static else how.activations
-            if spec and spec.group_length(weights.depth) == weights.depth:
-                can_round = spec.symmetric and not spec.search and not spec.levels.group_size
+            if dynamic and not dynamic.is_grouped(weights.depth):
+                can_round = dynamic.symmetric and not (dynamic.search or dynamic.levels.group_size)
             else:
-                can_round = not spec or not cuts_groups(spec, weights.depth, shards)
-            return can_round and can_split_depth(weights.spec, weights.depth, shards)
+                can_round = not dynamic or not cuts_groups(dynamic, weights.depth, shards)
+            return can_round and can_split_depth(weights.spec, TILED, weights.depth, shards)
 
         batch = claim(codes[0] or x_split[0], x.shape[0])
         rows = claim([name for name in x_split[1] if name not in y_split[2]], x.shape[1])
@@ -65,93 +74,102 @@ class _Split:
         wanted = self.batch, self.tiles, self.depth
         return self.sharding(*(names if n > 1 else () for names, n in zip(wanted, part.shape)))
 
-    def own(self, x: Array, weights: Matrices) -> tuple[Array, Matrices]:
-        """The index for a device's block of the weights, and that block as matrices of its own."""
+    def own(self, x: Array, weights: Matrices) -> tuple[Matrices, Array]:
+        """A device's block of the weights as matrices of its own, and each batch's among them."""
         count, tiles, _, line_bytes = weights.codes.shape
         depth = weights.depth // device_count(self.mesh, self.depth)
-        index = jnp.arange(len(x), dtype=jnp.int32) % count
-        return index, replace(weights, depth=depth, columns=tiles * line_bytes // QUAD)
+        matrix = jnp.arange(len(x), dtype=jnp.int32) % count
+        return replace(weights, depth=depth, columns=tiles * line_bytes // QUAD), matrix
 
 
 def _on_shard(
-    bind: Any, split: _Split, how: Settings, x: Array, table: Array, weights: Matrices
+    split: _Split, settings: Settings, x: Array, weights: Matrices, grid: Grid | None
 ) -> Array:
-    spec, scale = None if how.is_static else how.activations, None
-    if split.depth and spec and spec.group_length(weights.depth) == weights.depth:
+    spec, scale = settings.activations, None
+    if split.depth and spec and grid is None and not spec.is_grouped(weights.depth):
         # A row's scale depends on all of its shards. In units of it, the grid is static.
         x = x.astype(jnp.float32)
         peaks = lax.all_gather(largest_magnitude(x, (2,)), split.depth, axis=2, tiled=True)
         scale, zero = fit_grid(peaks, (2,), spec)
-        x, how = x * (1 / scale), replace(how, is_static=True)
-        table = jnp.broadcast_to(jnp.array([1, zero], jnp.float32), table.shape)
-    index, weights = split.own(x, weights)
-    parts, tree = jax.tree.flatten(weights)
-    own = replace(how, tree=tree, dtype=jnp.dtype(jnp.float32) if split.depth else how.dtype)
-    (y,) = bind(x, index, table, *parts, how=own)
-    y = lax.psum(y if scale is None else y * scale, split.depth).astype(how.dtype)
+        x, grid = x * (1 / scale), Grid(*(jnp.full(len(x), n, jnp.float32) for n in (1, zero)))
+    own = replace(settings, dtype=FLOAT32) if split.depth else settings
+    (y,) = PRODUCT(Operands(x, *split.own(x, weights), Before(grid=grid)), settings=own)
+    y = lax.psum(y if scale is None else y * scale, split.depth).astype(settings.dtype)
     return y.reshape(*y.shape[:2], weights.codes.shape[1], -1)
 
 
 def _transposed_on_shard(
-    split: _Split, _: Settings, g: Array, __: Array, weights: Matrices
+    split: _Split, settings: Settings, g: Array, weights: Matrices, _: None
 ) -> Array:
-    index, weights = split.own(g, weights)
-    return lax.psum(plain.transposed(lax.collapse(g, 2), weights.take(index)), split.tiles)
+    (dx,) = plain.transposed(lax.collapse(g, 2), *split.own(g, weights), settings)
+    return lax.psum(dx, split.tiles)
 
 
-def by_shard(bind: Any, x: Array, index: Array, table: Array, *parts: Array, how: Settings) -> list:
-    """Has each device multiply by its own codes with `bind`, however XLA splits the operands.
-
-    Left alone, XLA cannot use a tuned kernel, and it dequantizes weights before it gathers them.
-    """
-    weights = how.tree.unflatten(parts)
-    if not x.size:
-        return [jnp.zeros((*x.shape[:2], weights.columns), how.dtype)]
-    y = _partitioned(partial(_on_shard, bind), x, index, table, weights, how)
-    return [lax.collapse(y, 2)[..., : weights.columns]]
+def _multiply(operands: Operands, settings: Settings) -> Array:
+    x, weights, matrix, before, _ = operands
+    assert weights
+    x = as_floats(x) if isinstance(x, Coded) else x
+    y = _partitioned(_on_shard, settings, x, weights, matrix, before.grid)
+    return lax.collapse(y, 2)[..., : weights.columns]
 
 
-def transposed_by_shard(g: Array, index: Array, table: Array, *parts: Array, how: Settings) -> list:
-    weights = how.tree.unflatten(parts)
-    if not g.size:
-        return [jnp.zeros((*g.shape[:2], weights.depth), g.dtype)]
+def _transposed(g: Array, weights: Matrices, matrix: Array, settings: Settings) -> list[Array]:
     _, tiles, _, line_bytes = weights.codes.shape
     g = pad_to_multiple(g, 2, line_bytes // QUAD).reshape(*g.shape[:2], tiles, -1)
-    return [_partitioned(_transposed_on_shard, g, index, table, weights, how)]
+    return [_partitioned(_transposed_on_shard, settings, g, weights, matrix, None)]
 
 
 def _partitioned(
-    on_shard: Any, x: Array, index: Array, table: Array, weights: Matrices, how: Settings
+    on_shard: Callable[..., Array],
+    settings: Settings,
+    x: Array,
+    weights: Matrices,
+    matrix: Array,
+    grid: Grid | None,
 ) -> Array:
     """The columns cross this call as `[tile, column]`, so that they split as the codes do."""
-    count, transposed = len(weights.codes), on_shard is _transposed_on_shard
-    if count > 1 and not (how.in_order and len(x) == count):  # Only these may have to travel.
-        weights = weights.take(index)
+    count, transposed = weights.count, on_shard is _transposed_on_shard
+    if count > 1 and not (settings.in_order and len(x) == count):  # Only these may have to travel.
+        weights = weights.take(matrix)
 
     @custom_partitioning
-    def product(x: Array, table: Array, weights: Matrices) -> Array:
-        return on_shard(_Split(), how, x, table, weights)
+    def product(x: Array, weights: Matrices, grid: Grid | None) -> Array:
+        return on_shard(_Split(), settings, x, weights, grid)
 
     def partition(_: Any, given: Any, result: Any) -> Any:
-        x, _, weights = given
-        split = _Split.choose(x, result, weights, how)
+        x, weights, grid = given
+        split = _Split.choose(x, result, weights, None if grid else settings.activations)
         ends = [
             split.sharding(split.batch, split.rows, last) for last in (split.depth, split.tiles)
         ]
         first, last = ends[::-1] if transposed else ends
-        inputs = first, split.sharding(split.batch), jax.tree.map(split.of_part, weights)
+        by_batch = jax.tree.map(lambda _: split.sharding(split.batch), grid)
+        inputs = first, jax.tree.map(split.of_part, weights), by_batch
 
         def on_device(*operands: Any) -> Array:
             # This is traced while compiling, when the user's mesh may still be set.
             with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-                return on_shard(split, how, *operands)
+                return on_shard(split, settings, *operands)
 
         return split.mesh, on_device, last, inputs
 
     # Axes that share a name pass their splits on to each other.
     first, last = ("b m t w", "b m k") if transposed else ("b m k", "b m t w")
     others = range(len(jax.tree.leaves(weights)) - 1)
-    grids = ", ".join(" ".join(f"{axis}{i}" for axis in "stgw") for i in others)
-    rule = f"{first}, b z, {'b' if count > 1 else 's'} t l c, {grids} -> {last}"
+    scales = ", ".join(" ".join(f"{axis}{i}" for axis in "stgw") for i in others)
+    rule = f"{first}, {'b' if count > 1 else 's'} t l c, {scales}{', b, b' * bool(grid)} -> {last}"
     product.def_partition(partition, decode_shardings=False, sharding_rule=rule)
-    return product(x, table, weights)
+    return product(x, weights, grid)
+
+
+def _can_split(x: Array | Coded, weights: Any, *_: Any, settings: Settings) -> bool:
+    return settings.window is None and weights.packing == TILED and 0 not in x.shape
+
+
+BY_SHARD = Implementation(
+    "by shard",
+    lambda operands, settings: _can_split(*operands, settings=settings),
+    plain.around(_multiply),
+    Feature.PARTITIONING,
+)
+TRANSPOSED_BY_SHARD = Implementation("by shard", _can_split, _transposed, Feature.PARTITIONING)

@@ -11,7 +11,8 @@ from pathlib import Path
 import platformdirs
 from llvmlite import binding as llvm
 from llvmlite import ir
-from numpy._core._multiarray_umath import __cpu_features__  # type: ignore
+
+from jaxquant._compat import numpy_cpu_features
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
@@ -34,7 +35,7 @@ def host_features() -> frozenset[str]:
     found = {name for name, present in llvm.get_host_cpu_features().items() if present}
     found -= {name for name, implied in IMPLIED_FEATURES.items() if not found.issuperset(implied)}
     # LLVM does not look for Arm's dot product, but NumPy does.
-    return frozenset(found | ({"dotprod"} if __cpu_features__.get("ASIMDDP") else set()))
+    return frozenset(found | ({"dotprod"} if numpy_cpu_features().get("ASIMDDP") else set()))
 
 
 def machine(features: frozenset[str] | None = None, triple: str = "") -> llvm.TargetMachine:

@@ -9,6 +9,7 @@ import jax
 from llvmlite import binding as llvm
 from llvmlite import ir
 
+from jaxquant._compat import with_launch_bounds
 from jaxquant.native import compiler
 from jaxquant.native.codegen import Function, Value, i8, i32, i64, pointer, size_of, void
 from jaxquant.native.ffi import Call
@@ -79,8 +80,7 @@ class CudaKernel(Kernel):
         )
         text = target.emit_assembly(compiler.optimize(write, target))
         # With these the driver keeps to so few registers that two blocks can run side by side.
-        limits = f".maxntid {launch.warps * WARP}\n.minnctapersm 2"
-        return text.replace(")\n{", f")\n{limits}\n{{", 1).encode()
+        return with_launch_bounds(text, launch.warps * WARP, 2).encode()
 
     def link(self) -> None:
         library, code = ctypes.c_void_p(), ctypes.c_void_p()

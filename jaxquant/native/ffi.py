@@ -1,12 +1,15 @@
 """The structs of XLA's foreign function interface, as in jaxlib's `xla/ffi/api/c_api.h`."""
 
 import ctypes
+import itertools
 from collections.abc import Sequence
 from ctypes import c_int32, c_int64, c_size_t, c_void_p
 from typing import Any
 
+from jax.tree_util import PyTreeDef
+
+from jaxquant._compat import FFI_VERSION
 from jaxquant.native.codegen import Function, Value, i32, i64, pointer
-from jaxquant.native.primitive import FFI_MAJOR_VERSION
 
 METADATA_EXTENSION = 1
 INTERNAL_ERROR = 13
@@ -96,12 +99,19 @@ class Call:
     def __init__(self, address: Value) -> None:
         self.f: Function = address.f
         self.address, self._frame = address, Struct(CallFrame, address)
+        self._arguments, self._results = itertools.count(), itertools.count()
 
     def arguments(self, count: int) -> Sequence[Operand]:
-        return [Operand(self._frame["args"]["args"], position) for position in range(count)]
+        """The next `count` arguments."""
+        return [Operand(self._frame["args"]["args"], next(self._arguments)) for _ in range(count)]
+
+    def addresses(self, tree: PyTreeDef) -> Any:
+        """The next arguments as a pytree, with the address of each one's data."""
+        return tree.unflatten([operand.data for operand in self.arguments(tree.num_leaves)])
 
     def results(self, count: int) -> Sequence[Operand]:
-        return [Operand(self._frame["rets"]["rets"], position) for position in range(count)]
+        """The next `count` results."""
+        return [Operand(self._frame["rets"]["rets"], next(self._results)) for _ in range(count)]
 
     def return_if_asked_for_metadata(self, traits: int) -> None:
         """XLA calls each handler once with no operands, to ask which version it speaks."""
@@ -112,9 +122,8 @@ class Call:
             f.when(extension["extension_base"]["type"].equals(METADATA_EXTENSION)),
         ):
             metadata = Struct(Metadata, extension["metadata"])
-            ours, theirs = metadata["api_version"], Struct(Api, self._frame["api"])["api_version"]
-            ours["major_version"] = FFI_MAJOR_VERSION
-            ours["minor_version"] = theirs["minor_version"]
+            version = metadata["api_version"]
+            version["major_version"], version["minor_version"] = FFI_VERSION
             metadata["traits"] = traits
             f.finish(f.value(None, pointer))
 

@@ -15,6 +15,9 @@ from jaxquant.native import compiler, threads
 from jaxquant.native.codegen import Function, pointer
 from jaxquant.native.ffi import RECORDABLE, Call
 
+# A pass over fewer elements is better left to XLA, which can fuse it with its neighbours.
+SMALLEST_PASS = 2**15
+
 _registering = threading.Lock()
 
 
@@ -42,12 +45,11 @@ class Kernel:
         self.write_body(call)
         f.finish(f.value(None, pointer))
 
-    def call(
-        self, results: Sequence[jax.ShapeDtypeStruct], *operands: Array, **options: Any
-    ) -> Any:
+    def call(self, results: Sequence[jax.ShapeDtypeStruct], *operands: Any) -> list[Array]:
+        """The kernel gets the leaves of the operands, which may be pytrees."""
         with _registering:
             _register(self)
-        return jax.ffi.ffi_call(self.name, results, **options)(*operands)
+        return list(jax.ffi.ffi_call(self.name, results)(*jax.tree.leaves(operands)))
 
 
 @functools.cache

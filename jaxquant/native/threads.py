@@ -6,14 +6,14 @@ and waits only for tasks that a running helper has claimed, so it cannot deadloc
 the pool is.
 """
 
-import copy
 import ctypes
 import functools
 import time
 from collections.abc import Callable
 from ctypes import c_int64, c_void_p
-from typing import Any
+from typing import Any, TypeVar
 
+import jax
 from llvmlite import binding as llvm
 from llvmlite import ir
 
@@ -29,8 +29,10 @@ LINGER_NANOSECONDS = 200_000
 SMALLEST_TASK, USUAL_TASK = 2**15, 2**20
 MOST_TASKS_PER_THREAD = 8
 
+Job = TypeVar("Job")
 
-class _Job(ctypes.Structure):
+
+class _Slot(ctypes.Structure):
     _fields_ = (
         ("unclaimed", c_int64),  # Whoever lowers this from above zero owns a task.
         ("unfinished", c_int64),
@@ -50,22 +52,20 @@ def task_count(call: Call, products: Value) -> Value:
 
 
 def parallel_for(
-    call: Call, task: Callable[[Any, Value], None], context: Any, count: Value, share: Value
+    call: Call, task: Callable[[Job, Value], None], job: Job, count: Value, share: Value
 ) -> None:
-    """Runs `task(context, i)` for each `i` below `count`; on this thread alone unless `share`.
+    """Runs `task(job, i)` for each `i` below `count`; on this thread alone unless `share`.
 
-    The task is written as a function of its own. It gets a copy of `context` whose `f` is that
-    function, and whose `Value` attributes are passed in one block, for few cache misses.
+    The task is written as a function of its own, which is `i.f`. The `job` is a pytree of scalars
+    and addresses, which are passed in one block, for few cache misses.
     """
-    f, name = call.f, task.__name__
-    values = {key: value for key, value in vars(context).items() if isinstance(value, Value)}
-    block, inner = f.allocate(i64, len(values)), copy.copy(context)
-    inner.f = Function(f.module, name, [pointer, i64])
-    for i, (key, value) in enumerate(values.items()):
+    f, name, (values, tree) = call.f, task.__name__, jax.tree.flatten(job)
+    block, inner = f.allocate(i64, len(values)), Function(f.module, name, [pointer, i64])
+    for i, value in enumerate(values):
         (block + 8 * i).store(value)
-        setattr(inner, key, (inner.f.arguments[0] + 8 * i).load(value.type))
-    task(inner, inner.f.arguments[1])
-    inner.f.finish()
+    copies = [(inner.arguments[0] + 8 * i).load(value.type) for i, value in enumerate(values)]
+    task(jax.tree.unflatten(tree, copies), inner.arguments[1])
+    inner.finish()
 
     def alone() -> None:
         with f.loop(0, count) as i:
@@ -94,7 +94,7 @@ def _write(module: ir.Module) -> None:
 
 def _write_work(f: Function) -> None:
     """Runs a job's tasks until none is left to claim, and returns how many that was."""
-    job = Struct(_Job, f.arguments[0])
+    job = Struct(_Slot, f.arguments[0])
     unclaimed, done = job.field("unclaimed"), Variable(f.value(0))
     with f.loop_while(lambda: _read(unclaimed) > 0):
         left = _update("sub", unclaimed, 1)
@@ -128,7 +128,7 @@ def _write_parallel_for(f: Function) -> None:
     frame, task, argument, count = f.arguments
     call, helpers = Call(frame), f.symbol("helpers")
     with f.loop(0, SLOTS * SLOT_BYTES, SLOT_BYTES) as slot:
-        job = Struct(_Job, f.symbol("board") + slot)
+        job = Struct(_Slot, f.symbol("board") + slot)
         with f.when(_update("xchg", job.field("taken"), 1).equals(0)):
             job["task"], job["argument"] = task, argument
             job["count"] = job["unfinished"] = count

@@ -23,7 +23,7 @@ from jaxquant.transform.plan import make_plan
 from jaxquant.transform.programs import Programs
 from jaxquant.transform.tracking import Controls
 from jaxquant.transform.wrappers import (
-    Settings,
+    WrapperOptions,
     convert_layers,
     fake_quant_step,
     picklable_subclass,
@@ -52,7 +52,7 @@ def quantized(model: Any, recipe: Recipe | str, *, observer: Observer | None = O
     """
     if not isinstance(model, nnx.Module):
         raise TypeError(f"Expected an NNX module, got {model!r}.")
-    settings = Settings(as_recipe(recipe), observer)
+    settings = WrapperOptions(as_recipe(recipe), observer)
     twin: Any = nnx.clone(model)
     for path, part in _parts(twin):
         # Only rules tell submodules apart, and others can share a class.
@@ -140,7 +140,7 @@ def _float_class(module: Any) -> type:
 
 
 @functools.cache
-def _wrap(cls: Any, settings: Settings, path: Path | None) -> Any:
+def _wrap(cls: Any, settings: WrapperOptions, path: Path | None) -> Any:
     """The class of a wrapper, or given a `path`, of a wrapper's submodule."""
     methods = public_methods(cls, nnx.Module)
     members: dict[str, Any] = {

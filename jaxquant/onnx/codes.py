@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxquant.arrays import Spec
 from jaxquant.onnx.graph import Node, as_node, op
-from jaxquant.onnx.translate import Unsupported
+from jaxquant.onnx.translate import Unsupported, all_known
 
 
 class StaticGrid(NamedTuple):
@@ -14,14 +14,15 @@ class StaticGrid(NamedTuple):
     zero_point: np.uint8
 
     @classmethod
-    def find(cls, grids: Any) -> "StaticGrid | None":
-        """The one grid in `[example, 2]`, if there is one."""
-        rows = grids.array() if grids.known else None
-        if rows is not None and np.isnan(rows).any():
-            raise Unsupported("a range that has never seen a value")
-        if rows is None or not rows.size or (rows != rows[0]).any():
+    def find(cls, grid: Any) -> "StaticGrid | None":
+        """The one scale and zero point in a `Grid` of values, if they are known and all alike."""
+        if grid is None or not all_known(grid):
             return None
-        return cls(np.float32(rows[0, 0]), np.uint8(rows[0, 1]))
+        scales, zero_points = (np.unique(part.array()) for part in grid)
+        if np.isnan(scales).any():
+            raise Unsupported("a range that has never seen a value")
+        is_one = len(scales) == len(zero_points) == 1
+        return cls(np.float32(scales[0]), np.uint8(zero_points[0])) if is_one else None
 
     def encode(self, x: Any, spec: Spec, bounds: Any = (-np.inf, np.inf)) -> Node:
         """Clamps the codes, not `x`, so that nothing parts a product from its QuantizeLinear."""

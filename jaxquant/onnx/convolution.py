@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxquant.kernels.layer import Window
+from jaxquant.kernels.window import Window
 from jaxquant.onnx.codes import StaticGrid
 from jaxquant.onnx.graph import Node, Value, cast, op, transpose
 from jaxquant.onnx.rules.pooling import pool

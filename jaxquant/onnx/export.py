@@ -11,15 +11,14 @@ from onnx import external_data_helper
 
 from jaxquant._compat import standard_promotion
 from jaxquant.io.atomic import replacing
-from jaxquant.onnx import batch, layer, matmul, rules  # noqa: F401  (They register their rules.)
+from jaxquant.onnx import batch, lookup, product, rules  # noqa: F401  (They register their rules.)
 from jaxquant.onnx.graph import Body, Value, next_number
-from jaxquant.onnx.lookup import with_lookups
 from jaxquant.onnx.model import check_supported, make_model
 from jaxquant.onnx.translate import trace
 from jaxquant.ranges import Ranges
 from jaxquant.transform.keywords import refusing_shared_keywords
 from jaxquant.transform.skeleton import Skeleton, hides_arrays, with_open_mappings
-from jaxquant.tree import is_stored
+from jaxquant.tree import is_stored, repack
 
 # Protocol buffers hold under 2 GiB, of which this leaves some for the nodes.
 MOST_INLINE_BYTES = 2**31 - 2**26
@@ -54,7 +53,7 @@ def export_onnx(
     Raises:
         NotImplementedError: The function needs a primitive that has no ONNX rule.
     """
-    held, weights = Skeleton.split((with_lookups(jax.device_get(params)), jax.device_get(ranges)))
+    held, weights = Skeleton.split(jax.device_get((repack(params, "cpu"), ranges)))
     args, kwargs = with_open_mappings((args, kwargs))
     for hidden in filter(hides_arrays, jax.tree.leaves((args, kwargs))):
         raise TypeError(

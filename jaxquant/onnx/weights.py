@@ -1,7 +1,7 @@
 """A stored matrix as ONNX initializers."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn
 
-from jaxquant.arrays import packing
+from jaxquant.arrays import tiles
 from jaxquant.arrays.formats import Float8, Integer
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.rounding import from_groups, to_groups
@@ -113,7 +113,7 @@ class Matrix:
 
     def _by_group(self, part: Any, dtype: Any) -> Value:
         def make() -> Array:
-            return packing.from_tiles(self._part(part).astype(dtype), self.columns)[0]
+            return tiles.from_tiles(self._part(part).astype(dtype), self.columns)[0]
 
         shape = (self.groups, self.columns)
         held = Value.folded(
@@ -124,22 +124,23 @@ class Matrix:
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _unpack(packed: Array, bits: int, depth: int, columns: int) -> Array:
-    return packing.from_tiles(packing.unpack(packed, bits, depth), columns)[0]
+    return tiles.from_tiles(tiles.unpack(packed, bits, depth), columns)[0]
 
 
 def each_matrix(stack: Matrices) -> list[Matrix]:
     return [Matrix(stack, i) for i in range(stack.codes.shape[0])]
 
 
-def while_running(fn: Callable[..., list[Array]], *operands: Any) -> list[Value]:
+def while_running(fn: Callable[..., Sequence[Array]], *operands: Any) -> list[Value]:
     """`trace`, for the plain definition of a kernel whose weights are chosen by the graph."""
     made = trace(fn, *operands)
     return [replace(y, node=Node("Identity", [y.node], picks_weights=True)) for y in made]
 
 
 @rule("dequantize")
-def _dequantized(eqn: JaxprEqn, wait: Value, *parts: Value) -> list[Any]:
-    if not all_known(parts):
-        return while_running(in_plain_jax(eqn), wait, *parts)
-    matrices = each_matrix(eqn.params["tree"].unflatten(parts))
+def _dequantized(eqn: JaxprEqn, *leaves: Value) -> list[Any]:
+    stack, _ = eqn.params["tree"].unflatten(leaves)
+    if not all_known(stack):
+        return while_running(in_plain_jax(eqn), *leaves)
+    matrices = each_matrix(stack)
     return [trace(jnp.stack, [matrix.values() for matrix in matrices]).node]

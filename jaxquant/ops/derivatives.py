@@ -15,8 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxquant._compat import standard_promotion
-from jaxquant.native import primitive
-from jaxquant.ops.numerics import vary_together
+from jaxquant.native.primitive import Operation
 
 Surrogate = Callable[..., Sequence[Array]]
 T = TypeVar("T")
@@ -24,36 +23,43 @@ T = TypeVar("T")
 
 def straight_through(value: Array, surrogate: Array) -> Array:
     """Equals `value`, with the derivatives of `surrogate`, whose own value is never needed."""
-    return _surrogate_p.bind(value, surrogate, surrogate=_unchanged, count=1)[0]
+    return _surrogate_p.bind(value, surrogate, surrogate=_unchanged, count=1, replaces=False)[0]
 
 
-def with_derivative_of(surrogate: Callable[..., T], values: T, *operands: Any) -> T:
+def with_derivative_of(
+    surrogate: Callable[..., T], values: T, *operands: Any, replaces: bool = False
+) -> T:
     """`straight_through(values, surrogate(*operands))` for pytrees, traced only for a derivative.
 
-    `surrogate` must not close over arrays that are being traced.
+    `surrogate` must not close over arrays that are being traced. If it `replaces` the values,
+    then a derivative takes its results too, and nothing is computed twice.
     """
     (results, result_tree), (leaves, tree) = map(jax.tree.flatten, (values, operands))
 
     def of_leaves(*leaves: Array) -> list[Array]:
         return jax.tree.leaves(surrogate(*jax.tree.unflatten(tree, leaves)))
 
-    results = _surrogate_p.bind(*results, *leaves, surrogate=of_leaves, count=len(results))
-    return jax.tree.unflatten(result_tree, results)
+    params = {"surrogate": of_leaves, "count": len(results), "replaces": replaces}
+    return jax.tree.unflatten(result_tree, _surrogate_p.bind(*results, *leaves, **params))
 
 
 def _unchanged(*values: Array) -> Sequence[Array]:
     return values
 
 
-def _values(*operands: Any, surrogate: Surrogate, count: int) -> list[Any]:
+def _values(*operands: Any, count: int, **_: Any) -> list[Any]:
     return list(operands[:count])
 
 
 @standard_promotion()
 def _surrogate_jvp(
-    primals: Sequence[Array], tangents: Sequence[Any], surrogate: Surrogate, count: int
+    primals: Sequence[Array],
+    tangents: Sequence[Any],
+    surrogate: Surrogate,
+    count: int,
+    replaces: bool,
 ) -> tuple[Sequence[Array], Sequence[Any]]:
-    values = _surrogate_p.bind(*primals, surrogate=surrogate, count=count)
+    values = _surrogate_p.bind(*primals, surrogate=surrogate, count=count, replaces=replaces)
     operands, tangents = primals[count:], tangents[count:]
     if surrogate is _unchanged:
         return values, tangents
@@ -65,20 +71,22 @@ def _surrogate_jvp(
     def of_moving(xs: dict[int, Array]) -> Sequence[Array]:
         return surrogate(*(xs.get(i, x) for i, x in enumerate(operands)))
 
-    return values, jax.jvp(of_moving, ({i: operands[i] for i in moving},), (moving,))[1]
+    results, tangents = jax.jvp(of_moving, ({i: operands[i] for i in moving},), (moving,))
+    return results if replaces else values, tangents
 
 
 def _surrogate_batch(
-    axis: Any, operands: list[Array], dims: list[int | None], surrogate: Surrogate, count: int
+    axis: Any, operands: list[Array], dims: list[int | None], surrogate: Surrogate, **params: Any
 ) -> tuple[Sequence[Array], list[int | None]]:
+    count = params["count"]
     if all(dim is None for dim in dims):
-        return _surrogate_p.bind(*operands, surrogate=surrogate, count=count), [None] * count
+        return _surrogate_p.bind(*operands, surrogate=surrogate, **params), [None] * count
     options = {"axis_name": axis.name, "axis_size": axis.size, "spmd_axis_name": axis.spmd_name}
     is_direct = surrogate is _unchanged
     first = len(operands) if is_direct else count
     mapped = jax.vmap(_unchanged, tuple(dims[:first]), **options)(*operands[:first])
     surrogate = surrogate if is_direct else jax.vmap(surrogate, tuple(dims[count:]), **options)
-    values = _surrogate_p.bind(*mapped, *operands[first:], surrogate=surrogate, count=count)
+    values = _surrogate_p.bind(*mapped, *operands[first:], surrogate=surrogate, **params)
     return values, [0] * count
 
 
@@ -104,7 +112,7 @@ def _product(a: Array, b: Array, vanishing: tuple[bool, bool]) -> Array:
     """`a @ b`, where a vanishing operand has the value zero but keeps its derivatives."""
     if not any(vanishing):
         return a @ b
-    return _vanishing_p.bind(*vary_together(a, b), vanishing=vanishing)[0]
+    return _VANISHING(a, b, vanishing=vanishing)[0]
 
 
 def _zeros(a: Array, b: Array, vanishing: tuple[bool, bool]) -> list[Array]:
@@ -115,22 +123,17 @@ def _vanishing_type(a: ShapedArray, b: ShapedArray, vanishing: Any) -> list[Shap
     return [a.update(shape=(*a.shape[:-1], b.shape[-1]), weak_type=False)]
 
 
-def _vanishing_transpose(gs: list[Any], a: Any, b: Any, vanishing: tuple[bool, bool]) -> list[Any]:
+def _vanishing_transpose(
+    gs: list[Any], a: Any, b: Any, vanishing: tuple[bool, bool], **_: Any
+) -> list[Any]:
     g = ad.instantiate_zeros(gs[0])
     if ad.is_undefined_primal(a):
         return [_product(g, b.mT, vanishing), None]
     return [None, _product(a.mT, g, vanishing)]
 
 
-def _vanishing_batch(
-    operands: list[Array], dims: list[int | None], vanishing: tuple[bool, bool]
-) -> tuple[list[Array], list[int]]:
-    a, b = primitive.batched_in_front(operands, dims)
-    return [_product(a, b, vanishing)], [0]
-
-
 def _vanishing_jvp(
-    primals: Sequence[Array], tangents: Sequence[Any], vanishing: tuple[bool, bool]
+    primals: Sequence[Array], tangents: Sequence[Any], vanishing: tuple[bool, bool], **_: Any
 ) -> tuple[list[Array], list[Array]]:
     (a, b), (da, db) = primals, tangents
     terms = [] if isinstance(da, ad.Zero) else [_product(da, b, (False, vanishing[1]))]
@@ -138,8 +141,7 @@ def _vanishing_jvp(
     return [_product(a, b, vanishing)], [sum(terms[1:], terms[0])]
 
 
-_vanishing_p = primitive.define("vanishing_product", _zeros, None)
-_vanishing_p.def_abstract_eval(_vanishing_type)
-ad.primitive_jvps[_vanishing_p] = _vanishing_jvp
-ad.primitive_transposes[_vanishing_p] = _vanishing_transpose
-batching.primitive_batchers[_vanishing_p] = _vanishing_batch
+_VANISHING = Operation("vanishing_product", _zeros, _vanishing_type)
+_VANISHING.map_leading_axes()
+ad.primitive_jvps[_VANISHING.primitive] = _vanishing_jvp
+ad.primitive_transposes[_VANISHING.primitive] = _vanishing_transpose

@@ -1,7 +1,7 @@
 """Range nudging and fake quantization, equal to TensorFlow's bit for bit."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxquant.native import primitive
+from jaxquant.native.primitive import Operation, vary_together
 from jaxquant.ops.arguments import check_bits, float_dtype, per_channel
 from jaxquant.ops.derivatives import with_derivative_of
-from jaxquant.ops.numerics import divide, round_half_away, rounded, vary_together
+from jaxquant.ops.numerics import divide, round_half_away, unfused
 
 
 class Nudged(NamedTuple):
@@ -94,7 +94,7 @@ def _nudge(lower: Array, upper: Array, bits: int, narrow_range: bool) -> tuple[N
     inverse = divide(jnp.full_like(width, qmax - qmin), width)
     zero_point = round_half_away(jnp.clip(qmin - divide(lower, scale), qmin, qmax))
     scale = jnp.where(has_width, scale, 0)
-    lower, upper = rounded((qmin - zero_point) * scale), rounded((qmax - zero_point) * scale)
+    lower, upper = unfused((qmin - zero_point) * scale), unfused((qmax - zero_point) * scale)
     return Nudged(lower, upper, scale, zero_point), inverse
 
 
@@ -102,10 +102,10 @@ def _nudge(lower: Array, upper: Array, bits: int, narrow_range: bool) -> tuple[N
 @partial(jax.jit, static_argnums=(3, 4))
 def _fake_quant(x: Array, lower: Array, upper: Array, bits: int, narrow_range: bool) -> Array:
     (lower, upper, scale, _), inverse = _nudge(lower, upper, bits, narrow_range)
-    zero = jnp.floor(rounded(-lower * inverse) + 0.5)
+    zero = jnp.floor(unfused(-lower * inverse) + 0.5)
     # TensorFlow divides by a scalar range's scale, but multiplies by a channel's inverse.
     step = inverse if lower.ndim else scale + (scale == 0)
-    return _round_p.bind(x, lower, upper, step, zero, scale, divides=lower.ndim == 0)[0]
+    return ROUND(x, lower, upper, step, zero, scale, divides=lower.ndim == 0)[0]
 
 
 def _forward(
@@ -135,13 +135,13 @@ def _backward(
     bits: int, narrow_range: bool, saved: tuple[Array, Array, Array], g: Array
 ) -> tuple[Array, ...]:
     x, lower, upper = saved
-    return tuple(_route_p.bind(x, g, *_clipping_bounds(lower, upper, bits, narrow_range)))
+    return tuple(ROUTE(x, g, *_clipping_bounds(lower, upper, bits, narrow_range)))
 
 
 def _round(x: Array, *grid: Array, divides: bool) -> list[Array]:
     lower, upper, step, zero, scale = grid
     shifted = jnp.clip(x, lower, upper) - lower
-    steps = divide(shifted, step) if divides else rounded(shifted * step)
+    steps = divide(shifted, step) if divides else unfused(shifted * step)
     return [jnp.where(x == x, jnp.floor((steps - zero) + 0.5) * scale, x)]
 
 
@@ -153,14 +153,6 @@ def _route(x: Array, g: Array, lower: Array, upper: Array) -> list[Array]:
     return [jnp.where(below | above, 0, g), *sums]
 
 
-def _choose_tuned(x: Any, *_: Any, divides: bool | None = None) -> Any:
-    if x.size < primitive.SMALLEST_TUNED_PASS:
-        return None
-    from jaxquant.ops import fake_quant_cpu  # LLVM loads on first use.
-
-    return fake_quant_cpu.route if divides is None else partial(fake_quant_cpu.round_, divides)
-
-
-_round_p = primitive.define("fake_quant", _round, _choose_tuned)
-_route_p = primitive.define("fake_quant_backward", _route, _choose_tuned)
+ROUND = Operation("fake_quant", _round)
+ROUTE = Operation("fake_quant_backward", _route)
 _fake_quant.defvjp(_forward, _backward)

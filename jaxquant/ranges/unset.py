@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxquant.arrays import Spec
-from jaxquant.ops.numerics import vary_together
+from jaxquant.native.primitive import vary_together
 from jaxquant.ranges.observers import Seen
 from jaxquant.ranges.range import Range
 

@@ -9,8 +9,8 @@ from jax import Array, lax
 
 from jaxquant.arrays import Layout, QArray, Spec
 from jaxquant.arrays.matrices import Matrices
-from jaxquant.arrays.packing import to_tiles
-from jaxquant.arrays.rounding import Grid, from_groups, to_groups
+from jaxquant.arrays.packing import Packing
+from jaxquant.arrays.rounding import from_groups, to_groups
 from jaxquant.ranges.range import SETTLED, Range
 
 
@@ -39,15 +39,12 @@ def joint_range(spec: Spec, *weights: tuple[Array, Layout]) -> Range:
     return Range(-upper, upper, jnp.ones_like(upper))
 
 
-@partial(jax.jit, static_argnums=(2, 3))
-def store_in_range(w: Array, kept: Range, spec: Spec, layout: Layout) -> QArray:
-    def tiled(values: Array) -> Array:
-        return to_tiles(values.reshape(-1, *values.shape[-2:]))[:, :, :, None]
-
-    weight = jnp.ones(())  # The columns that pad a tile have no range, and must not be NaN.
-    grid: Grid = Range(tiled(kept.lower), tiled(kept.upper), weight).grid(spec, is_stored=True)
-    matrices = Matrices.on_grid(layout.to_matrices(lax.stop_gradient(w)), spec, grid)
-    return QArray.of(matrices, layout, w.dtype)
+@partial(jax.jit, static_argnums=(2, 3, 4))
+def store_in_range(w: Array, kept: Range, spec: Spec, layout: Layout, packing: Packing) -> QArray:
+    lower, upper = (x.reshape(-1, x.shape[-2], 1, x.shape[-1]) for x in (kept.lower, kept.upper))
+    grid = Range(lower, upper, jnp.ones(())).grid(spec, is_stored=True)
+    matrices = layout.to_matrices(lax.stop_gradient(w))
+    return QArray.of(Matrices.on_grid(matrices, spec, grid, packing=packing), layout, w.dtype)
 
 
 def with_gradients(w: Array, kept: Range, spec: Spec, layout: Layout) -> Array:

@@ -26,7 +26,7 @@ Makers = Mapping[Any, JaxprEqn]
 
 
 @dataclass(frozen=True)
-class Attention:
+class CachedProduct:
     """The variables that the kernel reads in place of the equation's operands."""
 
     x: Any
@@ -39,7 +39,7 @@ class Attention:
         return in_place(product, read(self.x), read(self.cache), scale, self.heads)
 
 
-def find_attention(eqn: JaxprEqn, makers: Makers) -> Attention | None:
+def find_attention(eqn: JaxprEqn, makers: Makers) -> CachedProduct | None:
     """For a `dot_general` without weights. `makers` has the equation that made each variable."""
     types = [type_of(var) for var in (*eqn.invars, *eqn.outvars)]
     if not all(map(_suits, types)) or eqn.params["preferred_element_type"] not in (None, *_DTYPES):
@@ -66,7 +66,7 @@ def find_attention(eqn: JaxprEqn, makers: Makers) -> Attention | None:
         return None
     place = tuple(starts.tolist()), len(across), stride, len(along), sums_width
     heads = Heads(*place, (*x_stack, *rows, *x_contract), rows_last=side == 0)
-    return Attention(eqn.invars[1 - side], cache, scale, heads)
+    return CachedProduct(eqn.invars[1 - side], cache, scale, heads)
 
 
 def _suits(aval: Any) -> bool:

@@ -20,11 +20,11 @@ from jaxquant.arrays.sharding import replicate
 from jaxquant.ops.derivatives import with_derivative_of
 from jaxquant.transform.paired import Paired, exact, rounded
 from jaxquant.transform.sites.base import evaluate
-from jaxquant.transform.tracking import Sightings, gather, spread
+from jaxquant.transform.tracking import SeenByRange, gather, spread
 from jaxquant.transform.views import View
 
 # A body takes the sightings so far and its inputs, and returns the same for what comes after.
-Result = tuple[Sightings, list[Any]]
+Result = tuple[SeenByRange, list[Any]]
 Body = Callable[..., Result]
 Views = list[View | None]
 
@@ -78,12 +78,12 @@ class Construct:
             return None
         return view.blur() if any(map(is_inner, view.index_keys())) else view
 
-    def run(self, bodies: list[Body], seen: Sightings, operands: list, indices: dict) -> Result:
+    def run(self, bodies: list[Body], seen: SeenByRange, operands: list, indices: dict) -> Result:
         return bodies[0](seen, *operands)
 
 
 class Jit(Construct):
-    def run(self, bodies: list[Body], seen: Sightings, operands: list, indices: dict) -> Result:
+    def run(self, bodies: list[Body], seen: SeenByRange, operands: list, indices: dict) -> Result:
         def constrain(values: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
             return [
                 lax.with_sharding_constraint(x, s) if isinstance(s, NamedSharding) else x
@@ -97,7 +97,7 @@ class Jit(Construct):
 class CustomGradient(Construct):
     """The value comes from the quantized body, and the derivative from the user's rule."""
 
-    def run(self, bodies: list[Body], seen: Sightings, operands: list, indices: dict) -> Result:
+    def run(self, bodies: list[Body], seen: SeenByRange, operands: list, indices: dict) -> Result:
         frozen = jax.tree.map(lambda x: lax.stop_gradient(x) if _is_inexact(x) else x, operands)
         seen, values = bodies[0](seen, *frozen)
 
@@ -123,7 +123,7 @@ class CustomGradient(Construct):
 class Checkpoint(Construct):
     is_inlined = False
 
-    def run(self, bodies: list[Body], seen: Sightings, operands: list, indices: dict) -> Result:
+    def run(self, bodies: list[Body], seen: SeenByRange, operands: list, indices: dict) -> Result:
         options = {name: self.params[name] for name in ("prevent_cse", "policy")}
         return jax.checkpoint(partial(bodies[0], seen), **options)(*operands)
 
@@ -145,11 +145,11 @@ class ShardMap(Construct):
         ends = zip(bodies[0], map(_splits, self.params["out_specs"]))
         return [view and sources.get((view, splits)) for view, splits in ends]
 
-    def run_sharing(self, shared: Any, body: Body, seen: Sightings, operands: list) -> Result:
+    def run_sharing(self, shared: Any, body: Body, seen: SeenByRange, operands: list) -> Result:
         """Passes `shared` to every device: a body cannot close over explicitly sharded arrays."""
         names, whole = self.params["newly_manual_axes"], PartitionSpec()
 
-        def on_device(shared: Any, *inputs: Any) -> tuple[Sightings, tuple]:
+        def on_device(shared: Any, *inputs: Any) -> tuple[SeenByRange, tuple]:
             nothing = spread({name: each.cleared() for name, each in seen.items()})
             inner, results = body(nothing, *inputs, shared=shared)
             return gather(inner, sorted(names)), tuple(results)
@@ -174,7 +174,7 @@ class Cond(Construct):
     def leave(self, outer: Views, entered: Views, bodies: list[Views]) -> Views:
         return [self._outside(views[0]) if len(set(views)) == 1 else None for views in zip(*bodies)]
 
-    def run(self, bodies: list[Body], seen: Sightings, operands: list, indices: dict) -> Result:
+    def run(self, bodies: list[Body], seen: SeenByRange, operands: list, indices: dict) -> Result:
         if (platforms := self.params.get("branches_platforms")) is None:
             return lax.switch(operands[0], bodies, seen, *operands[1:])
         named = {
@@ -238,7 +238,7 @@ class Scan(Loop):
         ys = [self._outside(y.unpick(self.key, length)) if y and length else None for y in stacked]
         return super().leave(outer, entered, bodies) + ys
 
-    def run(self, bodies: list[Body], seen: Sightings, operands: list, indices: dict) -> Result:
+    def run(self, bodies: list[Body], seen: SeenByRange, operands: list, indices: dict) -> Result:
         end = self.consts + self.carried
 
         def step(state: Result, sliced: tuple[Array, list[Any]]) -> tuple[Result, list[Any]]:
@@ -268,14 +268,14 @@ class While(Loop):
             (self.params["body_jaxpr"], [*range(first, self.consts), *carry]),
         ]
 
-    def run(self, bodies: list[Body], seen: Sightings, operands: list, indices: dict) -> Result:
+    def run(self, bodies: list[Body], seen: SeenByRange, operands: list, indices: dict) -> Result:
         first = self.params["cond_nconsts"]
 
-        def tested(seen: Sightings, carry: list[Any]) -> tuple[Sightings, list[Any], Array]:
+        def tested(seen: SeenByRange, carry: list[Any]) -> tuple[SeenByRange, list[Any], Array]:
             seen, (goes_on,) = bodies[0](seen, *operands[:first], *carry)
             return seen, carry, goes_on
 
-        def step(state: tuple[Sightings, list[Any], Array]) -> Any:
+        def step(state: tuple[SeenByRange, list[Any], Array]) -> Any:
             seen, before, goes_on = state
             seen, after = bodies[1](seen, *operands[first : self.consts], *before)
             if goes_on.ndim:  # Under `vmap`, the examples that have finished keep their values.

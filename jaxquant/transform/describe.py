@@ -1,43 +1,37 @@
 """Says what is quantized, what is not, and why."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import jax
-
-from jaxquant import kernels
 from jaxquant.arrays import Spec
 from jaxquant.arrays.storing import stored_shapes
 from jaxquant.ranges import Ranges
 from jaxquant.ranges.unset import are_disparate
 from jaxquant.transform.plan import Plan
+from jaxquant.transform.products import describe_products
 from jaxquant.transform.quantized import Quantized, plan_call
 from jaxquant.transform.report import RangeRow, Report, Row
-from jaxquant.transform.sites import Convolution, Lookup, Site
-from jaxquant.transform.static import Planner, Static
-from jaxquant.transform.static.flow import UNBOUNDED, Chain
+from jaxquant.transform.sites import ConvolutionSite, LookupSite, Site
+from jaxquant.transform.static import Planner, StaticRange
 from jaxquant.transform.tracking import range_of
 from jaxquant.transform.views import Piece
 from jaxquant.tree import is_float, is_stored
 
-Chains = Mapping[Site | None, Chain]
-
 
 def describe(apply: Quantized, params: Any, /, *args: Any, **kwargs: Any) -> Report:
     """The part of a report that needs no data."""
-    plan = plan_call(apply, (params, *args), kwargs)
+    plan = _as_stored(plan_call(apply, (params, *args), kwargs))
     uses = defaultdict(list)
     for site in plan.walk.sites:
         for piece in site.view.pieces():
             uses[piece.leaf].append((site, piece))
-    chains = {c.site: c for flow in plan.static.flows.values() for c in flow.chains.values()}
-    ends = _dead_ends(plan)
+    products, ends = describe_products(plan), _dead_ends(plan)
     leaves = [i for i in range(len(plan.paths)) if is_float(plan.arrays[i])]
     ranges = apply.split_keywords(kwargs)[1].ranges
     return Report(
-        tuple(_row(plan, chains, i, uses[i], ends[i]) for i in leaves),
+        tuple(_row(plan, products[i], i, uses[i], ends[i]) for i in leaves),
         tuple(_range_row(plan.static, static, ranges) for static in plan.static.kept.values()),
         tuple(
             f"{count} x {primitive} in float: {reason}."
@@ -47,7 +41,17 @@ def describe(apply: Quantized, params: Any, /, *args: Any, **kwargs: Any) -> Rep
     )
 
 
-def _range_row(planner: Planner, static: Static, ranges: Ranges | None) -> RangeRow:
+def _as_stored(plan: Plan) -> Plan:
+    """The plan once its weights are converted. They have only shapes."""
+    arrays, weights = list(plan.arrays), dict(plan.weights)
+    for i, weight in (plan.claimed | plan.weights).items():
+        if weight.spec and not weight.is_stored:
+            arrays[i] = stored_shapes(arrays[i], weight.spec, weight.layout)
+            weights |= {i: replace(weight, is_stored=True)} if i in weights else {}
+    return replace(plan, arrays=arrays, weights=weights)
+
+
+def _range_row(planner: Planner, static: StaticRange, ranges: Ranges | None) -> RangeRow:
     row = RangeRow(
         static.name, static.spec, static.algo.name if static.algo else "calibrated", None
     )
@@ -63,7 +67,7 @@ def _range_row(planner: Planner, static: Static, ranges: Ranges | None) -> Range
 
 def _float_joins(planner: Planner, ranges: Ranges | None) -> Iterator[str]:
     """Tells of the concatenations that the scale table leaves float."""
-    points = (static for flow in planner.flows.values() for static in flow.points.values())
+    points = (static for each in planner.by_scope.values() for static in each.rounded.values())
     for static in points:
         if ranges and len(static.sources) > 1 and not planner.is_open(static):
             parts = [range_of(name, planner.kept[name].shape, ranges) for name in static.sources]
@@ -72,13 +76,13 @@ def _float_joins(planner: Planner, ranges: Ranges | None) -> Iterator[str]:
                 yield f"A concatenation is left float: no one scale holds all of {names}."
 
 
-def _row(plan: Plan, chains: Chains, i: int, uses: list[tuple[Site, Piece]], ends: set[str]) -> Row:
+def _row(
+    plan: Plan, products: list[str], i: int, uses: list[tuple[Site, Piece]], ends: set[str]
+) -> Row:
     leaf, weight = plan.arrays[i], plan.weights.get(i) or plan.claimed.get(i)
-    if weight and weight.spec and not weight.is_stored:
-        leaf = stored_shapes(leaf, weight.spec, weight.layout)
     others = ", ".join(sorted(ends))
     if is_stored(leaf):
-        counts = Counter(_use(plan, site, chains, piece, leaf) for site, piece in uses)
+        counts = Counter([*products, *filter(None, (_other_use(plan, *use) for use in uses))])
         notes = [use if count == 1 else f"{count} x {use}" for use, count in counts.items()]
         if i in plan.claimed:
             notes = ["used by a quantized call inside this one"]
@@ -114,29 +118,20 @@ def _dead_ends(plan: Plan) -> dict[int, set[str]]:
 
 
 def _input_format(plan: Plan, site: Site, leaf: int) -> Spec | None:
-    spec = None if isinstance(site, Lookup) else plan.site_weights(site)[leaf].activations
+    spec = None if isinstance(site, LookupSite) else plan.site_weights(site)[leaf].activations
     # A convolution has one scale for a whole example.
-    return replace(spec, group_size=None) if spec and isinstance(site, Convolution) else spec
+    return replace(spec, group_size=None) if spec and isinstance(site, ConvolutionSite) else spec
 
 
-def _use(plan: Plan, site: Site, chains: Chains, piece: Piece, leaf: Any) -> str:
+def _other_use(plan: Plan, site: Site, piece: Piece) -> str | None:
+    """How a site reads a stored weight, unless it does so in a product."""
     weight = plan.site_weights(site)[piece.leaf]
-    stored, chain = replace(weight, is_stored=True), chains.get(site)
-    if chain and chain.is_fusable:
-        links = {
-            "scale and shift": chain.affine,
-            "residual": chain.residual,
-            "clamp": chain.bounds != UNBOUNDED,
-        }
-        return " + ".join([site.kind, *filter(links.get, links)]) + ", fused"
-    if isinstance(site, Convolution):
-        return "conv" if site.kernel_form(stored) else "conv in plain JAX, dequantized"
-    if not piece.exact or (isinstance(site, Lookup) and (site.view is not piece or piece.gathered)):
+    if isinstance(site, ConvolutionSite):
+        return None if site.form(weight) else "conv in plain JAX, dequantized"
+    if not piece.exact or (
+        isinstance(site, LookupSite) and (site.view is not piece or piece.gathered)
+    ):
         return f"{site.kind}, dequantized: which part is used is not known when tracing"
     if site.place(piece, weight) is None:
         return f"{site.kind}, dequantized: stored for other contracted axes"
-    if isinstance(site, Lookup):
-        return site.kind
-    matrices = jax.eval_shape(lambda q: q.matrices(), leaf)
-    kernel = kernels.matmul_kernel_name(matrices, weight.activations, site in plan.static.inputs)
-    return f"matmul ({kernel})"
+    return site.kind if isinstance(site, LookupSite) else None

@@ -8,13 +8,13 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from jaxquant._compat import without_consts
+from jaxquant._compat import scope_names, without_consts
 from jaxquant.arrays import QArray, Spec, dequantize
 from jaxquant.ranges.weights import range_shape
 from jaxquant.recipe import Recipe
 from jaxquant.scale_table import ScaleAlgo, scale_algo
 from jaxquant.transform.control import inner_equations
-from jaxquant.transform.sites import Convolution, Lookup, Site, Weight
+from jaxquant.transform.sites import ConvolutionSite, LookupSite, Site, Weight
 from jaxquant.transform.skeleton import Skeleton
 from jaxquant.transform.state import CHANGED, changed_leaves, declared_state, without_ruled
 from jaxquant.transform.static import Planner
@@ -124,15 +124,14 @@ def make_plan(
 
     weights: dict[int, Weight] = {}
     # A weight is stored once, so its first product decides its layout. A lookup can read any.
-    for site in sorted(walk.sites, key=lambda site: isinstance(site, Lookup)):
+    for site in sorted(walk.sites, key=lambda site: isinstance(site, LookupSite)):
         for piece in site.view.pieces():
             if (i := piece.leaf) not in weights:
                 weights[i] = _weight(recipe, site, piece, paths[i], leaves[i])
 
     static = Planner(recipe, weights)
     if recipe.static:
-        is_data = [len(paths) <= i < len(arrays) for i in range(len(jaxpr.invars))]
-        static.plan(walk.root, is_data, controls)
+        static.plan(walk.root, controls)
     for first, second in static.partners:
         if _can_share_scales(weights[first], weights[second]):
             weights[first] = replace(weights[first], partner=second)
@@ -177,7 +176,7 @@ def _claimed(walk: Walk, leaves: Sequence[Any], paths: Sequence[str]) -> dict[in
 
 def _is_gradient(eqn: JaxprEqn) -> bool:
     """JAX names the equations of a backward pass so, for profilers to show."""
-    return any("transpose(" in str(e.source_info.name_stack) for e in (eqn, *inner_equations(eqn)))
+    return any("transpose(" in scope_names(e) for e in (eqn, *inner_equations(eqn)))
 
 
 def _is_matrix(leaf: Any) -> bool:
@@ -187,10 +186,10 @@ def _is_matrix(leaf: Any) -> bool:
 def _weight(recipe: Recipe, site: Site, piece: Piece, path: str, leaf: Any) -> Weight:
     spec, activations = recipe.formats(path)
     if isinstance(leaf, QArray):
-        has_extras = bool(leaf.adapter or leaf.basis)
-        return Weight(path, leaf.spec, activations, leaf.layout, True, has_extras)
+        extras = leaf.adapter is not None, leaf.basis is not None
+        return Weight(path, leaf.spec, activations, leaf.layout, True, *extras)
     if recipe.scale_table and spec:
-        entry = ("conv2d", "Filter") if isinstance(site, Convolution) else ("fc", "W")
+        entry = ("conv2d", "Filter") if isinstance(site, ConvolutionSite) else ("fc", "W")
         algo = scale_algo(*entry, recipe.scale_table)
         if algo is ScaleAlgo.KL:
             raise ValueError(f"The scale table gives {entry} KL, which is only for activations.")

@@ -4,7 +4,7 @@ Products read a weight's codes, or its rounded values. Everything else reads the
 which for a stored one is its dequantized value. The compiler drops what nothing then uses.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -13,39 +13,41 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxquant._compat import open_jaxpr, standard_promotion, type_of
+from jaxquant._compat import standard_promotion, type_of
 from jaxquant.arrays import QArray, dequantize
 from jaxquant.arrays.devices import pack_sharded
+from jaxquant.arrays.packing import packing_for, platform_of
 from jaxquant.arrays.sharding import auto_sharded, replicate
 from jaxquant.arrays.storing import store
-from jaxquant.ops.derivatives import straight_through
+from jaxquant.ops.derivatives import straight_through, with_derivative_of
 from jaxquant.ranges import Range, weights
 from jaxquant.transform.control import CustomGradient, Loop, ShardMap
+from jaxquant.transform.fuse.fuser import Fused, Fuser
 from jaxquant.transform.paired import Paired, exact, on_both, paired, rounded
 from jaxquant.transform.plan import Plan
+from jaxquant.transform.scope import Atom, Entered, Scope, variables
 from jaxquant.transform.sites import Context, Site, Weight
 from jaxquant.transform.sites.base import bind, evaluate
-from jaxquant.transform.static import Flow, Static
-from jaxquant.transform.static.fused import Fuser
-from jaxquant.transform.tracking import Controls, Sightings, Tracker, manual_axes, weight_range
+from jaxquant.transform.static import StaticRange
+from jaxquant.transform.tracking import Controls, SeenByRange, Tracker, manual_axes, weight_range
 from jaxquant.transform.views import View
-from jaxquant.transform.walk import PRODUCTS, Entered, Scope
+from jaxquant.transform.walk import PRODUCTS
 from jaxquant.tree import is_stored
 
 CALLBACKS = ("debug_callback", "debug_print", "io_callback")
 
 
 @standard_promotion()
-def run(plan: Plan, controls: Controls) -> tuple[list[Any], dict[str, Range], Sightings]:
+def run(plan: Plan, controls: Controls) -> tuple[list[Any], dict[str, Range], SeenByRange]:
     """The arrays of the function's result, the ranges after the call, and what its sites saw."""
     # A learned range starts from reshapes that explicit axes cannot type. Later calls drop this.
     learned = plan.learned_weights()
     whole = [replicate(x) if i in learned else x for i, x in enumerate(plan.arrays)]
     tracker = Tracker.start(replace(plan, arrays=whole), controls)
 
-    def run_once(tracker: Tracker, quantize: bool) -> tuple[Sightings, list[Any]]:
+    def run_once(tracker: Tracker, quantize: bool) -> tuple[SeenByRange, list[Any]]:
         codes = {i: x for i, x in enumerate(plan.arrays) if is_stored(x)}
         values: list[Any] = [dequantize(x.frozen()) if is_stored(x) else x for x in plan.arrays]
         for i, weight in plan.weights.items():
@@ -59,7 +61,7 @@ def run(plan: Plan, controls: Controls) -> tuple[list[Any], dict[str, Range], Si
         )
         return seen, list(map(exact, results))
 
-    def quantized() -> tuple[Sightings, list[Any]]:
+    def quantized() -> tuple[SeenByRange, list[Any]]:
         if tracker.reads_inputs or not (controls.may_be_unset and plan.static.kept):
             return run_once(tracker, True)
         # Fused layers need their ranges ahead, so they run only if those have been set.
@@ -75,8 +77,10 @@ def run(plan: Plan, controls: Controls) -> tuple[list[Any], dict[str, Range], Si
 
 def store_kept(w: Array, kept: Range, weight: Weight) -> QArray:
     """A weight's codes in a range that is learned or shared."""
-    pack = partial(weights.store_in_range, spec=weight.spec, layout=weight.layout)
-    return pack_sharded(pack, weight.layout, w, kept)
+    assert weight.spec
+    packing = packing_for(platform_of(w), weight.spec)
+    pack = partial(weights.store_in_range, spec=weight.spec, layout=weight.layout, packing=packing)
+    return pack_sharded(pack, jax.typeof(w).sharding, w, kept)
 
 
 def _round_weight(w: Array, weight: Weight, kept: Range | None) -> tuple[QArray, Array]:
@@ -128,43 +132,74 @@ class _Evaluator:
     # The operands of the custom gradients around this scope that have callbacks.
     custom_operands: tuple[Array, ...] = ()
 
-    def evaluate(self, scope: Scope, seen: Sightings, *inputs: Any) -> tuple[Sightings, list[Any]]:
-        jaxpr, consts = open_jaxpr(scope.jaxpr)
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs]))
+    def evaluate(
+        self, scope: Scope, seen: SeenByRange, *inputs: Any
+    ) -> tuple[SeenByRange, list[Any]]:
+        jaxpr, rounded_values = scope.jaxpr, self.plan.static.points(scope).rounded
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*scope.consts, *inputs]))
 
-        def held(var: Any) -> Any:
-            return var.val if isinstance(var, Literal) else values[var]
+        def held(atom: Atom) -> Any:
+            return atom.val if isinstance(atom, Literal) else values[atom]
 
-        def read(var: Any) -> Any:
-            return exact(held(var))
+        def read(atom: Atom) -> Any:
+            return exact(held(atom))
 
-        flow = self.plan.static.flows.get(scope.path)
-        fuser = flow and self._fuser(flow, read)
-        seen = self._round_points(flow, jaxpr.invars, values, seen)
+        fuser = self._fuser(scope, read)
+        seen = self._round_points(scope, jaxpr.invars, values, seen)
         for position, eqn in enumerate(jaxpr.eqns):
             names = source_info_util.current_name_stack() + eqn.source_info.name_stack
             source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
             with source, eqn.ctx.manager:
-                if fuser and (chain := fuser.flow.fused.get(position)):
-                    if position == chain.positions[-1]:
-                        values[chain.result], is_rounded = fuser.run(chain)
-                        made = [] if is_rounded else [chain.result]
-                        seen = self._round_points(flow, made, values, seen)
+                if fuser and (fused := fuser.fused.get(position)):
+                    if position == fused.chain.positions[-1]:
+                        values[fused.chain.result], is_rounded = self._chain(fuser, fused, held)
+                        made = [] if is_rounded else [fused.chain.result]
+                        seen = self._round_points(scope, made, values, seen)
                     continue
                 operands = [held(var) for var in eqn.invars]
                 seen, results = self._equation(scope, position, eqn, seen, operands)
                 # A scale table may round a value on its way from the cache, and a kernel skip it.
                 attention = scope.attentions.get(position)
-                reads_cache = attention and attention.cache in values and not (flow and flow.points)
+                reads_cache = attention and attention.cache in values and not rounded_values
                 if attention and reads_cache and not _any_paired(operands):
                     results = [attention.run(results[0], read)]
                 values.update(zip(eqn.outvars, results))
-                seen = self._round_points(flow, eqn.outvars, values, seen)
+                seen = self._round_points(scope, eqn.outvars, values, seen)
         return seen, [held(var) for var in jaxpr.outvars]
 
+    def _chain(self, fuser: Fuser, fused: Fused, held: Callable[[Atom], Any]) -> tuple[Array, bool]:
+        """A fused chain's result, and whether it is rounded. A derivative runs its equations."""
+        chain, site = fused.chain, fused.chain.site
+        first, *links = (fuser.scope.eqns[position] for position in chain.positions)
+        y, target = fuser.run(fused, rounded(held(chain.x)))
+        point = target if chain.result in fuser.points.rounded else None
+        made = {eqn.outvars[0] for eqn in (first, *links)}
+        needed = [var for eqn in links for var in variables(eqn.invars) if var not in made]
+        operands = [rounded(held(var)) for var in first.invars]
+        start: Callable[..., Any] = partial(bind, first)
+        inputs: tuple[Any, ...] = (operands,)
+        if site:
+            if self.plan.weights[site.leaf].is_stored:  # Or its floats would be compiled too.
+                operands[site.operand] = None
+            static = self.plan.static.inputs.get(site)
+            start, inputs = self._site_call(
+                site, fuser.kept(static) if static else None, None, operands
+            )
+
+        def unfused(inputs: tuple[Any, ...], others: list[Array], kept: Range | None) -> Array:
+            values = {first.outvars[0]: start(*inputs), **dict(zip(needed, others))}
+            for eqn in links:
+                given = [v.val if isinstance(v, Literal) else values[v] for v in eqn.invars]
+                values.update(zip(eqn.outvars, evaluate(eqn, given)))
+            y = values[chain.result]
+            return kept.fake_quantize(y, point.spec) if kept and point else y
+
+        others, kept = [exact(held(var)) for var in needed], point and fuser.kept(point)
+        return with_derivative_of(unfused, y, inputs, others, kept, replaces=True), bool(target)
+
     def _equation(
-        self, scope: Scope, position: int, eqn: JaxprEqn, seen: Sightings, operands: list[Any]
-    ) -> tuple[Sightings, Sequence[Any]]:
+        self, scope: Scope, position: int, eqn: JaxprEqn, seen: SeenByRange, operands: list[Any]
+    ) -> tuple[SeenByRange, Sequence[Any]]:
         if position in scope.picks:
             self.indices.update(scope.picked(position, list(map(exact, operands[1:]))))
         if position in scope.sites:
@@ -179,8 +214,8 @@ class _Evaluator:
         return seen, evaluate(eqn, operands)
 
     def _construct(
-        self, entered: Entered, seen: Sightings, operands: list[Any]
-    ) -> tuple[Sightings, list[Any]]:
+        self, entered: Entered, seen: SeenByRange, operands: list[Any]
+    ) -> tuple[SeenByRange, list[Any]]:
         construct, tracker = entered.construct, self.tracker
         # An index that a traced body makes must not outlive it.
         indices = self.indices if construct.is_inlined else dict(self.indices)
@@ -193,7 +228,7 @@ class _Evaluator:
                 for i, (x, view) in enumerate(zip(operands, entered.views))
             ]
 
-        def body(scope: Scope, seen: Sightings, *inputs: Any, shared: Any = None) -> Any:
+        def body(scope: Scope, seen: SeenByRange, *inputs: Any, shared: Any = None) -> Any:
             inner = replace(outer, in_step=self.in_step and not construct.may_diverge)
             inner = replace(inner, indices=indices if construct.is_inlined else dict(indices))
             if shared:
@@ -219,32 +254,31 @@ class _Evaluator:
         is_trained = any(i in self.codes and not is_stored(self.plan.arrays[i]) for i in leaves)
         return paired(value) if is_trained else exact(value)
 
-    def _fuser(self, flow: Flow, read: Any) -> Fuser | None:
-        """None if a layer's output range may not be known before it runs, as while observing.
+    def _fuser(self, scope: Scope, read: Callable[[Atom], Array]) -> Fuser | None:
+        """None if a layer's range may not be known before it runs, as while observing.
 
         A fused layer has no quantized backward pass either.
         """
-        rounds_gradients = self.plan.recipe.gradients and (
-            self.tracker.controls.rounding_key is not None
-        )
-        if not self.quantize or self.tracker.reads_inputs or rounds_gradients:
+        recipe, tracker = self.plan.recipe, self.tracker
+        rounds_gradients = recipe.gradients and tracker.controls.rounding_key is not None
+        if not self.quantize or (recipe.static and tracker.reads_inputs) or rounds_gradients:
             return None
 
-        def kept(static: Static) -> Range:
-            return self.tracker.current(static, self.indices, {}, self.in_step)
+        def kept(static: StaticRange) -> Range:
+            return tracker.current(static, self.indices, {}, self.in_step)
 
-        return Fuser(self.plan.static, flow, self.codes, self.indices, read, kept)
+        return Fuser(self.plan, scope, self.codes, self.indices, read, kept)
 
-    def _visit(self, static: Static, x: Array, seen: Sightings) -> tuple[Range, Sightings]:
+    def _visit(self, static: StaticRange, x: Array, seen: SeenByRange) -> tuple[Range, SeenByRange]:
         # Explicit axes cannot type the histogram of a split array.
         x = replicate(x) if self.tracker.controls.calibrating else x
         return self.tracker.visit(static, x, self.indices, seen, self.in_step)
 
     def _round_points(
-        self, flow: Flow | None, made: Any, values: dict, seen: Sightings
-    ) -> Sightings:
-        for var in made if flow else ():
-            if flow and (static := flow.points.get(var)):
+        self, scope: Scope, made: Sequence[Var], values: dict[Var, Any], seen: SeenByRange
+    ) -> SeenByRange:
+        for var in made:
+            if static := self.plan.static.points(scope).rounded.get(var):
                 x = exact(values[var])
                 kept, seen = self._visit(static, x, seen)
                 if self.quantize and not self.plan.static.is_open(static):
@@ -253,29 +287,37 @@ class _Evaluator:
         return seen
 
     def _site(
-        self, site: Site, path: tuple[int, ...], seen: Sightings, operands: list[Any]
-    ) -> tuple[Sightings, Any]:
+        self, site: Site, path: tuple[int, ...], seen: SeenByRange, operands: list[Any]
+    ) -> tuple[SeenByRange, Any]:
         kept, side = None, 1 - site.operand
         if static := self.plan.static.inputs.get(site):
             kept, seen = self._visit(static, operands[side], seen)
         if not self.quantize:
             return seen, [bind(site.eqn, operands)]
-        weights = self.plan.site_weights(site)
-        keys = site.view.index_keys()
+        is_quantized = any(weight.spec for weight in self.plan.site_weights(site).values())
+        seed = self._seed(site, path) if is_quantized else None
+        compute, inputs = self._site_call(site, kept, seed, operands)
+        result = type_of(site.eqn.outvars[0])
+        return seen, [auto_sharded(compute, lambda: result.sharding.spec, *inputs)]
 
-        def compute(codes: Any, indices: list[Any], kept: Any, seed: Any, operands: Any) -> Any:
+    def _site_call(
+        self, site: Site, kept: Range | None, seed: Array | None, operands: list[Any]
+    ) -> tuple[Callable[..., Array], tuple[Any, ...]]:
+        """A function that runs a site and closes over no array, and its arguments."""
+        weights, static = self.plan.site_weights(site), self.plan.static.inputs.get(site)
+        keys, gradients, side = site.view.index_keys(), self.plan.recipe.gradients, 1 - site.operand
+
+        def compute(codes: Any, indices: list[Any], kept: Any, seed: Any, operands: Any) -> Array:
             if static:
                 operands[side] = kept.with_gradients(operands[side], static.spec)
-            by_key, gradients = dict(zip(keys, indices)), self.plan.recipe.gradients
-            context = Context(weights, codes, by_key, kept, gradients, seed)
+            if operands[site.operand] is None:
+                unread = type_of(site.eqn.invars[site.operand])
+                operands[site.operand] = jnp.zeros(unread.shape, unread.dtype)
+            context = Context(weights, codes, dict(zip(keys, indices)), kept, gradients, seed)
             return _unsharded(site).run(context, operands)
 
         codes = {leaf: self.codes.get(leaf) for leaf in weights}
-        seed = self._seed(site, path) if any(w.spec for w in weights.values()) else None
-        inputs = codes, [self.indices[key] for key in keys], kept, seed, operands
-        return seen, [
-            auto_sharded(compute, lambda: type_of(site.eqn.outvars[0]).sharding.spec, *inputs)
-        ]
+        return compute, (codes, [self.indices[key] for key in keys], kept, seed, operands)
 
     def _seed(self, site: Site, path: tuple[int, ...]) -> Array | None:
         """Random bits that differ for each site, step of a scan and device."""

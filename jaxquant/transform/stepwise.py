@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Literal
 
-from jaxquant._compat import open_jaxpr, type_of
+from jaxquant._compat import type_of
 from jaxquant.transform.control import Checkpoint, Construct, Scan
+from jaxquant.transform.fuse.capture import RESHAPES
+from jaxquant.transform.fuse.chains import follow_site
+from jaxquant.transform.scope import Scope, variables
 from jaxquant.transform.sites import Site
 from jaxquant.transform.sites.base import evaluate
-from jaxquant.transform.static.chains import RESHAPES, extend
-from jaxquant.transform.static.flow import Chain, Flow, variables
-from jaxquant.transform.walk import Scope
 
 
 @dataclass(frozen=True)
@@ -68,12 +68,11 @@ def entered_sites(scope: Scope, repeats: tuple[Hashable, ...] = ()) -> list[tupl
 
 def steps(scope: Scope, inputs: Sequence[Any], indices: dict, keeps_results: bool = True) -> Steps:
     """Calls are inlined and scans unrolled. Other constructs run whole, with no pause."""
-    flow = Flow(scope, [not callable(x) for x in inputs])
-    jaxpr, consts = open_jaxpr(scope.jaxpr)
+    jaxpr, consts = scope.jaxpr, scope.consts
     # What depends on weights alone is held as a function, so that no batch keeps its own copy.
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs]))
     for var, x in values.items():
-        values[var] = _as_shared(x) if len(flow.readers[var]) > 1 else x
+        values[var] = _as_shared(x) if len(scope.readers[var]) > 1 else x
     leaves = {var: x for var, x in values.items() if isinstance(x, Leaf)}
 
     def held(var: Any) -> Any:
@@ -86,21 +85,21 @@ def steps(scope: Scope, inputs: Sequence[Any], indices: dict, keeps_results: boo
         construct, scopes, _ = scope.constructs.get(position, (None, [], []))
         results: Sequence[Any]
         if site := scope.sites.get(position):
-            residual = values.get(_added_to(flow, eqn.outvars[0]))
+            residual = values.get(_added_to(scope, eqn.outvars[0]))
             is_fixed = callable(operands[site.operand])
-            operand, bias = partial(_force_one, operands), partial(_bias, site, flow, leaves)
+            operand, bias = partial(_force_one, operands), partial(_bias, position, scope, leaves)
             results = [(yield Pause(site, operand, is_fixed, residual, bias, indices))]
         elif isinstance(construct, Scan):
             results = yield from _unroll(construct, scopes[0], operands, indices)
         elif construct and _is_entered(construct):
             results = yield from steps(scopes[0], operands, indices)
-        elif any(map(callable, operands)) and not any(map(flow.is_data, eqn.invars)):
+        elif any(map(callable, operands)) and not any(map(scope.is_data, eqn.invars)):
             results = [partial(_result, eqn, operands, i) for i in range(len(eqn.outvars))]
         else:
             results = _evaluate(eqn, operands)
         values.update(zip(eqn.outvars, results))
         for var in {*variables(eqn.invars), *eqn.outvars}:
-            if not any(keeps_results if at is None else at > position for at in flow.readers[var]):
+            if not any(keeps_results if at is None else at > position for at in scope.readers[var]):
                 del values[var]
     return [held(var) for var in jaxpr.outvars] if keeps_results else []
 
@@ -126,26 +125,26 @@ def _is_entered(construct: Construct) -> bool:
     return construct.is_inlined or isinstance(construct, Checkpoint | Scan)
 
 
-def _added_to(flow: Flow, result: Any) -> Any:
-    eqn = flow.only_reader(result)
+def _added_to(scope: Scope, result: Any) -> Any:
+    eqn = scope.only_reader(result)
     if eqn is None or eqn.primitive.name != "add":
         return None
     (other,) = (var for var in eqn.invars if var is not result)
-    return other if flow.is_data(other) and type_of(other).shape == type_of(result).shape else None
+    return other if scope.is_data(other) and type_of(other).shape == type_of(result).shape else None
 
 
-def _bias(site: Site, flow: Flow, leaves: dict[Any, Leaf]) -> tuple[Leaf, int] | None:
+def _bias(position: int, scope: Scope, leaves: dict[Any, Leaf]) -> tuple[Leaf, int] | None:
+    site, chain = scope.sites[position], follow_site(scope, position, set())
     result, channel = site.eqn.outvars[0], site.channel_axis()
-    extend(chain := Chain([], None, result), channel, flow, set())
-    if channel is None or not chain.affine or chain.affine[0][0] not in ("add", "sub"):
+    if channel is None or not chain.affine or chain.affine[0].operation not in ("add", "sub"):
         return None
     name, var, _ = chain.affine[0]  # In `leaf - y` too, a larger leaf is a smaller `y`.
-    while not isinstance(var, Literal) and len(flow.readers[var]) == 1:
+    while not isinstance(var, Literal) and len(scope.readers[var]) == 1:
         if type_of(var).size != type_of(result).shape[channel]:
             break
         if var in leaves and not leaves[var].is_shared:
             return leaves[var], 1 if name == "add" else -1
-        maker = flow.makers.get(var)
+        maker = scope.makers.get(var)
         if not maker or maker.primitive.name not in (*RESHAPES, "convert_element_type"):
             break
         var = maker.invars[0]

@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxquant._compat import varying_axes
 from jaxquant._errors import suggestion
-from jaxquant.ops.numerics import varying_axes
 from jaxquant.ranges import Observer, Range, Ranges, Seen, weights
 from jaxquant.ranges.observers import MASK_RATIO, mask_threshold
 from jaxquant.ranges.range import as_range
 from jaxquant.ranges.unset import are_disparate, or_extremes, with_gaps_filled
 
 # What each site has seen so far in a call. It is threaded through loops and branches.
-Sightings = dict[str, Seen]
+SeenByRange = dict[str, Seen]
 
 
 class Controls(NamedTuple):
@@ -78,7 +78,7 @@ class Tracker:
         )
         return cls(plan, controls, ranges, False, {s.name: r for s, r in zip(statics, borrowed)})
 
-    def nothing_seen(self) -> Sightings:
+    def nothing_seen(self) -> SeenByRange:
         if not (self.controls.observer or self.controls.calibrating):
             return {}
         statics = self.plan.static.in_use()
@@ -93,9 +93,9 @@ class Tracker:
         static: Any,
         x: Array,
         indices: Mapping[Hashable, Array],
-        seen: Sightings,
+        seen: SeenByRange,
         in_step: bool,
-    ) -> tuple[Range, Sightings]:
+    ) -> tuple[Range, SeenByRange]:
         """The range for `x`, and the sightings with it. Devices talk only if they run `in_step`."""
         if self.plan.static.is_open(static):
             return Seen.of(x).as_range(), seen
@@ -109,13 +109,18 @@ class Tracker:
         return kept, seen
 
     def current(
-        self, static: Any, indices: Mapping[Hashable, Array], seen: Sightings, in_step: bool
+        self, static: Any, indices: Mapping[Hashable, Array], seen: SeenByRange, in_step: bool
     ) -> Range:
         """A range as it stands, given what the call has seen so far."""
         return functools.reduce(Range.union, self._sources(static, indices, seen, in_step))
 
     def would_destroy(
-        self, static: Any, x: Array, kept: Range, indices: Mapping[Hashable, Array], seen: Sightings
+        self,
+        static: Any,
+        x: Array,
+        kept: Range,
+        indices: Mapping[Hashable, Array],
+        seen: SeenByRange,
     ) -> Array:
         """Where a scale table must leave `x` float: masks, and parts joined to far wider ones."""
         is_mask = (x <= mask_threshold(x.dtype)) & (x < MASK_RATIO * kept.lower)
@@ -123,7 +128,7 @@ class Tracker:
             return is_mask
         return is_mask | are_disparate(self._sources(static, indices, seen, False))
 
-    def finish(self, seen: Sightings) -> tuple[dict[str, Range], Sightings]:
+    def finish(self, seen: SeenByRange) -> tuple[dict[str, Range], SeenByRange]:
         """The ranges after the call, and all that it saw."""
         observer = self.controls.observer
         seen = gather(seen, observer.axes(manual_axes()) if observer else manual_axes())
@@ -138,7 +143,7 @@ class Tracker:
         return self.reads_inputs or self.plan.static.is_conditional(static)
 
     def _sources(
-        self, static: Any, indices: Mapping[Hashable, Array], seen: Sightings, in_step: bool
+        self, static: Any, indices: Mapping[Hashable, Array], seen: SeenByRange, in_step: bool
     ) -> list[Range]:
         ranges, found = self.ranges if self._reads_input(static) else self.borrowed, []
         for name in static.passed_on().sources:
@@ -157,7 +162,7 @@ def manual_axes() -> tuple[str, ...]:
     return tuple(jax.sharding.get_abstract_mesh().manual_axes)
 
 
-def spread(seen: Sightings) -> Sightings:
+def spread(seen: SeenByRange) -> SeenByRange:
     """Lets each device of a `shard_map` keep its own sightings."""
 
     def vary(x: Array) -> Array:
@@ -168,7 +173,7 @@ def spread(seen: Sightings) -> Sightings:
     return jax.tree.map(vary, seen)
 
 
-def gather(seen: Sightings, axes: Iterable[Hashable]) -> Sightings:
+def gather(seen: SeenByRange, axes: Iterable[Hashable]) -> SeenByRange:
     return {name: each.across(tuple(axes)) for name, each in seen.items()}
 
 

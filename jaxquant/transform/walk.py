@@ -1,86 +1,28 @@
 """Walks a jaxpr, following weights to the operations that use them."""
 
 import copy
-import enum
+import functools
 import math
+import operator
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxquant._compat import open_jaxpr, type_of
+from jaxquant._compat import type_of
 from jaxquant.arrays import Role
-from jaxquant.transform.attention import Attention, find_attention
+from jaxquant.transform.attention import find_attention
 from jaxquant.transform.control import CONSTRUCTS, Construct, CustomGradient, Loop, inner_equations
 from jaxquant.transform.follow import follow
 from jaxquant.transform.nesting import Claim, claim_p, is_quantized_call
+from jaxquant.transform.scope import Entered, Scope, Source, Views
 from jaxquant.transform.sites import KINDS, Site
-from jaxquant.transform.sites.base import gather_ones
 from jaxquant.transform.views import Piece, Unfollowable, View
 from jaxquant.tree import is_float
 
 PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
-
-Views = list[View | None]
-
-
-class Source(enum.IntEnum):
-    """The most that a value depends on."""
-
-    CONSTANTS = enum.auto()
-    WEIGHTS = enum.auto()
-    DATA = enum.auto()
-
-
-class Entered(NamedTuple):
-    """A construct that is rebuilt, its bodies, and the views that go into them."""
-
-    construct: Construct
-    scopes: list["Scope"]
-    views: Views
-
-
-@dataclass
-class Scope:
-    """One call of one jaxpr, since identical calls share a jaxpr but not their weights.
-
-    The tables hold only the equations that are not simply evaluated, by position.
-
-    Attributes:
-        picks: Dynamic slices and gathers of weights, whose indices a site may need.
-        of_weights: Equations that move weights, or compute with nothing else.
-        results: The views of its results that are still views outside it.
-    """
-
-    jaxpr: Any
-    path: tuple[int, ...]
-    sites: dict[int, Site] = field(default_factory=dict)
-    constructs: dict[int, Entered] = field(default_factory=dict)
-    picks: set[int] = field(default_factory=set)
-    of_weights: set[int] = field(default_factory=set)
-    attentions: dict[int, Attention] = field(default_factory=dict)
-    results: Views = field(default_factory=list)
-
-    def picked(self, position: int, starts: Sequence[Any]) -> dict[Hashable, Any]:
-        """The indices of one of `picks`, by key, clamped as the equation clamps them."""
-        eqn = open_jaxpr(self.jaxpr)[0].eqns[position]
-        shape = type_of(eqn.invars[0]).shape
-        if eqn.primitive.name == "gather":
-            sizes = [n if size == 1 else 1 for n, size in zip(shape, eqn.params["slice_sizes"])]
-            numbers = jnp.arange(math.prod(sizes), dtype=jnp.int32).reshape(sizes)
-            return {(*self.path, position): gather_ones(eqn, numbers, starts[0]).ravel()}
-        clamped = map(_clamp, starts, shape)
-        return {((*self.path, position), dim): index for dim, index in enumerate(clamped)}
-
-    def is_inside(self, key: Any) -> bool:
-        """Whether an index's key is that of a scan around this scope."""
-        return key == self.path[: len(key)]
-
-    def __bool__(self) -> bool:
-        return bool(self.sites or self.constructs or self.picks or any(self.results))
 
 
 class Walk:
@@ -102,7 +44,9 @@ class Walk:
         self._start()
         inputs = range(len(jaxpr.invars))
         views = [Piece.whole(i, self._shapes[i]) if i in self._shapes else None for i in inputs]
-        sources = [Source.WEIGHTS] * len(leaves) + [Source.DATA] * (count - len(leaves))
+        ranks = [type_of(var).ndim for var in jaxpr.invars[len(leaves) : count]]
+        sources = [Source.WEIGHTS] * len(leaves)
+        sources += [Source.DATA if rank > 1 else Source.VECTORS for rank in ranks]
         self.root = self._scope(jaxpr, (), views, sources)
         self.results = self.root.results
         self.numbers = {site: number for number, site in enumerate(self.sites)}
@@ -116,27 +60,25 @@ class Walk:
     def _scope(
         self, closed: Any, path: tuple[int, ...], inputs: Sequence[Any], sources: Sequence[Source]
     ) -> Scope:
-        jaxpr, _ = open_jaxpr(closed)
-        scope, views = Scope(closed, path), dict(zip(jaxpr.invars, inputs))
-        known = dict(zip(jaxpr.invars, sources))
-        makers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
+        scope = Scope(closed, path, sources)
+        views = dict(zip(scope.jaxpr.invars, inputs))
 
-        def look_up(table: dict[Any, Any], variables: Sequence[Any], default: Any) -> list[Any]:
-            return [default if isinstance(v, Literal) else table.get(v, default) for v in variables]
+        def look_up(atoms: Sequence[Any]) -> Views:
+            return [None if isinstance(atom, Literal) else views.get(atom) for atom in atoms]
 
-        for position, eqn in enumerate(jaxpr.eqns):
-            operands = look_up(views, eqn.invars, None)
-            sources = look_up(known, eqn.invars, Source.CONSTANTS)
-            source = max(sources, default=Source.CONSTANTS)
-            known.update(dict.fromkeys(eqn.outvars, source))
-            results = self._equation(scope, position, eqn, operands, sources)
+        for position, eqn in enumerate(scope.eqns):
+            sources, count = list(map(scope.source, eqn.invars)), len(self.sites)
+            results = self._equation(scope, position, eqn, look_up(eqn.invars), sources)
             views.update(zip(eqn.outvars, results))
-            if any(results) or (source == Source.WEIGHTS and _can_repeat(eqn)):
+            source = functools.reduce(operator.or_, sources, Source.CONSTANTS)
+            if any(results) or (source & ~Source.SITES == Source.WEIGHTS and _can_repeat(eqn)):
                 scope.of_weights.add(position)
+            source |= Source.SITES if len(self.sites) > count else Source.CONSTANTS
+            scope.sources.update(dict.fromkeys(eqn.outvars, source))
             is_float_product = eqn.primitive.name == "dot_general" and position not in scope.sites
-            if is_float_product and (attention := find_attention(eqn, makers)):
+            if is_float_product and (attention := find_attention(eqn, scope.makers)):
                 scope.attentions[position] = attention
-        scope.results = look_up(views, jaxpr.outvars, None)
+        scope.results = look_up(scope.jaxpr.outvars)
         return scope
 
     def _equation(
@@ -247,12 +189,6 @@ class Walk:
 
     def _size(self, view: View) -> int:
         return sum(math.prod(self._shapes[piece.leaf]) for piece in view.pieces())
-
-
-def _clamp(start: Any, size: int) -> Any:
-    """As int32, since an index's own dtype may not hold the size."""
-    start = jnp.asarray(start)
-    return jnp.clip(start, 0, min(size - 1, jnp.iinfo(start.dtype).max)).astype(jnp.int32)
 
 
 def _can_repeat(eqn: JaxprEqn) -> bool:

@@ -22,7 +22,7 @@ from jaxquant.tree import is_stored
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class WrapperOptions:
     recipe: Recipe
     observer: Observer | None
 

@@ -1,7 +1,7 @@
 """Quantizing with the help of data."""
 
 from jaxquant.tuning.calibrate import calibrate
-from jaxquant.tuning.errors import report
+from jaxquant.tuning.measure import report
 from jaxquant.tuning.search import search
 from jaxquant.tuning.tune import tune
 

@@ -21,8 +21,8 @@ from jaxquant.transform.keywords import refusing_shared_keywords
 from jaxquant.transform.quantized import check_quantized
 from jaxquant.transform.run import run
 from jaxquant.transform.skeleton import Skeleton
-from jaxquant.transform.static import Static
-from jaxquant.transform.tracking import Controls, Sightings
+from jaxquant.transform.static import StaticRange
+from jaxquant.transform.tracking import Controls, SeenByRange
 from jaxquant.tuning.batches import calls
 from jaxquant.tuning.clipping import METHODS, Distribution
 
@@ -58,12 +58,12 @@ def calibrate(
         raise ValueError(f"percentile must be above 0 and at most 100, got {percentile!r}.")
 
     controls = Controls(quantize=False, calibrating=True)
-    statics: dict[str, Static] = {}
+    statics: dict[str, StaticRange] = {}
     between_layers: set[str] = set()
-    conditional: set[Static] = set()
+    conditional: set[StaticRange] = set()
 
     @partial(jax.jit, static_argnums=0)
-    def watch(skeleton: Skeleton, arrays: list[Any]) -> tuple[dict[str, Range], Sightings]:
+    def watch(skeleton: Skeleton, arrays: list[Any]) -> tuple[dict[str, Range], SeenByRange]:
         args, keywords = skeleton.fill(arrays)
         plan = apply.plan(args, keywords, controls)
         statics.update(plan.static.kept)

@@ -14,8 +14,7 @@ from tqdm import tqdm
 from jaxquant.arrays import QArray
 from jaxquant.arrays.formats import Integer
 from jaxquant.arrays.matrices import Matrices, group
-from jaxquant.arrays.packing import from_tiles
-from jaxquant.arrays.rounding import from_groups
+from jaxquant.arrays.rounding import Grid, from_groups
 from jaxquant.ops.derivatives import straight_through
 from jaxquant.transform.skeleton import Skeleton
 from jaxquant.tree import dequantize_tree
@@ -102,17 +101,21 @@ def distill(
 
 @jax.jit
 def _start(q: QArray, w: Array | None) -> Knobs:
-    codes, grid = q.matrices().unpack()
+    codes, grid = _codes_and_grid(q.matrices())
     if w is None:
         return Knobs(jnp.zeros_like(grid.scale), None)
     steps = group(q.unrounded(w), q.spec) / grid.scale + grid.zero_point
     return Knobs(jnp.zeros_like(grid.scale), jnp.clip(steps - codes, -0.499, 0.499))
 
 
+def _codes_and_grid(m: Matrices) -> tuple[Array, Grid]:
+    return group(m.unpack()[0], m.spec), m.grid()
+
+
 def _turn(q: QArray, knobs: Knobs) -> tuple[Array, Any]:
     """The matrices' values and their grid, with straight-through gradients."""
     m, spec = lax.stop_gradient(q.matrices()), q.spec
-    codes, grid = m.unpack()
+    codes, grid = _codes_and_grid(m)
     if knobs.moves is not None:
         codes = jnp.clip(codes + knobs.moves, spec.lowest_code, 2**spec.bits - 1)
         codes = straight_through(jnp.round(codes), codes)
@@ -121,7 +124,7 @@ def _turn(q: QArray, knobs: Knobs) -> tuple[Array, Any]:
     grid = grid._replace(
         scale=straight_through(lax.reduce_precision(scale, digits.nexp, digits.nmant), scale)
     )
-    return from_tiles(from_groups(grid.decode(codes, spec), 2, m.depth), m.columns), grid
+    return from_groups(grid.decode(codes, spec), 1, m.depth), grid
 
 
 def _values(q: QArray, knobs: Knobs) -> Array:
@@ -132,5 +135,5 @@ def _values(q: QArray, knobs: Knobs) -> Array:
 @jax.jit
 def _finish(q: QArray, knobs: Knobs) -> QArray:
     values, grid = _turn(q, knobs)
-    new = QArray.of(Matrices.on_grid(values, q.spec, grid), q.layout, q.dtype)
+    new = q.with_matrices(Matrices.on_grid(values, q.spec, grid, packing=q.packing))
     return replace(q, codes=new.codes, scale=new.scale)

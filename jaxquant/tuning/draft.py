@@ -46,7 +46,7 @@ class Draft:
             return jnp.array(whole[layers]) if leaf in self._changed else jnp.asarray(whole)[layers]
         if not layers:
             return dequantize(_placed_like(whole, self._first[leaf]))
-        count = whole.codes.ndim - 4
+        count = len(whole.leading)
         part = jax.tree.map(lambda x: jnp.array(x[layers[:count]]), whole)
         return dequantize(part)[layers[count:]]
 
@@ -57,7 +57,9 @@ class Draft:
             lambda x: jnp.array(np.asarray(x)[at][None]), parts
         )
         _, depth, columns = q.item_layout.matrices_shape
-        return Stored(Matrices(codes, scale, zero_point, unit, q.spec, depth, columns), basis)
+        return Stored(
+            Matrices(codes, scale, zero_point, unit, q.spec, depth, columns, q.packing), basis
+        )
 
     def float_matrix(self, leaf: int, number: int, floats: Any) -> Array:
         *layers, last = self._place(leaf, number)
@@ -69,12 +71,13 @@ class Draft:
         q = self[leaf]
         w = q.layout.to_matrices(_on_one_device(floats))
         shared = jax.tree.map(lambda x: jnp.repeat(x, len(w), axis=0), basis)
-        stack = Matrices.quantize(shared.to_stored(w), q.spec)
+        stack = Matrices.quantize(shared.to_stored(w), q.spec, packing=q.packing)
         self._changed[leaf] = jax.tree.map(np.array, QArray.of(stack, q.layout, q.dtype, shared))
 
     def set_matrix(self, leaf: int, number: int, stored: Stored) -> None:
         q, at = self._writable(leaf), self._place(leaf, number)
         parts = q.codes, q.scale, q.zero_point, q.unit, q.basis
+        stored = stored._replace(matrices=stored.matrices.repack(q.packing))
         for part, new in zip(jax.tree.leaves(parts), jax.tree.leaves(stored), strict=True):
             part[at] = np.asarray(new)[0]
 
@@ -95,7 +98,7 @@ class Draft:
         return self._changed[leaf]
 
     def _place(self, leaf: int, number: int) -> tuple[int, ...]:
-        return tuple(map(int, np.unravel_index(number, self[leaf].codes.shape[:-3])))
+        return tuple(map(int, np.unravel_index(number, self[leaf].stack_shape)))
 
 
 def _on_one_device(x: Any) -> Array:

@@ -11,7 +11,6 @@ from jax import Array, lax
 from jaxquant.arrays import Spec
 from jaxquant.arrays.formats import Integer
 from jaxquant.arrays.matrices import Matrices, group, shared_axes
-from jaxquant.arrays.packing import from_tiles, to_tiles
 from jaxquant.arrays.rounding import Grid, fit_grid, from_groups, scaled_grid
 
 # How many rows pass their errors among themselves before the rest hear of them.
@@ -56,7 +55,7 @@ def _compensate(
 
     def by_row(part: Array | int) -> Array:
         spread = jnp.broadcast_to(part, group(w[None], spec).shape).astype(jnp.float32)
-        return from_tiles(from_groups(spread, 2, depth), columns)[0].at[order].get(mode="clip")
+        return from_groups(spread, 1, depth)[0].at[order].get(mode="clip")
 
     def round_block(errors: Array, step: Any) -> tuple[Array, Any]:
         start, own, cost, share, grids = step
@@ -89,9 +88,7 @@ def _compensate(
     _, (values, chosen) = lax.scan(round_block, jnp.zeros_like(lax.collapse(rows, 0, 2)), steps)
     if fixed is None:
         groups = jnp.argsort(order[::block])
-        fixed = Grid(*(to_tiles(part[groups].swapaxes(0, 1))[:, :, :, None] for part in chosen))
-        # The columns that only fill a tile need a scale too.
-        fixed = fixed._replace(scale=jnp.where(fixed.scale == 0, 1, fixed.scale))
+        fixed = Grid(*(part[groups][None] for part in chosen))
     values = lax.collapse(values, 0, 2)[jnp.argsort(order)][:depth]
     return Matrices.on_grid(values[None], spec, fixed)
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxquant.arrays import Role
-from jaxquant.transform.sites import Matmul, Weight
+from jaxquant.transform.sites import MatmulSite, Weight
 from jaxquant.transform.stepwise import Pause
 
 # A row with more than this many times the median energy counts only as much as one with that.
@@ -44,7 +44,7 @@ class Moments(NamedTuple):
         if exact is None:
             return _measure(x, None, None)
         # With the weight on the right, the result's rows are in the order of the input's.
-        has_stream = actual.residual is not None and isinstance(site, Matmul) and side == 0
+        has_stream = actual.residual is not None and isinstance(site, MatmulSite) and side == 0
         streams = (exact.residual, actual.residual) if has_stream else None
         return _measure(x, site.input_rows(weight, exact.operand(side)), streams)
 

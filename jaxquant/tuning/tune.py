@@ -14,7 +14,7 @@ from jaxquant.transform import Quantized
 from jaxquant.transform.keywords import refusing_shared_keywords
 from jaxquant.transform.plan import Plan
 from jaxquant.transform.quantized import check_quantized, check_stores, store_weights
-from jaxquant.transform.sites import Convolution, Lookup, Site, Weight
+from jaxquant.transform.sites import ConvolutionSite, LookupSite, Site, Weight
 from jaxquant.transform.skeleton import Skeleton
 from jaxquant.transform.stepwise import Pause, entered_sites
 from jaxquant.transform.views import Piece
@@ -101,7 +101,7 @@ class _Tuner:
         self.floats, self.draft = Draft(leaves), Draft(plain)
         owners = self.draft.owners
         # Fused layers take their inputs as codes, which cannot change their basis.
-        fused = [s for s in self.plan.walk.sites if isinstance(s, Convolution)]
+        fused = [s for s in self.plan.walk.sites if isinstance(s, ConvolutionSite)]
         self.keeps_basis = {
             owners[piece.leaf]
             for site in (*fused, *self.plan.static.inputs)
@@ -115,7 +115,7 @@ class _Tuner:
         for site, scans in entered_sites(self.plan.walk.root):
             leaf, weight = self._leaf(site), self.weights[next(site.view.pieces()).leaf]
             is_single = uses[leaf] == 1 and set(dict(site.view.indexed())) == set(scans)
-            if is_single and not isinstance(site, Lookup) and _is_free(weight):
+            if is_single and not isinstance(site, LookupSite) and _is_free(weight):
                 self.single.add(leaf)
                 self.turns += math.prod(size for _, size in site.view.indexed())
             elif self._tunable(site) is not None:
@@ -162,7 +162,7 @@ class _Tuner:
 
     def _tunable(self, site: Site) -> Any:
         """The site's leaf, if it multiplies by the whole of one matrix that is still float."""
-        if isinstance(site, Lookup) or not isinstance(site.view, Piece):
+        if isinstance(site, LookupSite) or not isinstance(site.view, Piece):
             return None
         weight = self.plan.weights[site.view.leaf]
         return self._leaf(site) if _is_free(weight) and site.has_input_rows(weight) else None

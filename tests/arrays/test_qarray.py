@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import jaxquant as jq
-from jaxquant.arrays import packing
+from jaxquant.arrays import tiles
 from jaxquant.arrays.matrices import Matrices
 from tests.helpers import normal, relative_error
 
@@ -28,12 +28,12 @@ def round_trip(w, spec, *axes):
 def test_unpack_inverts_pack(bits, shape):
     @jax.jit
     def pack_and_unpack(codes):
-        packed = packing.pack(packing.to_tiles(codes), bits)
-        return packed, packing.from_tiles(packing.unpack(packed, bits, shape[1]), shape[2])
+        packed = tiles.pack(tiles.to_tiles(codes), bits)
+        return packed, tiles.from_tiles(tiles.unpack(packed, bits, shape[1]), shape[2])
 
     codes = np.random.default_rng(bits).integers(0, 2**bits, shape, np.int32)
     packed, unpacked = pack_and_unpack(codes)
-    assert (packed.shape, packed.dtype) == (packing.packed_shape(shape, bits), np.uint8)
+    assert (packed.shape, packed.dtype) == (tiles.packed_shape(shape, bits), np.uint8)
     assert_array_equal(unpacked, codes)
 
 

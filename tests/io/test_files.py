@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import jaxquant as jq
-from jaxquant.arrays import Role, packing
+from jaxquant.arrays import Role, tiles
 from jaxquant.arrays.formats import FORMATS
 from tests.helpers import normal
 from tests.io.trees import RECIPE, arbitrary, assert_identical, with_extras
@@ -71,7 +71,7 @@ def weights(draw):
 def test_any_weight_comes_back(tmp_path_factory, q):
     # Bits past a column's last code are no part of the file.
     depth, bits = q.layout.size(Role.CONTRACT), q.spec.bits
-    clear = jax.jit(lambda codes: packing.pack(packing.unpack(codes, bits, depth), bits))
+    clear = jax.jit(lambda codes: tiles.pack(tiles.unpack(codes, bits, depth), bits))
     q = dataclasses.replace(q, codes=clear(q.codes))
     assert_identical(round_trip(tmp_path_factory.mktemp("weight") / "file", q), q)
 
@@ -100,7 +100,9 @@ def test_any_tree_comes_back(tmp_path_factory, tree):
 
 def test_a_new_field_of_qarray_is_not_forgotten():
     saved = "codes scale zero_point unit spec item_layout dtype adapter unsplit basis"
-    assert [field.name for field in dataclasses.fields(jq.QArray)] == saved.split()
+    chosen_when_loading = ["packing"]
+    names = [field.name for field in dataclasses.fields(jq.QArray)]
+    assert names == saved.split() + chosen_when_loading
 
 
 def test_ordinary_values_come_back(path):

@@ -11,9 +11,9 @@ from jaxquant import Spec
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.kernels import matmul, plain
 from tests.helpers import assert_close, normal, relative_error, rounded_rows
+from tests.kernels.products import FIRST, by_definition
 
 A8, W4 = Spec("int8", group_size=32), Spec("int4", group_size=32)
-FIRST = np.zeros(1, np.int32)
 
 
 @pytest.mark.parametrize("room", [1, plain.MOST_SUMS])
@@ -30,14 +30,14 @@ FIRST = np.zeros(1, np.int32)
 def test_plain_kernel_multiplies_the_rounded_values(monkeypatch, spec, room):
     monkeypatch.setattr(plain, "MOST_SUMS", room)
     x, w = normal(0, 2, 3, 100), Matrices.quantize(normal(1, 2, 100, 21), spec)
-    y = jax.jit(lambda x, w: plain.matmul(x, w, A8, False))(x, w)
+    y = jax.jit(lambda x, w: by_definition(x, w, A8))(x, w)
     assert relative_error(y, rounded_rows(x) @ np.asarray(w.dequantize())) < 1e-6
 
 
 @pytest.mark.parametrize("depth", [3, 6, 13, 50])
 def test_plain_kernel_at_odd_depths(depth):
     x, w = normal(0, 1, 6, depth), Matrices.quantize(normal(1, 1, depth, 8), Spec("int8"))
-    y = jax.jit(lambda x, w: plain.matmul(x, w, Spec("int8"), False))(x, w)
+    y = by_definition(x, w, Spec("int8"))
     assert relative_error(y, rounded_rows(x, depth) @ np.asarray(w.dequantize())) < 1e-6
 
 
@@ -79,7 +79,7 @@ def test_derivatives_pass_straight_to_the_activations():
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
 def test_export_keeps_an_int8_dot_and_no_call_into_this_process(platform):
     w = Matrices.quantize(normal(1, 1, 64, 32), Spec("int8"))
-    f = jax.jit(lambda x: matmul(x, w, FIRST, A8))
+    f = jax.jit(lambda x: matmul(x, w, FIRST, Spec("int8")))
     text = jax.export.export(f, platforms=[platform])(normal(0, 1, 4, 64)).mlir_module()
     assert "jaxquant_" not in text
     assert any("dot_general" in line and line.count("xi8>") == 2 for line in text.splitlines())
@@ -101,5 +101,5 @@ def test_plain_kernel_keeps_a_nan_in_its_row(activations):
         normal(0, 1, 64, 256).at[0, 3, 70].set(jnp.nan),
         Matrices.quantize(normal(1, 1, 256, 4), W4),
     )
-    y = jax.jit(lambda x: plain.matmul(x, w, activations, False))(x)[0]
+    y = by_definition(x, w, activations)[0]
     assert np.isnan(y).sum(1).tolist() == [4 * (row == 3) for row in range(64)]

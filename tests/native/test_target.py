@@ -25,7 +25,7 @@ def pretend(monkeypatch):
         monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: features)
 
     monkeypatch.setattr(compiler, "host_features", compiler.host_features.__wrapped__)
-    monkeypatch.setattr(compiler, "__cpu_features__", {})
+    monkeypatch.setattr(compiler, "numpy_cpu_features", dict)
     return host
 
 

@@ -453,10 +453,10 @@ def matmul(w, x):
 
 
 OURS = {
-    "quantized_matmul": with_weights(matmul, WEIGHTS, Operand((9, 32), positive)),
-    "quantized_layer": with_weights(
-        convolve, FILTERS, Operand((9, 4, 4, 4), positive), recipe="w8a8"
-    ),
+    "quantized_product": [
+        with_weights(matmul, WEIGHTS, Operand((9, 32), positive)),
+        with_weights(convolve, FILTERS, Operand((9, 4, 4, 4), positive), recipe="w8a8"),
+    ],
     "quantized_lookup": with_weights(lambda w, i: w.T[i], WEIGHTS, index(40)),
     "dequantize": with_weights(lambda w, i: [w.T[i], w * i], WEIGHTS, index()),
     "attention": with_weights(

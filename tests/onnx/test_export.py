@@ -1,4 +1,3 @@
-
 """The call's arguments, the dynamic batch, and what happens when it fails."""
 
 import collections

@@ -148,6 +148,8 @@ def test_experts_stay_on_their_devices():
     assert not moved(compiled)
 
 
+# Otherwise a kernel keeps 16 bits of its inputs, and a last bit of `tanh` moves those.
+@jax.default_matmul_precision("highest")
 def test_a_scan_gathers_one_layers_codes_at_a_time_and_a_lookup_only_rows():
     def model(params, tokens):
         spec = P("d") if jax.sharding.get_abstract_mesh().explicit_axes else None

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant.io.plain import Plain, refield
+from jaxquant.io.file_weight import FileWeight, refield
 from jaxquant.io.published.weights import as_bytes, unsigned, weight
 from jaxquant.io.tensors import Tensor
 
@@ -43,7 +43,7 @@ def check_config(config: dict[str, Any]) -> None:
                 raise ValueError(f"the config's {key} must be a whole number, got {value!r}.")
 
 
-def read(layer: dict[str, Tensor], config: dict[str, Any]) -> Plain:
+def read(layer: dict[str, Tensor], config: dict[str, Any]) -> FileWeight:
     codes = layer.get("weight_packed") or layer["weight"]
     small = {n: np.array(t.read()) for n, t in layer.items() if t is not codes}
     scale = small["weight_scale"]

@@ -3,33 +3,17 @@
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import gguf
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant.io.plain import Plain, refield
+from jaxquant._compat import open_gguf
+from jaxquant.io.file_weight import FileWeight, refield
 from jaxquant.io.published.weights import unsigned, weight
 from jaxquant.io.tensors import Tensor, blaming
 
 BLOCK = 32
-TRUNCATED = "it is truncated, or its header claims more than it holds."
-
-
-class _Reader(gguf.GGUFReader):
-    """The library's reader believes any length, and goes on reading past the end of the file."""
-
-    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-        if offset + int(count) * np.dtype(dtype).itemsize > len(self.data):
-            raise ValueError(TRUNCATED)
-        return super()._get(offset, dtype, count, override_order)
-
-    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
-        is_array = int(raw_type) == gguf.GGUFValueType.ARRAY
-        if is_array and self._get(orig_offs + 4, np.uint64)[0] > len(self.data):
-            raise ValueError(TRUNCATED)
-        return super()._get_field_parts(orig_offs, raw_type)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -47,8 +31,8 @@ class _Dequantized(Tensor):
         return self.stored.n_bytes
 
 
-def read(path: Path, others_as_float: bool) -> dict[str, Tensor | Plain]:
-    reader = _Reader(path)
+def read(path: Path, others_as_float: bool) -> dict[str, Tensor | FileWeight]:
+    reader = open_gguf(path)
     if reader.byte_order != "I":
         raise ValueError("GGUF files of the other byte order are not supported.")
     if (split := reader.get_field("split.count")) and split.contents() > 1:
@@ -60,7 +44,7 @@ def read(path: Path, others_as_float: bool) -> dict[str, Tensor | Plain]:
     return tensors
 
 
-def _tensor(tensor: gguf.ReaderTensor, others_as_float: bool) -> Tensor | Plain:
+def _tensor(tensor: gguf.ReaderTensor, others_as_float: bool) -> Tensor | FileWeight:
     kind, data = tensor.tensor_type, np.asarray(tensor.data)
     shape = tuple(tensor.shape.tolist()[::-1])
     if data.dtype != np.uint8 or kind.name == "BF16":
@@ -77,7 +61,7 @@ def _tensor(tensor: gguf.ReaderTensor, others_as_float: bool) -> Tensor | Plain:
     return _Dequantized(shape, np.dtype(np.float32), values, stored=tensor)
 
 
-def _weight(kind: str, shape: tuple[int, ...], blocks: np.ndarray) -> Plain:
+def _weight(kind: str, shape: tuple[int, ...], blocks: np.ndarray) -> FileWeight:
     bits, header = (8 if kind == "Q8_0" else 4), (4 if kind == "Q4_1" else 2)
     parameters, codes = blocks[..., :header].view(np.float16), blocks[..., header:]
     scale, zero_point = parameters[..., 0], None

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxquant.io.plain import Plain, refield
+from jaxquant.io.file_weight import FileWeight, refield
 from jaxquant.io.published.weights import as_bytes, check, weight
 from jaxquant.io.tensors import Tensor
 
@@ -39,7 +39,7 @@ def check_gptq(config: dict[str, Any]) -> None:
         raise ValueError(f"GPTQ's {layout!r} format is not supported, only 'gptq' and 'gptq_v2'.")
 
 
-def read_gptq(layer: dict[str, Tensor], config: dict[str, Any]) -> Plain:
+def read_gptq(layer: dict[str, Tensor], config: dict[str, Any]) -> FileWeight:
     """`qweight` is int32 `[input * bits / 32, output]`, and `qzeros` is packed along outputs."""
     qweight, qzeros, scales = layer["qweight"], layer["qzeros"], np.array(layer["scales"].read())
     (count, columns), row_bits = scales.shape, qweight.shape[0] * qweight.dtype.itemsize * 8
@@ -113,7 +113,7 @@ def check_awq(config: dict[str, Any]) -> None:
         )
 
 
-def read_awq(layer: dict[str, Tensor], config: dict[str, Any]) -> Plain:
+def read_awq(layer: dict[str, Tensor], config: dict[str, Any]) -> FileWeight:
     """`qweight` is int32 `[input, output / 8]`, and `qzeros` is packed alike."""
     qweight, qzeros, scales = layer["qweight"], layer["qzeros"], np.array(layer["scales"].read())
     (count, columns), depth = scales.shape, qweight.shape[0]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxquant.io.plain import Plain
+from jaxquant.io.file_weight import FileWeight
 from jaxquant.io.published import compressed, gptq
 from jaxquant.io.published.raw_codes import find_raw_codes
 from jaxquant.io.tensors import Tensor, blaming, read_json
@@ -18,7 +18,7 @@ class Method(NamedTuple):
 
     parts: tuple[str, ...]
     check: Callable[[Config], None]
-    read: Callable[[dict[str, Tensor], Config], Plain]
+    read: Callable[[dict[str, Tensor], Config], FileWeight]
 
 
 METHODS = {
@@ -33,10 +33,10 @@ OWN_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 LEAVES_WEIGHT_ALONE = re.compile(r"bias|(input|output|act\w*|[qkv]+)_\w*(scale|zero_point)")
 
 
-def join_layers(tensors: Mapping[str, Tensor], folder: Path) -> dict[str, Tensor | Plain]:
+def join_layers(tensors: Mapping[str, Tensor], folder: Path) -> dict[str, Tensor | FileWeight]:
     """The tensors, with each quantized layer's as `NAME.weight`. No codes are left as numbers."""
     config = _read_config(folder)
-    joined = dict[str, Tensor | Plain](tensors) if config is None else _join(tensors, config)
+    joined = dict[str, Tensor | FileWeight](tensors) if config is None else _join(tensors, config)
     if evidence := find_raw_codes({n: x for n, x in joined.items() if isinstance(x, Tensor)}):
         if config is None:
             cause = f"no config.json beside it says how. The supported methods are {SUPPORTED}"
@@ -46,10 +46,10 @@ def join_layers(tensors: Mapping[str, Tensor], folder: Path) -> dict[str, Tensor
     return joined
 
 
-def _join(tensors: Mapping[str, Tensor], config: Config) -> dict[str, Tensor | Plain]:
+def _join(tensors: Mapping[str, Tensor], config: Config) -> dict[str, Tensor | FileWeight]:
     if (name := _method_name(config)) not in METHODS:
         raise ValueError(f"the quant_method {name!r} is not supported, only {SUPPORTED}.")
-    (parts, check, read), joined = METHODS[name], dict[str, Tensor | Plain](tensors)
+    (parts, check, read), joined = METHODS[name], dict[str, Tensor | FileWeight](tensors)
     check(config)
     prefixes = {n.removesuffix(parts[0]) for n in tensors if n.rpartition(".")[2] == parts[0]}
     for name in tensors:

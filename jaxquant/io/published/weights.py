@@ -1,4 +1,4 @@
-"""What the readers share: from a checkpoint's codes and scales to a `Plain` weight."""
+"""What the readers share: from a checkpoint's codes and scales to a `FileWeight`."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxquant.arrays import Layout, Spec
 from jaxquant.arrays.formats import FORMATS
-from jaxquant.io.plain import Plain, refield
+from jaxquant.io.file_weight import FileWeight, refield
 from jaxquant.io.tensors import Tensor
 
 
@@ -23,7 +23,7 @@ def weight(
     zero_point: np.ndarray | None = None,
     groups: np.ndarray | None = None,
     unit: np.ndarray | None = None,
-) -> Plain:
+) -> FileWeight:
     """A weight of the shape `[..., output, input]`.
 
     Args:
@@ -55,7 +55,7 @@ def weight(
     if order is not None:
         parts["basis.order"] = Tensor.of(order[None])
     leading, item = layout.unstacked()
-    return Plain(spec, item, np.dtype(dtype), parts, leading, None if order is None else 1)
+    return FileWeight(spec, item, np.dtype(dtype), parts, leading, None if order is None else 1)
 
 
 def as_bytes(x: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ Activations that the recipe leaves float become one or more digits, each with a 
 a digit rounds what the one before left over.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,9 @@ LANES = 16
 # Adding this to a small float rounds it half to even, and leaves the integer in its low bits.
 ROUNDER = 1.5 * 2**23
 ROUNDER_BITS = int(np.float32(ROUNDER).view(np.int32))
+
+# The scale and the zero point, or nothing if each group finds its own.
+StaticGrid = Sequence[Value]
 
 
 @dataclass(frozen=True)
@@ -48,17 +52,16 @@ class Records:
     def size(self) -> int:
         return CODES_AT + self.span * self.dot.code_bytes
 
-    def write_row(self, x: Value, depth: Value, out: Value, stride: int, grid: Value) -> None:
-        """Rounds the floats at `x`. One span's records lie `stride` bytes after the last's.
-
-        If static, `grid` points to the scale and zero point.
-        """
+    def write_row(
+        self, x: Value, depth: Value, out: Value, stride: int, grid: StaticGrid = ()
+    ) -> None:
+        """Rounds the floats at `x`. One span's records lie `stride` bytes after the last's."""
         f = x.f
 
         def write_group(start: Value, length: int | Value, end: Value | None) -> None:
             largest = _largest(x, start, length, end)
             if self.static:
-                scale = f.select(largest.equals(largest), grid.load(f32), largest)
+                scale = f.select(largest.equals(largest), grid[0], largest)
             else:
                 scale = f.maximum(SMALLEST_SCALE, largest * (1 / self.largest_code))
             with f.loop(start, start + length, self.span) as first:
@@ -91,13 +94,13 @@ class Records:
             (record + SCALE_AT).store(f.value(1, f32))
             (record + SUM_AT).store(total.value.to(i32).reduce("add") * self.sum_factor)
 
-    def write_zero_row(self, depth: Value, out: Value, stride: int, grid: Value) -> None:
+    def write_zero_row(self, depth: Value, out: Value, stride: int, grid: StaticGrid) -> None:
         with out.f.loop(0, depth, self.span) as first:
             at = out + first // self.span * stride
-            self._write_span(out, first, out.f.value(0), grid.load(f32), grid, at)
+            self._write_span(out, first, out.f.value(0), grid[0], grid, at)
 
     def _write_span(
-        self, x: Value, start: Value, end: Value | None, scale: Value, grid: Value, out: Value
+        self, x: Value, start: Value, end: Value | None, scale: Value, grid: StaticGrid, out: Value
     ) -> None:
         f = x.f
         code_type, base = (i8, i16)[self.dot.code_bytes - 1], 2 * self.largest_code
@@ -107,7 +110,7 @@ class Records:
             rest = _load(x, start + offset, end) * inverse
             centre: Any = ROUNDER_BITS
             if self.static:
-                zero_point = (grid + 4).load(f32)
+                _, zero_point = grid
                 low, high = (
                     self.static.lowest_code - zero_point,
                     2**self.static.bits - 1 - zero_point,

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 from functools import partial
-from types import SimpleNamespace
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from jaxquant.kernels.attention import Heads
 from jaxquant.native.codegen import Value, Variable, f32, i8, i16, i32, i64, vector
 from jaxquant.native.ffi import Call
 from jaxquant.native.kernel import Kernel
@@ -20,42 +21,70 @@ FLOATS = vector(f32, LANES)
 BAND = 64
 
 
+class Job(NamedTuple):
+    """Each matrix meets `rows` rows of `x`, of which there are `all_rows`.
+
+    Attributes:
+        scaled: How many values of the cache share a scale.
+    """
+
+    x: Value
+    y: Value
+    cache: Value
+    scales: Value
+    starts: Value
+    length: Value
+    stride: Value
+    scaled: Value
+    rows: Value
+    all_rows: Value
+    tasks: Value
+
+
+def attend(
+    product: Array, x: Array, cache: Array, scale: Array | None, heads: Heads
+) -> list[Array]:
+    depth, count = heads.width if heads.sums_width else heads.length, len(heads.starts)
+    vectors = x.astype(jnp.float32).transpose(heads.x_order).reshape(count, -1, depth)
+    geometry = np.array([heads.length, heads.stride, cache.shape[-1], *heads.starts], np.int32)
+    shape = (*vectors.shape[:2], heads.length if heads.sums_width else heads.width)
+    kernel = Attention(heads.sums_width, heads.width, cache.dtype.name)
+    (y,) = kernel.call([jax.ShapeDtypeStruct(shape, jnp.float32)], vectors, geometry, cache, scale)
+    return [(y.mT if heads.rows_last else y).reshape(product.shape).astype(product.dtype)]
+
+
 @dataclass(frozen=True)
 class Attention(Kernel):
-    """`geometry` holds the length and stride of `Heads`, the cache's last size, then the starts."""
-
     sums_width: bool
     width: int
     dtype: str
 
-    def __call__(self, x: Array, geometry: Any, *cache: Array, outputs: int) -> Array:
-        result = jax.ShapeDtypeStruct((*x.shape[:2], outputs), jnp.float32)
-        return self.call([result], x, geometry, *cache)[0]
-
     def write_body(self, call: Call) -> None:
         (x, geometry, *cache), (y,) = call.arguments(3 + (self.dtype == "int8")), call.results(1)
-        p = SimpleNamespace(x=x.data, y=y.data, cache=cache[0].data, scales=cache[-1].data)
-        p.length, p.stride, p.scaled = ((geometry.data + 4 * i).load(i32).to(i64) for i in range(3))
-        count, p.rows = x.shape(2)
-        p.starts, p.count = geometry.data + 12, count * p.rows
-        p.tasks = call.f.minimum(task_count(call, p.count * p.length * self.width), p.count)
-        parallel_for(call, self.task, p, p.tasks, p.tasks > 1)
+        length, stride, scaled = ((geometry.data + 4 * i).load(i32).to(i64) for i in range(3))
+        count, rows = x.shape(2)
+        tasks = call.f.minimum(task_count(call, count * rows * length * self.width), count * rows)
+        arrays = x.data, y.data, cache[0].data, cache[-1].data, geometry.data + 12
+        job = Job(*arrays, length, stride, scaled, rows, count * rows, tasks)
+        parallel_for(call, self.task, job, tasks, tasks > 1)
 
-    def task(self, p: Any, task: Value) -> None:
-        f = p.f
-        first, end = (p.count * i // p.tasks for i in (task, task + 1))
+    def task(self, job: Job, task: Value) -> None:
+        f = task.f
+        first, end = (job.all_rows * i // job.tasks for i in (task, task + 1))
         with (
-            f.loop(first // p.rows, (end - 1) // p.rows + 1) as matrix,
-            f.loop(0, p.length, BAND) as top,
-            f.loop(f.maximum(first, matrix * p.rows), f.minimum(end, (matrix + 1) * p.rows)) as row,
+            f.loop(first // job.rows, (end - 1) // job.rows + 1) as matrix,
+            f.loop(0, job.length, BAND) as top,
+            f.loop(
+                f.maximum(first, matrix * job.rows), f.minimum(end, (matrix + 1) * job.rows)
+            ) as row,
         ):
-            start = (p.starts + matrix * 4).load(i32).to(i64)
-            band = top, f.minimum(top + BAND, p.length)
-            (self._along if self.sums_width else self._across)(p, start, row, band)
+            start = (job.starts + matrix * 4).load(i32).to(i64)
+            band = top, f.minimum(top + BAND, job.length)
+            (self._along if self.sums_width else self._across)(job, start, row, band)
 
-    def _along(self, p: Any, start: Value, row: Value, band: tuple[Value, Value]) -> None:
+    def _along(self, job: Job, start: Value, row: Value, band: tuple[Value, Value]) -> None:
         """One output for each vector of the band."""
-        f, x = p.f, p.x + row * (self.width * 4)
+        f, x = row.f, job.x + row * (self.width * 4)
 
         def some(first: Value, mask: Value | None) -> None:
             # Past the last vector, a block repeats it.
@@ -65,21 +94,21 @@ class Attention(Kernel):
             def add(at: Value, within: Value | None) -> None:
                 values = (x + at * 4).load(FLOATS, within)
                 for total, step in zip(sums, steps):
-                    key = self._load(p, start + (first + step) * p.stride + at, within)
+                    key = self._load(job, start + (first + step) * job.stride + at, within)
                     total.value = f.multiply_add(values, key, total.value)
 
             f.over_lanes(0, self.width, LANES, add)
             y = _sum_each([total.value for total in sums])
             if self.dtype == "int8":
-                scale = partial(self._scale, p, start)
+                scale = partial(self._scale, job, start)
                 y *= f.join([scale(first + step) for step in steps])
-            (p.y + (row * p.length + first) * 4).store(y, mask)
+            (job.y + (row * job.length + first) * 4).store(y, mask)
 
         f.over_lanes(*band, LANES, some)
 
-    def _across(self, p: Any, start: Value, row: Value, band: tuple[Value, Value]) -> None:
+    def _across(self, job: Job, start: Value, row: Value, band: tuple[Value, Value]) -> None:
         """Adds the band's vectors, each times its value in `x`, to the outputs."""
-        f, x, y = p.f, p.x + row * p.length * 4, p.y + row * (self.width * 4)
+        f, x, y = row.f, job.x + row * job.length * 4, job.y + row * (self.width * 4)
         for first in range(0, self.width, LANES * LANES):
             places = range(first, min(first + LANES * LANES, self.width), LANES)
             left = [self.width - at for at in places]
@@ -88,23 +117,27 @@ class Attention(Kernel):
             with f.loop(*band) as number:
                 weight = (x + number * 4).load(f32)
                 if self.dtype == "int8":
-                    weight *= self._scale(p, start, number)
+                    weight *= self._scale(job, start, number)
                 for total, at, mask in zip(sums, places, masks):
-                    value = self._load(p, start + number * p.stride + at, mask)
+                    value = self._load(job, start + number * job.stride + at, mask)
                     total.value = f.multiply_add(value, weight, total.value)
             for total, at, mask in zip(sums, places, masks):
                 before = f.select(band[0] > 0, (y + at * 4).load(FLOATS, mask), 0)
                 (y + at * 4).store(before + total.value, mask)
 
-    def _load(self, p: Any, position: Value, mask: Value | None) -> Value:
+    def _load(self, job: Job, position: Value, mask: Value | None) -> Value:
         if self.dtype == "int8":
-            return (p.cache + position).load(vector(i8, LANES), mask).to(i32).to(f32)
+            return (job.cache + position).load(vector(i8, LANES), mask).to(i32).to(f32)
         if self.dtype == "bfloat16":
-            return ((p.cache + position * 2).load(vector(i16, LANES), mask).to(i32) << 16).view(f32)
-        return (p.cache + position * 4).load(FLOATS, mask)
+            return ((job.cache + position * 2).load(vector(i16, LANES), mask).to(i32) << 16).view(
+                f32
+            )
+        return (job.cache + position * 4).load(FLOATS, mask)
 
-    def _scale(self, p: Any, start: Value, number: Value) -> Value:
-        return (p.scales + (start // p.scaled + number * (p.stride // p.scaled)) * 4).load(f32)
+    def _scale(self, job: Job, start: Value, number: Value) -> Value:
+        return (job.scales + (start // job.scaled + number * (job.stride // job.scaled)) * 4).load(
+            f32
+        )
 
 
 def _sum_each(vectors: list[Value]) -> Value:

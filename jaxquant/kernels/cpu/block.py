@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jaxquant.arrays.packing import LINE_BYTES, QUAD, TILE, pack_depth, pack_shape, recut
+from jaxquant.arrays.tiles import LINE_BYTES, QUAD, TILE, pack_depth, pack_shape, recut
 from jaxquant.kernels.cpu.isa import Dot
 from jaxquant.native.codegen import Function, Value, Variable, i8, i32, vector
 

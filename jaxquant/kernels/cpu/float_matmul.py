@@ -5,20 +5,13 @@ A task decodes a piece of one tile onto its stack, and multiplies all of its row
 
 from dataclasses import dataclass
 from functools import partial
-from types import SimpleNamespace
-from typing import Any
 
-import jax
-import jax.numpy as jnp
-from jax import Array
-
-from jaxquant.arrays.decoding import Decoder, read_weights
-from jaxquant.arrays.matrices import Matrices
-from jaxquant.arrays.packing import LINE_BYTES, TILE, pack_depth
+from jaxquant.arrays.tiles import LINE_BYTES, TILE, pack_depth
 from jaxquant.kernels.cpu.block import PREFETCH_BYTES, packed_bytes
-from jaxquant.native.codegen import Value, Variable, ceil_div, f32, i32, i64, vector
+from jaxquant.kernels.cpu.matmul import Job, MatmulKernel
+from jaxquant.kernels.decoding import TileDecoder
+from jaxquant.native.codegen import Value, Variable, ceil_div, f32, vector
 from jaxquant.native.ffi import Call
-from jaxquant.native.kernel import Kernel
 from jaxquant.native.threads import parallel_for, task_count
 
 FLOATS, ROW_BYTES = vector(f32, TILE), 4 * TILE
@@ -29,46 +22,39 @@ UNROLLED_DEPTH = 4
 
 
 @dataclass(frozen=True)
-class FloatMatmul(Kernel):
-    decoder: Decoder
+class FloatMatmul(MatmulKernel):
+    decoder: TileDecoder
     # How many vectors of sums the registers hold.
     block_rows: int
 
-    def __call__(self, x: Array, weights: Matrices, index: Array) -> Array:
-        result = jax.ShapeDtypeStruct((*x.shape[:2], weights.columns), jnp.float32)
-        return self.call([result], x, index, *weights.whole_tiles())[0]
-
     def write_body(self, call: Call) -> None:
-        (x, index, *weights), (y,) = call.arguments(2 + self.decoder.operand_count), call.results(1)
-        p = SimpleNamespace(x=x.data, index=index.data, y=y.data)
-        read_weights(p, weights)
-        (batch, p.rows, p.depth), p.columns = x.shape(3), y.shape(3)[2]
-        tasks = task_count(call, batch * p.rows * p.depth * p.columns)
-        p.panels = ceil_div(p.rows, PANEL_ROWS)
-        p.runs = call.f.minimum(ceil_div(tasks, batch * p.panels), p.tiles)
-        parallel_for(call, self.task, p, batch * p.panels * p.runs, tasks > 1)
+        job, batches = self.read(call, bool(self.decoder.zero_point_dtype))
+        tasks = task_count(call, batches * job.out.rows * job.depth * job.out.columns)
+        panels = ceil_div(job.out.rows, PANEL_ROWS)
+        runs = call.f.minimum(ceil_div(tasks, batches * panels), job.weights.tiles)
+        job = job._replace(panels=panels, runs=runs)
+        parallel_for(call, self.task, job, batches * panels * runs, tasks > 1)
 
-    def task(self, p: Any, task: Value) -> None:
-        f, bits = p.f, self.decoder.spec.bits
-        batch, panel, run = task // p.runs // p.panels, task // p.runs % p.panels, task % p.runs
-        first, end = (batch * p.rows + p.rows * i // p.panels for i in (panel, panel + 1))
-        matrix, piece = (p.index + batch * 4).load(i32).to(i64), f.allocate(FLOATS, PIECE)
-        with (
-            f.loop(p.tiles * run // p.runs, p.tiles * (run + 1) // p.runs) as number,
-            f.loop(0, p.depth, PIECE) as top,
-        ):
-            tile, depth = matrix * p.tiles + number, f.minimum(p.depth - top, PIECE)
-            ahead = p.codes + (tile * p.lines * LINE_BYTES + PREFETCH_BYTES)
+    def task(self, job: Job, task: Value) -> None:
+        f, bits, weights, rows = task.f, self.decoder.spec.bits, job.weights, job.out.rows
+        (batch, panel, run), piece = job.part(task), f.allocate(FLOATS, PIECE)
+        first, end = (batch * rows + rows * i // job.panels for i in (panel, panel + 1))
+        left, right = (weights.tiles * i // job.runs * TILE for i in (run, run + 1))
+        with f.loop(left, right, TILE) as column, f.loop(0, job.depth, PIECE) as top:
+            tile = job.matrix_of(batch) * weights.tiles + column // TILE
+            ahead = weights.codes + (tile * weights.lines * LINE_BYTES + PREFETCH_BYTES)
+            depth = f.minimum(job.depth - top, PIECE)
             with f.loop(0, depth, pack_depth(bits)) as offset:
                 (ahead + packed_bytes(top + offset, bits)).prefetch()
-                for i, values in enumerate(self.decoder.values(p, tile, top + offset)):
+                for i, values in enumerate(self.decoder.values(weights, tile, top + offset)):
                     (piece + (offset + i) * ROW_BYTES).store(values)
-            add_piece = partial(self._add_piece, p, piece, top, depth, number * TILE)
+            add_piece = partial(self._add_piece, job, piece, top, depth, column)
             f.over_blocks(first, end, self.block_rows, add_piece)
+        self.finish(job.out, first, end, left, right)
 
     def _add_piece(
         self,
-        p: Any,
+        job: Job,
         piece: Value,
         top: Value,
         depth: Value,
@@ -76,8 +62,8 @@ class FloatMatmul(Kernel):
         first: Value,
         count: int,
     ) -> None:
-        f, rows = p.f, [first + i for i in range(count)]
-        xs = [p.x + (row * p.depth + top) * 4 for row in rows]
+        f, rows = first.f, [first + i for i in range(count)]
+        xs = [job.x + (row * job.depth + top) * 4 for row in rows]
         # With few rows, each has several sums, so that no addition waits for the last.
         ways = range(min(self.block_rows // count, UNROLLED_DEPTH))
         sums = [[Variable(f.value(0, FLOATS)) for _ in ways] for _ in rows]
@@ -96,9 +82,9 @@ class FloatMatmul(Kernel):
 
         def store(mask: Value | None) -> None:
             for row, totals in zip(rows, sums):
-                out = p.y + (row * p.columns + column) * 4
+                out = job.out.floats + (row * job.out.columns + column) * 4
                 before = f.select(top > 0, out.load(FLOATS, mask), 0)
                 out.store(sum((total.value for total in totals), before), mask)
 
-        mask = f.first_lanes(p.columns - column, TILE)
-        f.either(column + TILE <= p.columns, partial(store, None), partial(store, mask))
+        mask = f.first_lanes(job.out.columns - column, TILE)
+        f.either(column + TILE <= job.out.columns, partial(store, None), partial(store, mask))

@@ -1,19 +1,21 @@
 """The tuned matmul: rounds activations, then shares panels of rows and runs of columns out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxquant.arrays.decoding import read_weights
-from jaxquant.arrays.matrices import Matrices
-from jaxquant.kernels.cpu.product import PANEL_BYTES, Product, Totals
-from jaxquant.native.codegen import Value, ceil_div, i32, i64
+from jaxquant.kernels.cpu.after import Epilogue, Outputs, cast, with_unit
+from jaxquant.kernels.cpu.before import Addresses, Prologue
+from jaxquant.kernels.cpu.functions import FLOATS, LANES
+from jaxquant.kernels.cpu.panel import PANEL_BYTES, Columns, IntegerProduct, Totals
+from jaxquant.kernels.decoding import Tiles, whole_tiles
+from jaxquant.kernels.operands import Operands, Settings, as_floats, has_after
+from jaxquant.native.codegen import Value, ceil_div, f32, i32, i64
 from jaxquant.native.ffi import Call
 from jaxquant.native.kernel import Kernel
 from jaxquant.native.threads import parallel_for, task_count
@@ -22,80 +24,158 @@ from jaxquant.native.threads import parallel_for, task_count
 ROUNDING_TASK = 2**13
 
 
+class Job(NamedTuple):
+    """Each batch's rows are cut into `panels`, and its columns into `runs`."""
+
+    x: Value
+    matrix: Value
+    weights: Tiles
+    out: Outputs
+    depth: Value
+    panels: Value
+    runs: Value
+
+    def matrix_of(self, batch: Value) -> Value:
+        return (self.matrix + batch * 4).load(i32).to(i64)
+
+    def part(self, task: Value) -> tuple[Value, Value, Value]:
+        """A task's batch, panel and run."""
+        return task // self.runs // self.panels, task // self.runs % self.panels, task % self.runs
+
+
+class Rounding(NamedTuple):
+    """Where each batch's rounded rows go, and what happens to them on the way."""
+
+    before: Addresses
+    scratch: Value
+    batch_bytes: Value
+    all_rows: Value
+
+    def grid(self, batch: Value) -> list[Value]:
+        return [(part + batch * 4).load(f32) for part in self.before.grid or ()]
+
+
 @dataclass(frozen=True)
-class Matmul(Kernel):
+class MatmulKernel(Kernel):
+    """Its sums go to the floats of the result, where the epilogue then finds them in the cache."""
+
+    epilogue: Epilogue
+    has_after: bool
+
+    @staticmethod
+    def ending(operands: Operands, settings: Settings) -> tuple[Epilogue, bool]:
+        after = with_unit(operands)
+        epilogue = replace(Epilogue.of(after, settings), as_float=True)
+        return epilogue, has_after(operands._replace(after=after), settings)
+
+    def launch(
+        self, operands: Operands, settings: Settings, *more: Any, scratch: Sequence[Any] = ()
+    ) -> list[Array]:
+        assert operands.weights
+        inputs = as_floats(operands.x), operands.matrix, whole_tiles(operands.weights)
+        after = Epilogue.arrays(with_unit(operands), settings)
+        types = self.epilogue.results(operands, settings)
+        results = self.call([*types, *scratch], inputs, after, more)
+        return cast(results[settings.dtype is None : len(types)], settings)
+
+    def read(self, call: Call, has_zero_points: bool) -> tuple[Job, Value]:
+        """A job that is not yet cut up, and the number of batches."""
+        (x, matrix), weights = call.arguments(2), Tiles.read(call, has_zero_points)
+        (out, _), (batches, _, depth), one = (
+            self.epilogue.read(call, 3),
+            x.shape(3),
+            call.f.value(1),
+        )
+        return Job(x.data, matrix.data, weights, out, depth, one, one), batches
+
+    def finish(self, out: Outputs, first: Value, end: Value, left: Value, right: Value) -> None:
+        """Runs the epilogue on a block of the sums. Rows are numbered through all batches."""
+        if not self.has_after:
+            return
+        with first.f.loop(first, end) as number:
+            row = self.epilogue.row(out, number)
+
+            def some(column: Value, mask: Value | None) -> None:
+                at = number * out.columns + column
+                sums = (out.floats + at * 4).load(FLOATS, mask)
+                self.epilogue.finisher(out, row, column, mask)(sums, at)
+
+            first.f.over_lanes(left, first.f.minimum(right, out.columns), LANES, some)
+
+
+@dataclass(frozen=True)
+class Matmul(MatmulKernel):
     """If the codes are offset, one more block holds a row of zeros, whose result is subtracted."""
 
-    product: Product
+    prologue: Prologue
+    product: IntegerProduct
 
-    def __call__(self, x: Array, weights: Matrices, index: Array, grid: Array) -> Array:
-        batch, rows, depth = x.shape
+    def __call__(self, operands: Operands, settings: Settings) -> list[Array]:
+        batch, rows, depth = operands.x.shape
         blocks = ceil_div(rows, self.product.block_rows) + self.product.records.is_offset
-        results = (
-            jax.ShapeDtypeStruct((batch, rows, weights.columns), jnp.float32),
-            jax.ShapeDtypeStruct((batch, blocks * self.product.block_bytes(depth)), jnp.uint8),
-        )
-        return self.call(results, x, index, grid, *weights.whole_tiles())[0]
+        scratch = jax.ShapeDtypeStruct((batch, blocks * self.product.block_bytes(depth)), jnp.uint8)
+        return self.launch(operands, settings, Prologue.arrays(operands.before), scratch=[scratch])
 
     def write_body(self, call: Call) -> None:
         f, product = call.f, self.product
-        x, index, grid, *weights = call.arguments(3 + product.operand_count)
-        y, scratch = call.results(2)
-        p = SimpleNamespace(x=x.data, index=index.data, grid=grid.data, y=y.data)
-        read_weights(p, weights)
-        (p.batch, p.rows, p.depth), p.columns = x.shape(3), y.shape(3)[2]
-        p.scratch, p.batch_bytes = scratch.data, scratch.shape(2)[1]
-        p.blocks, p.steps = (
-            ceil_div(p.rows, product.block_rows),
-            ceil_div(p.columns, product.step_columns),
-        )
-        p.panels = f.minimum(ceil_div(p.batch_bytes, PANEL_BYTES), p.blocks)
-        tasks = task_count(call, p.batch * p.rows * p.depth * p.columns)
-        p.runs = f.minimum(ceil_div(tasks, p.batch * p.panels), p.steps)
-        p.rows_to_round = ceil_div(ROUNDING_TASK, p.depth)
+        (job, batches), (scratch,) = self.read(call, not product.symmetric), call.results(1)
+        rows, columns, (_, batch_bytes) = job.out.rows, job.out.columns, scratch.shape(2)
+        before = call.addresses(self.prologue.tree)
+        rounding = Rounding(before, scratch.data, batch_bytes, batches * rows)
+        panels = f.minimum(ceil_div(batch_bytes, PANEL_BYTES), ceil_div(rows, product.block_rows))
+        tasks = task_count(call, batches * rows * job.depth * columns)
+        runs = f.minimum(ceil_div(tasks, batches * panels), ceil_div(columns, product.step_columns))
+        both = job._replace(panels=panels, runs=runs), rounding
 
         if product.records.is_offset:
-            with f.loop(0, p.batch) as batch:
-                out = self._zero_row(p, batch)
-                product.records.write_zero_row(p.depth, out, product.span_bytes, p.grid + batch * 8)
-        parallel_for(
-            call, self.round_task, p, ceil_div(p.batch * p.rows, p.rows_to_round), tasks > 1
+            with f.loop(0, batches) as batch:
+                out, grid = self._zero_row(job, rounding, batch), rounding.grid(batch)
+                product.records.write_zero_row(job.depth, out, product.span_bytes, grid)
+        count = ceil_div(rounding.all_rows, ceil_div(ROUNDING_TASK, job.depth))
+        parallel_for(call, self.round_task, both, count, tasks > 1)
+        parallel_for(call, self.multiply_task, both, batches * panels * runs, tasks > 1)
+
+    def round_task(self, both: tuple[Job, Rounding], task: Value) -> None:
+        f, product, (job, rounding) = task.f, self.product, both
+        count = ceil_div(ROUNDING_TASK, job.depth)
+        with f.loop(task * count, f.minimum((task + 1) * count, rounding.all_rows)) as row:
+            batch, x = row // job.out.rows, job.x + row * job.depth * 4
+            x = self.prologue.prepared(rounding.before, x, job.depth, batch, job.matrix_of(batch))
+            panel = rounding.scratch + batch * rounding.batch_bytes
+            out = product.record(panel, job.depth, row % job.out.rows)
+            product.records.write_row(x, job.depth, out, product.span_bytes, rounding.grid(batch))
+
+    def multiply_task(self, both: tuple[Job, Rounding], task: Value) -> None:
+        f, product, (job, rounding) = task.f, self.product, both
+        (batch, panel, run), out, lanes = job.part(task), job.out, product.records.dot.lanes
+        height, width = product.block_rows, product.step_columns
+        first, end = (
+            ceil_div(out.rows, height) * i // job.panels * height for i in (panel, panel + 1)
         )
-        parallel_for(call, self.multiply_task, p, p.batch * p.panels * p.runs, tasks > 1)
-
-    def round_task(self, p: Any, task: Value) -> None:
-        first = task * p.rows_to_round
-        with p.f.loop(first, p.f.minimum(first + p.rows_to_round, p.batch * p.rows)) as row:
-            batch = row // p.rows
-            out = self.product.record(p, p.scratch + batch * p.batch_bytes, row % p.rows)
-            x, grid = p.x + row * p.depth * 4, p.grid + batch * 8
-            self.product.records.write_row(x, p.depth, out, self.product.span_bytes, grid)
-
-    def multiply_task(self, p: Any, task: Value) -> None:
-        f, product, lanes = p.f, self.product, self.product.records.dot.lanes
-        batch, panel, run = task // p.runs // p.panels, task // p.runs % p.panels, task % p.runs
-        first, end = (p.blocks * i // p.panels * product.block_rows for i in (panel, panel + 1))
-        with f.loop(p.steps * run // p.runs, p.steps * (run + 1) // p.runs) as step:
-            column = step * product.step_columns
-            at = (p.index + batch * 4).load(i32).to(i64), column
-            offsets: Sequence[Any] = [0] * product.records.dot.vectors
+        left, right = (ceil_div(out.columns, width) * i // job.runs * width for i in (run, run + 1))
+        end, above = f.minimum(end, out.rows), batch * out.rows
+        with f.loop(left, right, width) as column:
+            step = Columns(job.weights, job.depth, job.matrix_of(batch), column)
+            offsets: Sequence[Value | int] = [0] * product.records.dot.vectors
             if product.records.is_offset:
-                (offsets,) = product.multiply(p, self._zero_row(p, batch), 1, at)
+                (offsets,) = product.multiply(self._zero_row(job, rounding, batch), 1, step)
 
             def store(row: Value, totals: Totals, is_whole: bool) -> None:
                 for j, (offset, *by_row) in enumerate(zip(offsets, *totals)):
                     start = column + j * lanes
-                    mask = None if is_whole else f.first_lanes(p.columns - start, lanes)
+                    mask = None if is_whole else f.first_lanes(out.columns - start, lanes)
                     for i, total in enumerate(by_row):
-                        out = p.y + ((batch * p.rows + row + i) * p.columns + start) * 4
-                        out.store(total - offset, mask)
+                        at = (above + row + i) * out.columns + start
+                        (out.floats + at * 4).store(total - offset, mask)
 
             def store_either(row: Value, totals: Totals) -> None:
                 ways = (partial(store, row, totals, is_whole) for is_whole in (True, False))
-                f.either(column + product.step_columns <= p.columns, *ways)
+                f.either(column + width <= out.columns, *ways)
 
-            rows = first, f.minimum(end, p.rows)
-            product.sweep(p, p.scratch + batch * p.batch_bytes, rows, at, store_either)
+            rows = rounding.scratch + batch * rounding.batch_bytes
+            product.sweep(rows, first, end, step, store_either)
+        self.finish(out, above + first, above + end, left, right)
 
-    def _zero_row(self, p: Any, batch: Value) -> Value:
-        return p.scratch + (batch * p.batch_bytes + p.blocks * self.product.block_bytes(p.depth))
+    def _zero_row(self, job: Job, rounding: Rounding, batch: Value) -> Value:
+        end = rounding.scratch + (batch + 1) * rounding.batch_bytes
+        return end + (0 - self.product.block_bytes(job.depth))

@@ -1,8 +1,7 @@
 """Transposes float32 matrices in blocks. XLA fuses a transpose into a loop ten times slower."""
 
 from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Any
+from typing import NamedTuple
 
 import jax
 from jax import Array
@@ -17,6 +16,13 @@ SIDE = 8
 BAND = 32
 
 
+class Job(NamedTuple):
+    x: Value
+    y: Value
+    rows: Value
+    columns: Value
+
+
 @dataclass(frozen=True)
 class Transpose(Kernel):
     """For matrices of at least `SIDE` rows and columns. A last block overlaps the one before."""
@@ -28,19 +34,18 @@ class Transpose(Kernel):
     def write_body(self, call: Call) -> None:
         (x,), (y,) = call.arguments(1), call.results(1)
         count, rows, columns = x.shape(3)
-        p = SimpleNamespace(x=x.data, y=y.data, rows=rows, columns=columns)
         tasks = count * ceil_div(columns, BAND)
-        parallel_for(call, self.task, p, tasks, tasks > 1)
+        parallel_for(call, self.task, Job(x.data, y.data, rows, columns), tasks, tasks > 1)
 
-    def task(self, p: Any, task: Value) -> None:
-        f, bands = p.f, ceil_div(p.columns, BAND)
-        start, first = task // bands * p.rows * p.columns, task % bands * BAND
+    def task(self, job: Job, task: Value) -> None:
+        f, bands = task.f, ceil_div(job.columns, BAND)
+        start, first = task // bands * job.rows * job.columns, task % bands * BAND
         with (
-            f.loop(0, p.rows, SIDE) as row,
-            f.loop(first, f.minimum(first + BAND, p.columns), SIDE) as column,
+            f.loop(0, job.rows, SIDE) as row,
+            f.loop(first, f.minimum(first + BAND, job.columns), SIDE) as column,
         ):
-            row, column = f.minimum(row, p.rows - SIDE), f.minimum(column, p.columns - SIDE)
-            sources = [p.x + (start + (row + i) * p.columns + column) * 4 for i in range(SIDE)]
+            row, column = f.minimum(row, job.rows - SIDE), f.minimum(column, job.columns - SIDE)
+            sources = [job.x + (start + (row + i) * job.columns + column) * 4 for i in range(SIDE)]
             block = [source.load(vector(f32, SIDE)) for source in sources]
             # Three perfect shuffles transpose eight vectors.
             order = [i + side for i in range(SIDE) for side in (0, SIDE)]
@@ -48,4 +53,4 @@ class Transpose(Kernel):
                 pairs = zip(block[: SIDE // 2], block[SIDE // 2 :])
                 block = [a.pick(half, b) for a, b in pairs for half in (order[:SIDE], order[SIDE:])]
             for i, values in enumerate(block):
-                (p.y + (start + (column + i) * p.rows + row) * 4).store(values)
+                (job.y + (start + (column + i) * job.rows + row) * 4).store(values)

@@ -14,8 +14,9 @@ from jax import Array
 from llvmlite import ir
 
 from jaxquant.arrays.matrices import Matrices
-from jaxquant.arrays.packing import TILE, pad_to_multiple
-from jaxquant.kernels.cuda.tiles import STEP, TileReader, lane, pick_bytes
+from jaxquant.arrays.tiles import TILE, pad_to_multiple
+from jaxquant.kernels.cuda.reader import STEP, TileReader, lane, pick_bytes
+from jaxquant.kernels.decoding import whole_tiles
 from jaxquant.native import cuda
 from jaxquant.native.codegen import Value, Variable, ceil_div, f32, i16, i32, i64, vector
 from jaxquant.native.ffi import Call
@@ -48,7 +49,7 @@ class FewRows(cuda.CudaKernel):
 
     def __call__(self, x: Array, weights: Matrices, index: Array) -> Array:
         result = jax.ShapeDtypeStruct((*x.shape[:2], weights.columns), self.result_dtype)
-        return self.call([result], pad_to_multiple(x, 2, STEP), index, *weights.whole_tiles())[0]
+        return self.call([result], pad_to_multiple(x, 2, STEP), index, *whole_tiles(weights))[0]
 
     def describe_launch(self, call: Call) -> cuda.Launch:
         (x, index, *weights), (y,) = call.arguments(2 + self.reader.operand_count), call.results(1)

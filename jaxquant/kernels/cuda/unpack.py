@@ -8,8 +8,9 @@ import numpy as np
 from jax import Array
 
 from jaxquant.arrays.matrices import Matrices
-from jaxquant.arrays.packing import TILE
-from jaxquant.kernels.cuda.tiles import STEP, TileReader, lane
+from jaxquant.arrays.tiles import TILE
+from jaxquant.kernels.cuda.reader import STEP, TileReader, lane
+from jaxquant.kernels.decoding import whole_tiles
 from jaxquant.native import cuda
 from jaxquant.native.codegen import Value, ceil_div, f32, i32, i64
 from jaxquant.native.ffi import Call
@@ -19,7 +20,7 @@ WARPS, STEPS_PER_WARP = 8, 4
 
 @dataclass(frozen=True)
 class Unpack(cuda.CudaKernel):
-    """Gives the values if `dtype` is float32 or bfloat16, or else an 8-bit format's levels."""
+    """Gives the values as float32 or bfloat16."""
 
     reader: TileReader
     dtype: str
@@ -28,7 +29,7 @@ class Unpack(cuda.CudaKernel):
         """`[batch, column, depth]`, with finite padding to whole tiles and steps."""
         shape = len(index), weights.codes.shape[1] * TILE, ceil_div(weights.depth, STEP) * STEP
         result = jax.ShapeDtypeStruct(shape, self.dtype)
-        return self.call([result], index, *weights.whole_tiles())[0]
+        return self.call([result], index, *whole_tiles(weights))[0]
 
     def describe_launch(self, call: Call) -> cuda.Launch:
         (index, *weights), (y,) = call.arguments(1 + self.reader.operand_count), call.results(1)
@@ -54,9 +55,6 @@ class Unpack(cuda.CudaKernel):
 
     def _words(self, p: Any, fetched: list[Value]) -> list[list[Value]]:
         """For each of the lane's columns, its eight values in order."""
-        if np.dtype(self.dtype).itemsize == 1:
-            sign = self.reader.spec.levels.zero * 0x01010101
-            return [[*pair] for pair in zip(*((line ^ sign).lanes() for line in fetched[2:]))]
         columns = []
         for pairs, scale in zip(self.reader.levels(p, fetched), self.reader.scales(fetched)):
             halves = [pair << 16 for pair in pairs], [pair >> 16 << 16 for pair in pairs]

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from jaxquant.kernels.layer import Window
+from jaxquant.kernels.window import Window
 from jaxquant.onnx.graph import CONSTANT, Node, Value, is_float, op, reshape, transpose
 from jaxquant.onnx.rules.casts import in_carrier
 from jaxquant.onnx.rules.control import either

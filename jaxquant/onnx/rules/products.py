@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 from jax.typing import ArrayLike
 
-from jaxquant.kernels.layer import Window
+from jaxquant.kernels.window import Window
 from jaxquant.onnx.graph import Node, Value, carrier, op, reshape, transpose
 from jaxquant.onnx.rules.casts import converted, in_carrier, widened
 from jaxquant.onnx.rules.zeros import constant

@@ -1,16 +1,22 @@
 """What all kinds of site share."""
 
+import math
+import re
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
+from jaxquant._compat import scope_names
 from jaxquant.arrays import Layout, QArray, Role, Spec
 from jaxquant.arrays.rounding import Grid
-from jaxquant.kernels.layer import Window
+from jaxquant.kernels.window import Window, unfold
 from jaxquant.ranges import Range
 from jaxquant.transform.placement import Placement, layout_for
 from jaxquant.transform.views import Piece, View
@@ -28,8 +34,8 @@ class Weight:
     layout: Layout
     # Whether the caller passed it as a QArray. If not, it is being trained.
     is_stored: bool
-    # Whether its values are more than its codes say: it has an adapter or a basis.
-    has_extras: bool = False
+    has_adapter: bool = False
+    has_basis: bool = False
     # The leaf with which it shares each column's scale.
     partner: int | None = None
     # The leaves that hold its learned range, if it is a weight of a quantized call inside this one.
@@ -61,28 +67,38 @@ class Context:
 
 
 @dataclass(frozen=True)
-class Form:
-    """How an equation maps onto the layer kernel.
+class ProductForm:
+    """How an equation is one whole product.
 
     Attributes:
-        x_order: The axes of its input, as the kernel orders them. Examples come first.
-        is_dense: Whether each row is an example of one pixel.
+        x_order: The axes of its input, as the product orders them. Rows come first.
+        y_order: Likewise for its result.
+        row_axes: How many of those are rows.
     """
 
-    window: Window
+    window: Window | None
     x_order: tuple[int, ...]
     y_order: tuple[int, ...]
+    row_axes: int
     placement: Placement | None = None
-    is_dense: bool = False
 
-    def to_image(self, x: Array, order: tuple[int, ...]) -> Array:
-        x = x.transpose(order)
-        if self.is_dense:
-            return x.reshape(-1, 1, 1, x.shape[-1])
-        return x.reshape(len(x), *[1] * (4 - x.ndim), *x.shape[1:])
+    @property
+    def has_leading_rows(self) -> bool:
+        """Whether the rows are the first axes of both the input and the result."""
+        rows = tuple(range(self.row_axes))
+        return self.x_order[: self.row_axes] == self.y_order[: self.row_axes] == rows
 
-    def from_image(self, image: Array, shape: tuple[int, ...]) -> Array:
-        return image.reshape([shape[i] for i in self.y_order]).transpose(np.argsort(self.y_order))
+    def to_kernel(self, x: Array, order: tuple[int, ...]) -> Array:
+        """As `[batch, row, channel]`, or as images under a window."""
+        x = jnp.transpose(x, order)
+        if self.window:
+            return x.reshape(1, x.shape[0], *[1] * (4 - x.ndim), *x.shape[1:])
+        return x.reshape(
+            1, math.prod(x.shape[: self.row_axes]), math.prod(x.shape[self.row_axes :])
+        )
+
+    def from_kernel(self, y: Array, shape: tuple[int, ...]) -> Array:
+        return y.reshape([shape[i] for i in self.y_order]).transpose(np.argsort(self.y_order))
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +132,11 @@ class Site:
         return self.eqn.invars[1 - self.operand]
 
     @property
+    def leaf(self) -> int:
+        """The position of its weight, or of the first if it has several."""
+        return next(self.view.pieces()).leaf
+
+    @property
     def is_precise(self) -> bool:
         """Whether a product asks for all of float32's precision."""
         asked = set(np.ravel(self.eqn.params["precision"]))
@@ -125,21 +146,29 @@ class Site:
         """How to store a weight of this shape for this use."""
         return layout_for(piece, self.roles, shape)
 
-    def channel_axis(self) -> int | None:
-        """The one axis of the result that runs over the weight's outputs, if there is one."""
-        return None
+    def output_axes(self) -> Sequence[int]:
+        """The axes of the result that run over the weight's outputs."""
+        return ()
 
-    def form(self, weight: Weight) -> Form | None:
-        """How it runs on the layer kernel, if it can."""
+    def channel_axis(self) -> int | None:
+        """The one such axis, if there is just one."""
+        return axes[0] if len(axes := self.output_axes()) == 1 else None
+
+    def form(self, weight: Weight) -> ProductForm | None:
+        """How it multiplies by the whole of one stored matrix, if it does."""
         return None
 
     def has_input_rows(self, weight: Weight) -> bool:
-        """Whether it multiplies rows of its input by the whole of one stored matrix."""
-        return False
+        """Whether each column of that matrix meets the same rows of inputs."""
+        form = self.form(weight)
+        return form is not None and (form.window is None or form.window.groups == 1)
 
     def input_rows(self, weight: Weight, x: Array) -> Array:
         """Those rows, `[row, depth]`."""
-        raise NotImplementedError
+        form = self.form(weight)
+        assert form
+        (rows,) = form.to_kernel(x, form.x_order)
+        return lax.collapse(unfold(rows, form.window), 0, 3) if form.window else rows
 
     def matrix(self, weight: Weight, indices: Mapping[Hashable, Array]) -> int:
         """That matrix's position in the stack, given concrete indices."""
@@ -150,6 +179,17 @@ class Site:
     def place(self, piece: Piece, weight: Weight) -> Placement | None:
         """Where the piece's codes are, or None if the site must use its dequantized values."""
         return Placement.find(piece, self.roles, weight.layout) if weight.spec else None
+
+
+def labelled(leaf: int, is_fused: bool = False) -> AbstractContextManager[None]:
+    """Names the products of a weight, for profilers and for `report`."""
+    return jax.named_scope(f"weight[{leaf}]{' fused' * is_fused}")
+
+
+def label_of(eqn: JaxprEqn) -> tuple[int, bool] | None:
+    """The arguments of the `labelled` that an equation was traced in."""
+    found = re.search(r"weight\[(\d+)]( fused)?$", scope_names(eqn))
+    return found and (int(found[1]), bool(found[2]))
 
 
 def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> Any:

@@ -11,12 +11,13 @@ from jax.extend.core import JaxprEqn
 from jaxquant._compat import type_of
 from jaxquant.arrays import Role
 from jaxquant.arrays.rounding import saturate
+from jaxquant.kernels.lookup import look_up
 from jaxquant.transform.placement import select
 from jaxquant.transform.sites.base import MISSING, Context, Site, bind, gather_ones
 from jaxquant.transform.views import Piece, with_size
 
 
-class Lookup(Site):
+class LookupSite(Site):
     """A row of the table is stored as a column, as a tied output head needs it."""
 
     kind = "lookup"
@@ -53,10 +54,9 @@ class Lookup(Site):
         matrix, column = jnp.divmod(jnp.maximum(found.ravel(), 0), matrices.columns)
         matrix += placement.first_matrix(context.indices)
         column += placement.fixed[Role.OUTPUT]
-        rows = lax.stop_gradient(matrices.take_columns(matrix, column)).dequantize()
+        rows = look_up(matrices, matrix, column)
         if basis := q.flat_basis():
-            rows = lax.stop_gradient(basis).take(matrix).from_stored(rows)
-        rows = rows[..., 0]
+            rows = lax.stop_gradient(basis).take(matrix).from_stored(rows[..., None])[..., 0]
         if adapter := q.flat_adapter():
             by_matrix = jnp.einsum("nr,skr->snk", adapter.up[matrix, :, column], adapter.down)
             rows += by_matrix[matrix, jnp.arange(len(matrix))]

@@ -14,48 +14,39 @@ from jax.extend.core import JaxprEqn
 
 from jaxquant import kernels
 from jaxquant._compat import type_of
-from jaxquant.arrays import Role, Spec
+from jaxquant.arrays import QArray, Role, Spec
 from jaxquant.arrays.rounding import Grid, fake_quantize_rows, saturate
 from jaxquant.kernels import backward
-from jaxquant.kernels.layer import Window
 from jaxquant.ops.derivatives import mixed_term, straight_through
-from jaxquant.transform.placement import Placement, select, spread
-from jaxquant.transform.sites.base import Context, Form, Site, Weight, bind
+from jaxquant.transform.placement import Placement
+from jaxquant.transform.sites.base import Context, ProductForm, Site, Weight, bind, labelled
+from jaxquant.transform.sites.block import WeightBlock
 from jaxquant.transform.views import Choice, Joined, Piece, View
 
 
-class Matmul(Site):
+class MatmulSite(Site):
     kind = "matmul"
 
     @classmethod
     def candidates(cls, eqn: JaxprEqn) -> Mapping[int, tuple[Role, ...]]:
         return {side: tuple(_roles(eqn, side).values()) for side in (1, 0)}
 
-    def channel_axis(self) -> int | None:
+    def output_axes(self) -> Sequence[int]:
         stack, _, output = dims_by_role(self.eqn, self.operand)
-        last = type_of(self.eqn.outvars[0]).ndim - 1
-        return None if len(output) != 1 else last if self.operand else len(stack)
+        first = type_of(self.eqn.outvars[0]).ndim - len(output) if self.operand else len(stack)
+        return range(first, first + len(output))
 
-    def form(self, weight: Weight) -> Form | None:
-        rank, (stack, contract, _) = type_of(self.x).ndim, dims_by_role(self.eqn, 0)
-        is_dense = self.operand == 1 and not stack and contract == [rank - 1]
-        if not is_dense or self.channel_axis() is None or not isinstance(self.view, Piece):
-            return None
-        placement = self.place(self.view, weight)
-        if placement is None or weight.has_extras or not placement.is_whole(weight.layout):
-            return None
-        return Form(Window(), tuple(range(rank)), tuple(range(rank)), placement, is_dense=True)
-
-    def has_input_rows(self, weight: Weight) -> bool:
-        stack, _, _ = dims_by_role(self.eqn, self.operand)
+    def form(self, weight: Weight) -> ProductForm | None:
+        stack, contract, _ = dims_by_role(self.eqn, self.operand)
         placement = self.place(self.view, weight) if isinstance(self.view, Piece) else None
-        return not stack and placement is not None and placement.is_whole(weight.layout)
-
-    def input_rows(self, weight: Weight, x: Array) -> Array:
-        _, contract, rows = dims_by_role(self.eqn, 1 - self.operand)
-        in_weight_order = np.argsort(dims_by_role(self.eqn, self.operand)[1])
-        x = x.transpose(rows + [contract[i] for i in in_weight_order])
-        return x.reshape(-1, weight.layout.size(Role.CONTRACT))
+        if stack or placement is None or not placement.is_whole(weight.layout):
+            return None
+        _, x_contract, rows = dims_by_role(self.eqn, 1 - self.operand)
+        x_order = (*rows, *(x_contract[i] for i in np.argsort(contract)))
+        y_order = sorted(
+            range(type_of(self.eqn.outvars[0]).ndim), key=self.output_axes().__contains__
+        )
+        return ProductForm(None, x_order, tuple(y_order), len(rows), placement)
 
     def run(self, context: Context, operands: Sequence[Any]) -> Array:
         weights = [context.weights[piece.leaf] for piece in self.view.pieces()]
@@ -125,71 +116,35 @@ class _Product:
         placement = Placement.find(piece, self.roles, weight.layout) if weight.spec else None
         if placement is None or not (weight.is_stored or spec):
             return self._in_float(x, self._round_shards(piece, x, spec, grid) if spec else None, w)
-
         q = self.context.codes[piece.leaf]
-        matrices, adapter, basis = q.matrices(), q.flat_adapter(), q.flat_basis()
-        whole = q.item_layout.size(Role.CONTRACT)
-        if (
-            spec
-            and not grid
-            and matrices.depth < whole
-            and matrices.depth % spec.group_length(whole)
-        ):
-            raise ValueError(
-                f"A shard_map leaves this device {matrices.depth} of the {whole} inputs of "
-                f"{weight.path!r}, but {spec.group_length(whole)} of them share a scale. Use jit, "
-                "or put the shard_map inside the quantized function."
-            )
-        outputs = placement.by_role[Role.OUTPUT] + placement.fixed
-        used = range(matrices.depth) if basis else _span(placement.rows)
-        depths, columns = matrices.cover(used, _span(outputs[:, Role.OUTPUT]))
-        # A weight's outputs may lie in several matrices, each of which meets all of `x`.
-        others, which = np.unique(
-            placement.by_role[Role.OUTPUT][:, Role.STACK], return_inverse=True
-        )
-        index = placement.by_role[Role.STACK][:, Role.STACK, None] + others
-        is_known = not placement.picks
-        first = (
-            placement.fixed[Role.STACK]
-            if is_known
-            else placement.first_matrix(self.context.indices)
-        )
-        index, is_missing = index.ravel() + first, None
-        if placement.gathered:
-            count = weight.layout.size(Role.STACK)
-            index, is_missing = placement.resolve(index, count, self.context.indices)
-        basis = basis and basis.take(index)
-        if adapter:
-            down = adapter.down[index, depths.start : depths.stop]
-            up = adapter.up[index, :, columns.start : columns.stop]
-        if (len(depths), len(columns)) != (matrices.depth, matrices.columns):
-            matrices, index = matrices.take(index).block(depths, columns), np.arange(len(index))
-
-        rows = placement.rows - depths.start
-        padded = spread(x, rows, len(depths))
-        repeated = jnp.repeat(padded, len(others), axis=0) if len(others) > 1 else padded
-        inputs = repeated
-        if basis and spec and grid:  # A static range holds only in the model's own basis.
-            exact = inputs.astype(jnp.float32)
-            inputs, spec, grid = straight_through(grid.round(exact, spec), exact), None, None
-        inputs = basis.inputs(inputs).astype(self.dtype) if basis else inputs
-        y = kernels.matmul(inputs, matrices, index, spec, self.is_precise, grid, self.dtype)
-        if self.context.gradients and self.context.seed is not None and x.size:
-            operands = inputs, lax.stop_gradient(matrices).take(index), self.context.seed
-            y = straight_through(y, backward.product(*operands, self.context.gradients))
-        if adapter:
-            y += repeated.astype(jnp.float32) @ down @ up
-        if is_missing is not None:
-            y = jnp.where(is_missing[:, None, None], jnp.nan, y)
-        y = lax.collapse(y.reshape(len(x), len(others), *y.shape[1:]).swapaxes(1, 2), 2)
-        y = select(y, which * len(columns) + outputs[:, Role.OUTPUT] - columns.start)
+        _check_shared_scales(q, weight, None if grid else spec)
+        block = WeightBlock.covering(q, placement, self.context.indices)
+        inputs = block.inputs(x)
+        y = block.outputs(self._on_codes(piece.leaf, block, inputs, spec, grid), len(x))
         if weight.is_stored or spec is None:
             return y
-        rounded = select(fake_quantize_rows(lax.stop_gradient(padded), spec, grid), rows)
-        # The kernel's own derivative, which keeps only the codes, covers `x`. This adds `w`'s.
-        for_w = self._in_float(lax.stop_gradient(x), rounded, w)
+        # The product's own derivative, which keeps only the codes, covers `x`. This adds `w`'s.
+        for_w = self._in_float(lax.stop_gradient(x), block.rounded(x, spec, grid), w)
         for_both = mixed_term(x.astype(y.dtype), w.astype(y.dtype))
         return straight_through(y, y + for_w.astype(y.dtype) + for_both)
+
+    def _on_codes(
+        self, leaf: int, block: WeightBlock, x: Array, spec: Spec | None, grid: Grid | None
+    ) -> Array:
+        inputs, basis, gradients = x, block.basis, self.context.gradients
+        if basis and spec and grid:  # A static range holds only in the model's own basis.
+            exact = x.astype(jnp.float32)
+            inputs, spec, grid = straight_through(grid.round(exact, spec), exact), None, None
+        options = spec, self.is_precise, grid, self.dtype, basis
+        with labelled(leaf):
+            y = kernels.matmul(inputs, block.weights, block.matrix, *options)
+        if gradients and self.context.seed is not None and x.size:
+            stored = basis.take(block.matrix).inputs(inputs) if basis else inputs
+            weights = lax.stop_gradient(block.weights).take(block.matrix)
+            y = straight_through(y, backward.product(stored, weights, self.context.seed, gradients))
+        if block.adapter:
+            y += x.astype(jnp.float32) @ block.adapter.down @ block.adapter.up
+        return y
 
     def _in_float(self, x: Array, rounded: Array | None, w: Array) -> Array:
         if rounded is not None:
@@ -235,5 +190,12 @@ def _roles(eqn: JaxprEqn, side: int) -> dict[int, Role]:
     return dict(sorted(roles.items()))
 
 
-def _span(positions: np.ndarray) -> range:
-    return range(positions.min(), positions.max() + 1)
+def _check_shared_scales(q: QArray, weight: Weight, dynamic: Spec | None) -> None:
+    """Raises if a `shard_map` around the call has cut through the groups of its inputs."""
+    whole, own = q.item_layout.size(Role.CONTRACT), q.layout.size(Role.CONTRACT)
+    if dynamic and own < whole and own % dynamic.group_length(whole):
+        raise ValueError(
+            f"A shard_map leaves this device {own} of the {whole} inputs of {weight.path!r}, but "
+            f"{dynamic.group_length(whole)} of them share a scale. Use jit, or put the shard_map "
+            "inside the quantized function."
+        )

@@ -13,11 +13,11 @@ from jaxquant.arrays import Role
 from jaxquant.arrays.rounding import fake_quantize_rows, saturate
 from jaxquant.ops.derivatives import straight_through
 from jaxquant.transform.placement import Placement
-from jaxquant.transform.sites.base import Context, Site, Weight, bind
+from jaxquant.transform.sites.base import Context, Site, Weight, bind, labelled
 from jaxquant.transform.views import Piece
 
 
-class Ragged(Site):
+class RaggedSite(Site):
     kind = "ragged_dot"
 
     @classmethod
@@ -34,7 +34,7 @@ class Ragged(Site):
     def place(self, piece: Piece, weight: Weight) -> Placement | None:
         placement = super().place(piece, weight)
         fits = placement and piece is self.view and placement.is_whole(weight.layout)
-        return placement if fits and not weight.has_extras else None
+        return placement if fits and not (weight.has_adapter or weight.has_basis) else None
 
     def run(self, context: Context, operands: Sequence[Any]) -> Array:
         (x, w, sizes), piece = operands, next(self.view.pieces())
@@ -49,7 +49,8 @@ class Ragged(Site):
         stack = jnp.asarray(placement.by_role[Role.STACK][:, Role.STACK])
         index = stack[groups] + placement.first_matrix(context.indices)
         matrices = context.codes[piece.leaf].matrices()
-        products = kernels.matmul(exact[rows], matrices, index, spec, self.is_precise, grid)
+        with labelled(piece.leaf):
+            products = kernels.matmul(exact[rows], matrices, index, spec, self.is_precise, grid)
         found = lax.collapse(products, 0, 2).at[places].get(mode="fill", fill_value=0)
         return straight_through(found.astype(y.dtype), y)
 

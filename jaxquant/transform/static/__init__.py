@@ -1,6 +1,6 @@
-"""Static recipes: which values keep a range, and which runs of equations become one kernel."""
+"""Static recipes: which values keep a range."""
 
-from jaxquant.transform.static.flow import Flow, Static
 from jaxquant.transform.static.planner import Planner
+from jaxquant.transform.static.points import Points, StaticRange
 
-__all__ = ["Flow", "Planner", "Static"]
+__all__ = ["Planner", "Points", "StaticRange"]

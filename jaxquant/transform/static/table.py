@@ -18,11 +18,14 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jaxquant._compat import type_of
 from jaxquant.arrays.formats import Integer
+from jaxquant.kernels.operands import UNBOUNDED
 from jaxquant.scale_table import ScaleAlgo, scale_algo
 from jaxquant.transform.control import inner_equations
-from jaxquant.transform.sites import Convolution, Site
-from jaxquant.transform.static.chains import POOLS, RESHAPES, clamp_bounds
-from jaxquant.transform.static.flow import UNBOUNDED, Chain, Flow, Static
+from jaxquant.transform.fuse.capture import RESHAPES, clamp_bounds
+from jaxquant.transform.fuse.chains import POOLS, Chain, find_chains
+from jaxquant.transform.scope import Scope
+from jaxquant.transform.sites import ConvolutionSite, Site
+from jaxquant.transform.static.points import StaticRange
 
 # The operations that pass their input's scale on, with their name and input in the table.
 REARRANGE = {
@@ -37,18 +40,19 @@ MIXING = ("reduce", "cum", "dot", "conv_", "sort", "gather", "scatter", "scan", 
 
 
 class TablePlanner:
-    """Fills in one flow's points, and its sites' ranges."""
+    """Fills in one scope's points, and its sites' ranges."""
 
-    def __init__(self, planner: Any, flow: Flow, state: set[Any]) -> None:
-        self.planner, self.flow, self.state = planner, flow, state
-        self.sites = [site for site in flow.scope.sites.values() if planner.activations(site)]
+    def __init__(self, planner: Any, scope: Scope, state: set[Any]) -> None:
+        self.planner, self.scope, self.state = planner, scope, state
+        self.points = planner.points(scope)
+        self.sites = [site for site in scope.sites.values() if planner.activations(site)]
         self.origins: dict[Any, Any] = {}
         self.gates: set[Any] = set()
-        self.streams = _streams(flow)
+        self.streams = _streams(scope)
         self.latest = planner.path(self.sites[0]) if self.sites else "input"
         # In a scan over stacked weights, each layer has its own ranges.
         indexed = (item for site in self.sites for item in site.view.indexed())
-        self.layers = {key: n for key, n in indexed if flow.scope.is_inside(key)}.items()
+        self.layers = {key: n for key, n in indexed if scope.is_inside(key)}.items()
 
     def plan(self) -> None:
         hidden = [
@@ -57,15 +61,16 @@ class TablePlanner:
         if hidden:
             self._cell(hidden)
             return
-        starts = {first: chain for first, chain in self.flow.starts.items() if chain.site}
+        chains = [c for c in find_chains(self.scope, self.planner.is_layer) if c.site]
+        starts, ends = ({chain.positions[i]: chain for chain in chains} for i in (0, -1))
         inside = {position for chain in starts.values() for position in chain.positions}
-        for position, eqn in enumerate(self.flow.jaxpr.eqns):
+        for position, eqn in enumerate(self.scope.eqns):
             if position in starts:
                 self._layer_input(starts[position])
             if position in inside:
-                if position in self.flow.chains:
-                    self._layer_output(self.flow.chains[position])
-            elif position not in self.flow.scope.sites and all(map(_is_float, eqn.outvars)):
+                if position in ends:
+                    self._layer_output(ends[position])
+            elif position not in self.scope.sites and all(map(_is_float, eqn.outvars)):
                 self._equation(eqn)
 
     def _cell(self, hidden: list[Site]) -> None:
@@ -77,7 +82,7 @@ class TablePlanner:
             operand = "Hidden" if site in hidden else "X"
             leaves[operand] += [piece.leaf for piece in site.view.pieces()]
             if algo := self._algo(op, operand):
-                self.planner.range_input(self.flow, site, self._spec(site.x, site), algo)
+                self.planner.range_input(self.scope, site, self._spec(site.x, site), algo)
         if len(leaves["X"]) == len(leaves["Hidden"]):
             self.planner.partners += zip(leaves["X"], leaves["Hidden"])
 
@@ -86,11 +91,11 @@ class TablePlanner:
         site, op = chain.site, _operation(chain.site)
         self.latest = self.planner.path(site)
         if algo := self._algo(op, "Input"):
-            known = self.flow.on_grid.get(chain.x)
+            known = self.points.on_grid.get(chain.x)
             if known and known.spec.format == self.planner.activations(site).format:
                 self.planner.inputs[site] = known
             else:
-                self.planner.range_input(self.flow, site, self._spec(chain.x, site), algo)
+                self.planner.range_input(self.scope, site, self._spec(chain.x, site), algo)
 
     def _layer_output(self, chain: Chain) -> None:
         assert chain.site
@@ -103,15 +108,15 @@ class TablePlanner:
 
     def _equation(self, eqn: JaxprEqn) -> None:
         name, result = eqn.primitive.name, eqn.outvars[0] if eqn.outvars else None
-        data = [var for var in eqn.invars if self.flow.is_data(var) and _is_float(var)]
+        data = [var for var in eqn.invars if self.scope.is_data(var) and _is_float(var)]
         origins = [self.origins.get(var) for var in data]
         if not data:
             return
         if name in REARRANGE:
             for var in eqn.outvars:
                 self._follow(var, data[0])
-                if data[0] in self.flow.on_grid and self._algo(*REARRANGE[name]):
-                    self.flow.on_grid[var] = self.flow.on_grid[data[0]]
+                if data[0] in self.points.on_grid and self._algo(*REARRANGE[name]):
+                    self.points.on_grid[var] = self.points.on_grid[data[0]]
         elif name in POOLS:
             self._pool(eqn)
         elif name == "concatenate" and len(data) == len(eqn.invars) and any(origins):
@@ -135,13 +140,13 @@ class TablePlanner:
         (x,), result = eqn.invars, eqn.outvars[0]
         if POOLS[eqn.primitive.name] == "sum":
             # The average, and not the sum, is in the input's range.
-            division = self.flow.only_reader(result)
+            division = self.scope.only_reader(result)
             if division is None or not self._is_average(eqn, division):
                 self.planner.notes.append(f"A pooled sum after {self.latest} is left float.")
                 return
             result = division.outvars[0]
         if (static := self._round(x, "pool2d", "X")) and self._algo("pool2d", "Out"):
-            self.flow.points[result] = self.flow.on_grid[result] = static
+            self.points.rounded[result] = self.points.on_grid[result] = static
         self.origins[eqn.outvars[0]] = result
 
     def _is_average(self, total: JaxprEqn, division: JaxprEqn) -> bool:
@@ -151,7 +156,7 @@ class TablePlanner:
         divisor = self._constant_source(division.invars[1])
         if isinstance(divisor, Literal):
             return bool(np.all(divisor.val == math.prod(total.params["window_dimensions"])))
-        count = self.flow.makers.get(divisor)
+        count = self.scope.makers.get(divisor)
         if count is None or count.primitive is not total.primitive:
             return False
         ones = self._constant_source(count.invars[0])
@@ -160,7 +165,7 @@ class TablePlanner:
 
     def _constant_source(self, var: Any) -> Any:
         """What a value only casts or broadcasts."""
-        while not isinstance(var, Literal) and (eqn := self.flow.makers.get(var)):
+        while not isinstance(var, Literal) and (eqn := self.scope.makers.get(var)):
             if eqn.primitive.name not in (*RESHAPES, "convert_element_type"):
                 break
             var = eqn.invars[0]
@@ -172,18 +177,18 @@ class TablePlanner:
             spec = replace(statics[0].spec, symmetric=any(each.spec.symmetric for each in statics))
             sources = tuple(dict.fromkeys(name for each in statics for name in each.sources))
             widest = replace(statics[0], spec=spec, sources=sources)
-            self.flow.points[result] = self.flow.on_grid[result] = widest
+            self.points.rounded[result] = self.points.on_grid[result] = widest
         self.origins[result] = result
 
-    def _round(self, var: Any, op: str, operand: str) -> Static | None:
+    def _round(self, var: Any, op: str, operand: str) -> StaticRange | None:
         """Makes sure that a value is on a grid, if the table wants it to be."""
         algo, spec = self._algo(op, operand), self._spec(var)
         if algo is None or spec is None or var in self.streams:
             return None
-        if var not in self.flow.on_grid:
+        if var not in self.points.on_grid:
             static = self.planner.keep(f"{self.latest}:{op}.{operand}", spec, self.layers, algo)
-            self.flow.points[var], self.flow.on_grid[var] = static, static.passed_on()
-        return self.flow.on_grid[var]
+            self.points.rounded[var], self.points.on_grid[var] = static, static.passed_on()
+        return self.points.on_grid[var]
 
     def _follow(self, var: Any, source: Any) -> None:
         if source in self.origins:
@@ -196,10 +201,8 @@ class TablePlanner:
     def _spec(self, var: Any, site: Site | None = None) -> Any:
         """The recipe's format, but unsigned after a relu."""
         spec = self.planner.activations(site) if site else self.planner.recipe.activations
-        eqn = self.flow.makers.get(self._source(var, *POOLS))
-        bounds = eqn and clamp_bounds(
-            eqn, [UNBOUNDED if self.flow.is_data(v) else None for v in eqn.invars]
-        )
+        eqn = self.scope.makers.get(self._source(var, *POOLS))
+        bounds = eqn and clamp_bounds(eqn, UNBOUNDED)
         is_unsigned = spec and bounds and bounds[0] >= 0 and isinstance(spec.levels, Integer)
         return replace(spec, symmetric=False) if is_unsigned else spec
 
@@ -207,19 +210,19 @@ class TablePlanner:
         """The value that `var` only rearranges."""
         passes = (*REARRANGE, "convert_element_type", *also)
         while (
-            self.flow.is_data(var)
-            and (eqn := self.flow.makers.get(var))
+            self.scope.is_data(var)
+            and (eqn := self.scope.makers.get(var))
             and eqn.primitive.name in passes
         ):
             var = eqn.invars[0]
-        return var if self.flow.is_data(var) else None
+        return var if self.scope.is_data(var) else None
 
 
-def _streams(flow: Flow) -> set[Any]:
+def _streams(scope: Scope) -> set[Any]:
     """The values that are both normalized and added to, and the sums that they go into."""
 
     def is_normalized(var: Any, steps: int) -> bool:
-        readers = [flow.jaxpr.eqns[i] for i in flow.readers[var] if i is not None]
+        readers = [scope.eqns[i] for i in scope.readers[var] if i is not None]
         return any(
             steps and is_normalized(eqn.outvars[0], steps - 1)
             if eqn.primitive.name in BEFORE_STATISTICS or eqn.invars == [var, var]
@@ -228,15 +231,15 @@ def _streams(flow: Flow) -> set[Any]:
         )
 
     streams: set[Any] = set()
-    for eqn in flow.jaxpr.eqns:
-        is_join = eqn.primitive.name == "add" and all(map(flow.is_data, eqn.invars))
+    for eqn in scope.eqns:
+        is_join = eqn.primitive.name == "add" and all(map(scope.is_data, eqn.invars))
         if is_join and (found := [v for v in eqn.invars if v in streams or is_normalized(v, 2)]):
             streams.update(found, eqn.outvars)
     return streams
 
 
 def _operation(site: Site) -> str:
-    return "conv2d" if isinstance(site, Convolution) else "fc"
+    return "conv2d" if isinstance(site, ConvolutionSite) else "fc"
 
 
 def _is_float(var: Any) -> bool:

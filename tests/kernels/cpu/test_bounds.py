@@ -9,16 +9,22 @@ import numpy as np
 import pytest
 
 from jaxquant import Spec
-from jaxquant.arrays.matrices import Matrices
-from jaxquant.kernels.cpu import choose_matmul
+from jaxquant.arrays.basis import Basis
+from jaxquant.arrays.rounding import Grid
+from jaxquant.kernels.cpu import products
 from jaxquant.kernels.cpu.attention import Attention
-from jaxquant.kernels.cpu.layer import choose_layer
-from jaxquant.kernels.layer import Coded, Operands, Window
+from jaxquant.kernels.operands import After, Before, Operands, Settings
+from jaxquant.kernels.program import Program, Step
+from jaxquant.kernels.window import Window
 from jaxquant.native import compiler, ffi
 from jaxquant.native.kernel import Kernel
 from tests.helpers import normal
+from tests.kernels.products import FIRST, quantize
 
-quantize = jax.jit(Matrices.quantize, static_argnums=1)
+A8, BOTH = Spec("int8", symmetric=False), np.arange(2, dtype="i4")
+INPUTS = tuple(Step("input", number=i) for i in range(3))
+NORM = Program((*INPUTS[:2], Step("reduce_sum", (0,)), Step("mul", (0, 1)), Step("sub", (3, 2))))
+GATE = Program((*INPUTS, Step("mul", (0, 1)), Step("add", (3, 2))))
 NO_ERROR = ctypes.CFUNCTYPE(ctypes.c_void_p)(lambda: None)
 
 
@@ -36,7 +42,7 @@ def guarded(array, is_at_end):
 
 def run_guarded(kernel, results, operands, is_at_end):
     """Stands in for XLA, with one thread."""
-    inputs = [guarded(np.asarray(x), is_at_end) for x in operands]
+    inputs = [guarded(np.asarray(x), is_at_end) for x in jax.tree.leaves(operands)]
     outputs = [guarded(np.zeros(r.shape, r.dtype), is_at_end) for r in results]
     arrays = inputs + outputs
     dims = [np.array(x.shape, np.int64) for x in arrays]
@@ -56,29 +62,37 @@ def guard_pages(monkeypatch):
     def call(kernel, results, *operands):
         low, high = (run_guarded(kernel, results, operands, side) for side in (False, True))
         assert low[0].any() and (low[0] == high[0]).all()
-        return low
+        return list(map(jnp.asarray, low))
 
     monkeypatch.setattr(Kernel, "call", call)
 
 
+def run(operands, settings):
+    tuned = (each for each in products.implementations("") if each.accepts(operands, settings))
+    next(tuned).run(operands, settings)
+
+
 @pytest.mark.parametrize(
     ("spec", "activations"),
-    [(Spec("int4", group_size=32, search=True), Spec("int8", group_size=32)), (Spec("int8"), None)],
+    [
+        (Spec("int4", group_size=32, search=True), Spec("int8", group_size=32)),
+        (Spec("int8"), None),
+        (Spec("mxfp8"), None),
+    ],
     ids=str,
 )
 def test_matmul(spec, activations):
-    for rows, depth, columns in [(1, 1, 1), (7, 333, 49)]:
-        weights = quantize(normal(1, 2, depth, columns), spec)
-        kernel = choose_matmul(weights, activations, False)
-        kernel(normal(0, 2, rows, depth), weights, np.arange(2, dtype="i4"), np.zeros((2, 2), "f4"))
-
-
-def test_float_matmul():
     for rows, depth, columns in [(1, 1, 1), (11, 333, 49)]:
-        weights = quantize(normal(1, 2, depth, columns), Spec("mxfp8"))
-        choose_matmul(weights, None, False)(
-            normal(0, 2, rows, depth), weights, np.arange(2, dtype="i4")
-        )
+        weights = quantize(normal(1, 2, depth, columns), spec)
+        run(Operands(normal(0, 2, rows, depth), weights, BOTH), Settings(activations=activations))
+
+
+def test_matmul_with_all_that_comes_before_and_after():
+    x, weights = normal(0, 2, 7, 332), quantize(normal(1, 2, 332, 49), Spec("int8"))
+    whole, (scale, shift, term) = normal(2, 2, 7, 49), normal(3, 3, 2, 49)
+    before = Before((normal(4, 2, 332),), Basis(normal(5, 2, 332), block=4))
+    after = After(scale, shift, whole, (whole,), (term,), Grid(jnp.ones(2), jnp.ones(2)))
+    run(Operands(x, weights, BOTH, before, after), Settings(norm=NORM, program=GATE, output=A8))
 
 
 @pytest.mark.parametrize("sums_width", [False, True])
@@ -89,19 +103,16 @@ def test_attention(sums_width, dtype):
     cache += [normal(2, 2, length, 1)] if dtype == "int8" else []
     depth, outputs = (width, length) if sums_width else (length, width)
     geometry = np.array([length, width, width, 0, length * width], "i4")
-    Attention(sums_width, width, dtype)(normal(0, 2, 3, depth), geometry, *cache, outputs=outputs)
+    result = jax.ShapeDtypeStruct((2, 3, outputs), jnp.float32)
+    Attention(sums_width, width, dtype).call([result], normal(0, 2, 3, depth), geometry, *cache)
 
 
 @pytest.mark.parametrize(("operation", "groups"), [("conv", 1), ("conv", 19), ("max", 1)])
 @pytest.mark.parametrize("is_coded", [False, True])
 def test_layer(operation, groups, is_coded):
     window = Window(operation, (3, 3), (2, 1), padding=((1, 1), (1, 1)), groups=groups)
-    x = abs(normal(0, 2, 5, 7, 19))
-    x = Coded((9 * x).astype("u1"), jnp.ones((2, 2))) if is_coded else x
     weights = (
         quantize(normal(1, 1, 171 // groups, 19), Spec("int8")) if operation == "conv" else None
     )
-    bounds = jnp.array([-jnp.inf, jnp.inf])
-    operands = Operands(x, None, None, jnp.ones((2, 19)), bounds, jnp.int32(0), weights)
-    result = jax.ShapeDtypeStruct((2, 3, 7, 19), jnp.float32)
-    choose_layer(operands, window, None, True)(operands, window, [result])
+    operands = Operands(normal(0, 1, 2, 5, 7, 19), weights, FIRST, after=After(normal(2, 1, 19)))
+    run(operands, Settings(window, activations=A8 if is_coded else None))

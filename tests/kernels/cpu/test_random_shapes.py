@@ -13,10 +13,12 @@ import jaxquant as jq
 from jaxquant.arrays.basis import Basis
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.rounding import grid_for_range
-from jaxquant.kernels import backward, matmul
-from jaxquant.kernels.layer import Epilogue, Window, encode, layer
-from jaxquant.native.primitive import SMALLEST_TUNED_PASS
+from jaxquant.kernels import backward, matmul, product
+from jaxquant.kernels.operands import After, Before, Operands, Settings, result_shape
+from jaxquant.kernels.window import Window
+from jaxquant.native.kernel import SMALLEST_PASS
 from tests.helpers import normal, relative_error
+from tests.kernels.products import FIRST, by_channel
 from tests.strategies import FLOATS, specs
 
 INTEGERS = ("int4", "int8", "int2", "int3", "int5", "int6", "int7")
@@ -50,7 +52,7 @@ def large_shape(data, *least):
     """A shape that is worth a pass of its own, with any one axis the long one."""
     shape = [data.draw(st.integers(n, n + 40)) for n in least]
     axis = data.draw(st.integers(0, len(shape) - 1))
-    shape[axis] += SMALLEST_TUNED_PASS * shape[axis] // int(np.prod(shape))
+    shape[axis] += SMALLEST_PASS * shape[axis] // int(np.prod(shape))
     return shape
 
 
@@ -64,7 +66,7 @@ def test_matmul(data, spec, dtype, is_static):
     grid = None
     if is_static and activations:
         grid = grid_for_range(jnp.float32(-1.3), jnp.float32(2.1), activations)
-    f = partial(matmul, index=np.array([count - 1, 0]), activations=activations, grid=grid)
+    f = partial(matmul, matrix=np.array([count - 1, 0]), activations=activations, grid=grid)
     for tuned, plain in tuned_and_plain(f, x, w):
         assert abs(tuned - plain).max() < tolerance(activations, spec) * depth**0.5
 
@@ -83,12 +85,14 @@ def test_layer(data, operation, is_coded, has_residual):
 
     def f(x, weights):
         grid = grid_for_range(jnp.float32(-1.3), jnp.float32(2.1), A8)
-        x = encode(x, A8, grid) if is_coded else x
-        shape = jax.eval_shape(lambda: layer(x, window, weights, 1)[0]).shape
+        operands = Operands(x, weights, FIRST + 1, Before(grid=grid if is_coded else None))
+        settings = Settings(window, activations=A8 if is_coded else None, bounds=(-2, 3))
+        shape = result_shape(operands, settings)
         residual = normal(2, *shape) if has_residual else None
-        return layer(x, window, weights, 1, Epilogue(*normal(3, 2, shape[-1]), -2, 3, residual))
+        after = After(*by_channel(*normal(3, 2, shape[-1])), residual)
+        return product(operands._replace(after=after), settings)
 
-    x = normal(0, count, height + 4, width + 4, groups * inputs)
+    x = normal(0, 1, count, height + 4, width + 4, groups * inputs)
     for tuned, plain in tuned_and_plain(f, x, weights):
         assert abs(tuned - plain).max() < 3 * tolerance(is_coded, weights and weights.spec)
 
@@ -133,5 +137,5 @@ def test_rotation(data, block):
 @given(st.data())
 def test_transpose(data):
     x = normal(0, *large_shape(data, 1, 8, 8))
-    for tuned, plain in tuned_and_plain(backward._transpose_p.bind, x):
+    for tuned, plain in tuned_and_plain(backward.TRANSPOSE, x):
         assert_array_equal(tuned, plain, strict=True)

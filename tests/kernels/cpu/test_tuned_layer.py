@@ -6,10 +6,14 @@ import pytest
 from jaxquant import Spec
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.rounding import grid_for_range
-from jaxquant.kernels.layer import Epilogue, Window, encode, layer
+from jaxquant.kernels import product
+from jaxquant.kernels.operands import After, Before, Operands, Settings, as_floats
+from jaxquant.kernels.window import Window
 from tests.helpers import normal, relative_error
+from tests.kernels.products import FIRST, by_channel, encode
 
 A8, W4, W8 = Spec("int8", symmetric=False), Spec("int4", group_size=32), Spec("int8")
+GRID = grid_for_range(np.float32(-3), np.float32(2), A8)
 SAME = ((1, 1), (1, 1))
 
 # Name: the window, input channels and output channels.
@@ -27,7 +31,7 @@ LAYERS = {
 
 
 def coded(x):
-    return encode(x, A8, grid_for_range(jnp.array([-1.0, -3.0, 0.0]), jnp.full(3, 2.0), A8))
+    return encode(x, A8, GRID)
 
 
 def tuned_and_plain(f, *args):
@@ -41,10 +45,12 @@ def tuned_and_plain(f, *args):
 def test_matches_plain_jax(instruction_set, is_coded, spec):
     def f(*seeds):
         for window, channels, columns in LAYERS.values():
-            x = normal(0, 3, 9, 11, channels) * seeds[0]
+            x = normal(0, 1, 3, 9, 11, channels) * seeds[0]
             depth = np.prod(window.size) * channels // window.groups
             weights = columns and Matrices.quantize(normal(1, 2, depth, columns) * seeds[0], spec)
-            yield layer(coded(x) if is_coded else x, window, weights, 1)
+            # Each example has a grid of its own, with a zero point.
+            settings = Settings(window, activations=A8 if is_coded else None)
+            yield product(Operands(x, weights, FIRST + 1), settings).floats
 
     for name, tuned, plain in zip(LAYERS, *tuned_and_plain(lambda s: list(f(s)), jnp.ones(()))):
         assert relative_error(tuned, plain) < (1e-5 if is_coded else 5e-5), name
@@ -56,29 +62,32 @@ def test_epilogue_and_a_nan_example(name, residual_is_coded):
     window, channels, columns = LAYERS[name]
     depth = np.prod(window.size) * channels // window.groups
     weights = Matrices.quantize(normal(1, 1, depth, columns) / 4, W8)
-    x = normal(0, 3, 1, 11, channels).at[1, 0, 4, 2].set(jnp.nan)
+    x = normal(0, 1, 3, 1, 11, channels).at[0, 1, 0, 4, 2].set(jnp.nan)
 
     def f(x, residual):
-        epilogue = Epilogue(
-            *normal(3, 2, columns), -1, 1.5, coded(residual) if residual_is_coded else residual
-        )
         grid = grid_for_range(jnp.float32(-1), jnp.float32(1), A8)
-        return layer(coded(x), window, weights, 0, epilogue, (A8, grid))
+        added = coded(residual) if residual_is_coded else residual
+        after = After(*by_channel(*normal(3, 2, columns)), added, grid=grid)
+        settings = Settings(window, activations=A8, bounds=(-1, 1.5), output=A8)
+        results = product(Operands(coded(x), weights, FIRST, Before(grid=GRID), after), settings)
+        return jax.tree.map(lambda y: y[0], results)
 
-    (y, codes, grids), (plain_y, plain_codes, plain_grids) = tuned_and_plain(
-        f, x, normal(2, 3, 1, 11, columns)
+    (y, codes, *grid), (plain_y, plain_codes, *plain_grid) = tuned_and_plain(
+        f, x, normal(2, 1, 3, 1, 11, columns)
     )
     assert np.isnan(y[1]).all() and relative_error(y[::2], plain_y[::2]) < 1e-5
     assert (codes[::2] != plain_codes[::2]).mean() < 0.002
-    np.testing.assert_array_equal(grids, plain_grids)
-    assert np.isnan(grids[:, 0]).tolist() == [False, True, False]
+    np.testing.assert_array_equal(grid, plain_grid)
+    assert np.isnan(grid[0]).tolist() == [False, True, False]
 
 
-def test_a_tiny_output_range_is_not_taken_for_an_empty_one():
+@pytest.mark.parametrize(("window", "pixels"), [(Window(), (2, 2)), (None, ())])
+def test_a_tiny_output_range_is_not_taken_for_an_empty_one(window, pixels):
     def f(x, weights):
-        grid = grid_for_range(jnp.float32(-4e-30), jnp.float32(4e-30), A8)
-        return layer(x, Window(), weights, 0, Epilogue(), (A8, grid), False)[1].decode()
+        after = After(grid=grid_for_range(jnp.float32(-4e-30), jnp.float32(4e-30), A8))
+        settings = Settings(window, dtype=None, output=A8)
+        return as_floats(product(Operands(x, weights, FIRST, after=after), settings).coded)
 
-    x, weights = 1e-30 * normal(0, 1, 2, 2, 8), Matrices.quantize(normal(1, 1, 8, 5) / 4, W8)
+    x, weights = 1e-30 * normal(0, 1, 4, *pixels, 8), Matrices.quantize(normal(1, 1, 8, 5) / 4, W8)
     expected = 1e30 * x @ weights.dequantize()
     assert relative_error(1e30 * jax.jit(f)(x, weights), expected) < 0.03

@@ -7,18 +7,15 @@ import numpy as np
 import pytest
 
 from jaxquant import Spec
-from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.rounding import Grid, grid_for_range
-from jaxquant.kernels import matmul, plain
-from jaxquant.kernels.cpu import choose_matmul, isa
-from jaxquant.kernels.cpu.float_matmul import FloatMatmul
+from jaxquant.kernels import matmul
+from jaxquant.kernels.cpu import isa
 from jaxquant.native import compiler
+from jaxquant.native.kernel import Kernel
 from tests.helpers import normal, relative_error
+from tests.kernels.products import FIRST, by_definition, quantize
 
 A8, W4, W8 = Spec("int8", group_size=32), Spec("int4", group_size=32, search=True), Spec("int8")
-
-quantize = jax.jit(Matrices.quantize, static_argnums=1)
-reference = jax.jit(plain.matmul, static_argnums=(2, 3))
 
 
 def tuned(x, weights, activations, precise=False, index=(0,)):
@@ -46,7 +43,7 @@ def test_matches_plain_jax(instruction_set, spec, activations):
     for rows, depth, columns in [(1, 1, 1), (15, 331, 53), (2, 64, 7), (135, 1600, 32)]:
         x, weights = normal(0, 3, rows, depth), quantize(normal(1, 2, depth, columns), spec)
         index = np.array([1, 0, 1])
-        expected = reference(x, weights.take(index), activations, False)
+        expected = by_definition(x, weights.take(index), activations, False)
         y = tuned(x, weights, activations, index=index)
         assert relative_error(y, expected) < (1e-6 if activations else 5e-5)
 
@@ -63,8 +60,9 @@ def test_matches_plain_jax(instruction_set, spec, activations):
 def test_other_formats_multiply_as_floats(spec, activations):
     for rows, depth, columns in [(1, 1, 1), (203, 523, 37)]:
         x, weights = normal(0, 2, rows, depth), quantize(normal(1, 2, depth, columns), spec)
-        assert isinstance(choose_matmul(weights, activations, False), FloatMatmul)
-        expected = reference(x, weights.take(np.array([1, 0])), activations, True)
+        lowered = jax.jit(lambda x, w: matmul(x, w, np.arange(2), activations)).lower(x, weights)
+        assert "FloatMatmul" in lowered.as_text()
+        expected = by_definition(x, weights.take(np.array([1, 0])), activations, True)
         assert relative_error(tuned(x, weights, activations, index=[1, 0]), expected) < 1e-6
 
 
@@ -83,7 +81,7 @@ def test_float16_scales_and_float_zero_points_of_other_checkpoints():
     ours = quantize(normal(1, 1, 96, 40) / 999, Spec("int4", group_size=32, symmetric=False))
     weights = replace(ours, scale=ours.scale.astype("f2"), zero_point=ours.zero_point + 0.3)
     x = normal(0, 1, 5, 96)
-    assert relative_error(tuned(x, weights, A8), reference(x, weights, A8, True)) < 1e-6
+    assert relative_error(tuned(x, weights, A8), by_definition(x, weights, A8, True)) < 1e-6
 
 
 @pytest.mark.parametrize("spec", [W4, W8], ids=str)
@@ -118,10 +116,18 @@ def test_each_instruction_set_compiles(monkeypatch, name, architecture, multiply
         pytest.skip("only an x86 build of LLVM reads x86 assembly")
     (chosen,) = (each for each in isa.ALL if each.name == name)
     monkeypatch.setattr(isa, "current", lambda: chosen)
+    called = []
+
+    def record(kernel, results, *operands):
+        called.append(kernel)
+        return [jnp.zeros(result.shape, result.dtype) for result in results]
+
+    monkeypatch.setattr(Kernel, "call", record)
     machine = compiler.machine(chosen.features, f"{architecture}-unknown-linux-gnu")
     for spec, expected in ((W4, multiply), (Spec("mxfp4"), look_up)):
-        kernel = choose_matmul(quantize(normal(0, 1, 64, 16), spec), A8, False)
-        assert expected in machine.emit_assembly(compiler.optimize(kernel.write, machine))
+        f = jax.jit(lambda x, weights: matmul(x, weights, FIRST, A8))
+        f.lower(normal(0, 1, 1, 64), quantize(normal(0, 1, 64, 16), spec))
+        assert expected in machine.emit_assembly(compiler.optimize(called.pop().write, machine))
 
 
 @pytest.mark.parametrize("spec", [W8, Spec("int4", group_size=32, symmetric=False)], ids=str)
@@ -136,7 +142,7 @@ def test_static_grids_clip_and_keep_their_zero_point(instruction_set, spec, acti
     expected = (
         jax.vmap(lambda x, row: Grid(*row).round(x, activations))(x, table) @ weights.dequantize()
     )
-    y = jax.jit(choose_matmul(weights, activations, False, True))(x, weights, jnp.arange(2), table)
-    for result in (y, reference(x, weights, activations, False, Grid(*table.T))):
+    y = jax.jit(lambda x: matmul(x, weights, np.arange(2), activations, grid=Grid(*table.T)))(x)
+    for result in (y, by_definition(x, weights, activations, False, Grid(*table.T))):
         assert (jnp.isnan(result) == jnp.isnan(expected)).all()
         assert relative_error(jnp.nan_to_num(result), jnp.nan_to_num(expected)) < 1e-5

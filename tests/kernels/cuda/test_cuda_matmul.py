@@ -6,8 +6,9 @@ import pytest
 from jaxquant import Spec
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.rounding import fake_quantize_rows
-from jaxquant.kernels import cuda, matmul
+from jaxquant.kernels import matmul
 from jaxquant.kernels.cuda.few_rows import FewRows
+from jaxquant.kernels.cuda.reader import TileReader
 from jaxquant.kernels.cuda.unpack import Unpack
 from tests.helpers import normal, relative_error
 
@@ -17,9 +18,8 @@ FORMATS = [
     (W4, None),
     (W4, A8),
     (W8, A8),
-    (W8, W8),
-    (W8, Spec("int8", symmetric=False)),
-    (FP8, FP8),
+    (W8, Spec("int8", symmetric=False, group_size=64)),
+    (FP8, None),
     (Spec("fp8_e5m2", per_tensor=True), None),
     (Spec("mxfp8"), None),
     (Spec("int8", group_size=64, symmetric=False), None),
@@ -44,10 +44,8 @@ def test_few_and_many_rows_match_numpy(spec, activations):
         x, weights = normal(0, 3, rows, depth), quantize(normal(1, 2, depth, columns), spec)
         index = np.array([1, 0, 1])
         assert ("FewRows" if rows < 100 else "Unpack") in f.lower(x, weights, index).as_text()
-        # Matrix units add float8 products at reduced precision.
-        tolerance = 3e-4 if activations == FP8 and rows == 100 else 1e-6
         expected = product(x, weights, index, activations)
-        assert relative_error(f(x, weights, index), expected) < tolerance
+        assert relative_error(f(x, weights, index), expected) < 1e-6
 
 
 @needs_gpu
@@ -62,15 +60,6 @@ def test_each_dtype_keeps_its_precision_and_a_nan_stays_in_its_row(rows, dtype, 
 
 @pytest.mark.parametrize("spec", [W4, FP8, Spec("int3", symmetric=False)], ids=str)
 def test_the_kernels_compile_without_a_gpu(spec):
-    reader = cuda.TileReader(spec, "float16")
+    reader = TileReader(spec, "float16")
     assert b"mma.sync" in FewRows(reader, 2, "float32", 1, 1, 2, 8).ptx()
     assert b"st.global.v4" in Unpack(reader, "bfloat16").ptx()
-
-
-@pytest.mark.parametrize(
-    ("spec", "activations"), [(W4, A8), (W8, W8), (Spec("nf4"), None)], ids=str
-)
-def test_without_the_kernels_xla_gives_the_same(spec, activations):
-    x, weights, index = normal(0, 1, 5, 200), quantize(normal(1, 2, 200, 40), spec), np.array([1])
-    f = jax.jit(lambda *xs: cuda.matmul(*xs, None, activations, True, jnp.float32, None))
-    assert relative_error(f(x, weights, index), product(x, weights, index, activations)) < 1e-6

@@ -70,7 +70,7 @@ def test_stored_and_fused_is_the_model_that_was_trained(recipe):
     )
     if jax.default_backend() == "cpu":
         calls, text = kernel_calls(apply, stored, IMAGES, ranges=ranges)
-        assert sum("Convolution" in call for call in calls) == 7
+        assert sum("Convolution" in call or "Matmul" in call for call in calls) == 7
         assert " convolution(" not in text and "reduce-window(" not in text
         # The depthwise layer hands on codes alone.
         assert any("= (u8[3,5,5,16]" in call for call in calls)

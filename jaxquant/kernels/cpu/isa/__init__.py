@@ -14,6 +14,8 @@ __all__ = ["ALL", "Dot", "InstructionSet", "available", "current"]
 
 # Fastest first.
 ALL = (AVX512_VNNI, AVX_VNNI, AVX2, NEON, PORTABLE)
+# The values of `JAXQUANT_KERNEL` that name no instruction set.
+OTHER_CHOICES = ("plain",)
 
 
 def available() -> dict[str, InstructionSet]:
@@ -23,7 +25,7 @@ def available() -> dict[str, InstructionSet]:
 def current() -> InstructionSet:
     """The fastest here, unless `JAXQUANT_KERNEL` names another."""
     choices = available()
-    name = os.environ.get("JAXQUANT_KERNEL") or next(iter(choices))
-    if name not in choices:
-        raise unknown("JAXQUANT_KERNEL for this processor:", name, [*choices, "plain"])
-    return choices[name]
+    name, fastest = os.environ.get("JAXQUANT_KERNEL"), next(iter(choices.values()))
+    if name and name not in (*choices, *OTHER_CHOICES):
+        raise unknown("JAXQUANT_KERNEL for this processor:", name, [*choices, *OTHER_CHOICES])
+    return choices.get(name or "", fastest)

@@ -7,18 +7,18 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxquant.arrays import Spec
-from jaxquant.arrays.decoding import load_floats
 from jaxquant.arrays.formats import Table
 from jaxquant.arrays.matrices import Matrices
-from jaxquant.arrays.packing import LINE_BYTES, QUAD, TILE, pack_depth
+from jaxquant.arrays.tiles import LINE_BYTES, QUAD, TILE, pack_depth
 from jaxquant.kernels.cpu import isa
 from jaxquant.kernels.cpu.activations import CODES_AT, LANES, SCALE_AT, SUM_AT, Records
 from jaxquant.kernels.cpu.block import Block, packed_bytes
+from jaxquant.kernels.decoding import Tiles, load_floats
 from jaxquant.native.codegen import Value, Variable, ceil_div, f32, i8, i32, vector
 
 # Longer spans of 16-bit codes could overflow an int32 sum, and would save little.
@@ -34,9 +34,18 @@ TABLE_ZERO = 128
 Totals = list[list[Value]]
 
 
+class Columns(NamedTuple):
+    """The columns of one register block: those of one matrix, from `column`."""
+
+    weights: Tiles
+    depth: Value
+    matrix: Value
+    column: Value
+
+
 @dataclass(frozen=True)
-class Product:
-    """Its methods take a kernel's context `p`, which has the depth and what `read_weights` sets."""
+class IntegerProduct:
+    """The formats of a product of integer codes, and the loops that run it."""
 
     records: Records
     bits: int
@@ -50,7 +59,7 @@ class Product:
     @classmethod
     def choose(
         cls, weights: Matrices, activations: Spec | None, precise: bool, static: bool
-    ) -> "Product | None":
+    ) -> "IntegerProduct | None":
         """The one for this processor, or None if there is none for these formats."""
         spec, depth = weights.spec, weights.depth
         levels = spec.levels
@@ -64,7 +73,7 @@ class Product:
             dot, zero, tables = isa.current().dot(spec.bits), levels.zero, (((), 1.0),)
         else:
             return None
-        weight_group = spec.group_size if spec.group_length(depth) < depth else None
+        weight_group = spec.group_size if spec.is_grouped(depth) else None
         if activations is None:
             group: int | None = math.gcd(DIGIT_GROUP, weight_group or 0)
             largest_code = 2 ** (8 * dot.code_bytes - 1) - 1
@@ -101,46 +110,47 @@ class Product:
         """How many columns one register block covers."""
         return self.records.dot.lanes * self.records.dot.vectors
 
-    @property
-    def operand_count(self) -> int:
-        return 2 if self.symmetric else 3
-
     def block_bytes(self, depth: Any) -> Any:
         return ceil_div(depth, self.records.span) * self.span_bytes
 
-    def record(self, p: Any, panel: Value, row: Value) -> Value:
+    def record(self, panel: Value, depth: Value, row: Value) -> Value:
         """The first record of a row."""
         within = row % self.block_rows * (self.records.digits * self.records.size)
-        return panel + (row // self.block_rows * self.block_bytes(p.depth) + within)
+        return panel + (row // self.block_rows * self.block_bytes(depth) + within)
 
     def sweep(
         self,
-        p: Any,
         panel: Value,
-        rows: tuple[Value, Value],
-        at: tuple[Value, Value],
+        first: Value,
+        end: Value,
+        step: Columns,
         store: Callable[[Value, Totals], None],
     ) -> None:
-        """Calls `store(row, totals)` for the rows in a range, which starts a block, at one step."""
+        """Calls `store(row, totals)` for the rows from `first`, which starts a block."""
 
         def block(row: Value, count: int) -> None:
-            store(row, self.multiply(p, self.record(p, panel, row), count, at))
+            store(row, self.multiply(self.record(panel, step.depth, row), count, step))
 
-        p.f.over_blocks(*rows, self.block_rows, block)
+        panel.f.over_blocks(first, end, self.block_rows, block)
 
-    def multiply(self, p: Any, record: Value, count: int, at: tuple[Value, Value]) -> Totals:
-        """One register block: `count` rows, by the step `at` a matrix and a first column."""
-        f, records, dot, (matrix, first) = p.f, self.records, self.records.dot, at
+    def multiply(self, record: Value, count: int, step: Columns) -> Totals:
+        """One register block: `count` rows by one step of columns."""
+        f, records, dot, (w, whole_depth, matrix, first) = (
+            record.f,
+            self.records,
+            self.records.dot,
+            step,
+        )
         # Past the last tile, a block repeats it.
         places = [
-            (matrix * p.tiles + f.minimum(first // TILE + i // TILE, p.tiles - 1), i % TILE)
+            (matrix * w.tiles + f.minimum(first // TILE + i // TILE, w.tiles - 1), i % TILE)
             for i in range(0, self.step_columns, dot.lanes)
         ]
-        codes = [p.codes + tile * p.lines * LINE_BYTES + column * QUAD for tile, column in places]
-        grids = [tile * p.groups * TILE + column for tile, column in places]
+        codes = [w.codes + tile * w.lines * LINE_BYTES + column * QUAD for tile, column in places]
+        grids = [tile * w.groups * TILE + column for tile, column in places]
         zeros = f.value(0, vector(f32, dot.lanes))
         totals = [[Variable(zeros) for _ in places] for _ in range(count)]
-        weight_scales = partial(load_floats, p.scales, dtype=self.scale_dtype, lanes=dot.lanes)
+        weight_scales = partial(load_floats, w.scales, dtype=self.scale_dtype, lanes=dot.lanes)
 
         def add_span(span: Value, depth: int | Value, table: Sequence[int], unit: float) -> None:
             start = record + span * self.span_bytes
@@ -155,17 +165,17 @@ class Product:
                 for i, row in enumerate(rows):
                     sums, scale = block.sums[i][j].value, (row + SCALE_AT).load(f32) * unit
                     if self.has_float_zero_point:
-                        zero_point = (p.zero_points + grid * 4).load(zeros.type)
+                        zero_point = (w.zero_points + grid * 4).load(zeros.type)
                         sums = sums.to(f32) - zero_point * code_sums[i].to(f32)
                     elif not self.symmetric:
-                        zero_point = (p.zero_points + grid).load(vector(i8, dot.lanes))
+                        zero_point = (w.zero_points + grid).load(vector(i8, dot.lanes))
                         sums -= zero_point.to(i32, signed=False) * code_sums[i]
                     if self.weight_group:
                         scale *= weight_scales(grid)
                     total = totals[i // records.digits][j]
                     total.value = f.multiply_add(sums.to(f32), scale, total.value)
 
-        whole_spans, rest = p.depth // records.span, p.depth % records.span
+        whole_spans, rest = whole_depth // records.span, whole_depth % records.span
         with f.loop(0, whole_spans) as span:
             for digit in self.tables:
                 add_span(span, records.span, *digit)

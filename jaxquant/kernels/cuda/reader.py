@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.arrays import Spec
-from jaxquant.arrays.decoding import widen_floats
 from jaxquant.arrays.matrices import Matrices
-from jaxquant.arrays.packing import LINE_BYTES, QUAD, TILE
+from jaxquant.arrays.packing import TILED
+from jaxquant.arrays.tiles import LINE_BYTES, QUAD, TILE
+from jaxquant.kernels.decoding import widen_floats
 from jaxquant.native import cuda
 from jaxquant.native.codegen import Value, i8, i32, i64, integer, vector
 from jaxquant.native.ffi import Operand
@@ -31,19 +32,23 @@ class TileReader:
     spec: Spec
     scale_dtype: str
 
-    @classmethod
-    def choose(cls, weights: Matrices) -> "TileReader | None":
+    @staticmethod
+    def can_read(weights: Matrices) -> bool:
         spec = weights.spec
-        is_known = spec.levels.dot_dtype and not weights.has_float_zero_point
-        fits = is_known and (spec.group_size or STEP) % STEP == 0 and cuda.is_available()
-        return cls(spec, weights.scale.dtype.name) if fits else None
+        is_known = spec.levels.dot_dtype is not None and not weights.has_float_zero_point
+        fits = is_known and weights.packing == TILED and (spec.group_size or STEP) % STEP == 0
+        return fits and cuda.is_available()
+
+    @classmethod
+    def of(cls, weights: Matrices) -> "TileReader":
+        return cls(weights.spec, weights.scale.dtype.name)
 
     @property
     def operand_count(self) -> int:
         return 2 if self.spec.symmetric else 3
 
     def arguments(self, operands: Sequence[Operand]) -> dict[str, Value]:
-        """On the host: what threads need of the arrays that `Matrices.whole_tiles` gives."""
+        """On the host: what threads need of the arrays that `whole_tiles` gives."""
         codes, scales, zero_points = operands[0], operands[1], operands[-1]
         (_, tiles, lines), groups = codes.shape(3), scales.shape(3)[2]
         sizes = {"tiles": tiles.to(i32), "lines": lines.to(i32), "groups": groups.to(i32)}

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxquant.arrays import Layout, QArray, Spec, packing
+from jaxquant.arrays import Layout, QArray, Spec, tiles
 from jaxquant.arrays.basis import Basis
-from jaxquant.arrays.packing import QUAD, TILE
+from jaxquant.arrays.devices import repack
 from jaxquant.arrays.qarray import Adapter
+from jaxquant.arrays.tiles import QUAD, TILE
 from jaxquant.io.tensors import Tensor
 
 BY_COLUMN = ("codes", "scale", "zero_point")
@@ -23,7 +24,7 @@ SPARE = ".spare"
 
 
 @dataclass(frozen=True, eq=False)
-class Plain:
+class FileWeight:
     """A `QArray`'s static fields, and its arrays in the shapes that `part_shapes` lists.
 
     Attributes:
@@ -88,14 +89,14 @@ class Plain:
 
     def tiled_shape(self, name: str) -> tuple[int, ...]:
         """The shape of a part in the `QArray`."""
-        count, tiles, lines, width = packing.packed_shape(
+        count, tile_count, lines, width = tiles.packed_shape(
             self.item_layout.matrices_shape, self.spec.bits
         )
         _, *shape = self.parts[name].shape
         if name == "codes":
-            shape = [tiles, lines, width]
+            shape = [tile_count, lines, width]
         elif name in BY_COLUMN and not self.spec.per_tensor:
-            shape = [tiles, shape[1], width // QUAD]
+            shape = [tile_count, shape[1], width // QUAD]
         elif name in (*BY_COLUMN, "unit"):
             shape = [1, 1, 1]
         return (*self.leading, count, *shape)
@@ -105,22 +106,22 @@ class Plain:
         shape = self.tiled_shape(name)
         if name not in BY_COLUMN:
             return np.array(array.reshape(shape)[index])
-        tiles, rows = (range(*at.indices(n)) for at, n in zip(index[-3:-1], shape[-3:-1]))
+        across, rows = (range(*at.indices(n)) for at, n in zip(index[-3:-1], shape[-3:-1]))
         # Codes are read in whole packs. A line holds as many bytes of a column as a quad has codes.
-        lines, size = (packing.pack_shape(self.spec.bits)[1], QUAD) if name == "codes" else (1, 1)
+        lines, size = (tiles.pack_shape(self.spec.bits)[1], QUAD) if name == "codes" else (1, 1)
         skip, width = rows.start % lines, shape[-1] // size
         span = slice((rows.start - skip) * size, math.ceil(rows.stop / lines) * lines * size)
 
         def crop(x: np.ndarray, columns: slice) -> np.ndarray:
             return x.reshape(*shape[:-3], *x.shape[1:])[(*index[:-3], columns, span)]
 
-        known = crop(array, slice(tiles.start * width, tiles.stop * width))
+        known = crop(array, slice(across.start * width, across.stop * width))
         *stack, columns, length = known.shape
-        block = np.zeros((*stack, len(tiles) * width, span.stop - span.start), array.dtype)
+        block = np.zeros((*stack, len(across) * width, span.stop - span.start), array.dtype)
         block[..., :columns, :length] = known
         if columns % width and name + SPARE in self.parts:
             block[..., columns:, :length] = crop(self.parts[name + SPARE].read(), slice(None))
-        block = block.reshape(*stack, len(tiles), width, -1)
+        block = block.reshape(*stack, len(across), width, -1)
         if name == "codes":
             return _tile(block, self.spec.bits, skip, len(rows))[..., index[-1]]
         return block.mT[..., index[-1]]
@@ -145,7 +146,8 @@ def part_shapes(spec: Spec, layout: Layout, rank: int = 0) -> dict[str, tuple[in
     return shapes | {name + SPARE: (count, spare, shapes[name][2]) for name in BY_COLUMN}
 
 
-def to_plain(q: QArray) -> Plain:
+def to_file_weight(q: QArray) -> FileWeight:
+    q = repack(q, "cpu")
     count, depth, columns = q.layout.matrices_shape
     parts = {}
     for keys, part in jax.tree.leaves_with_path(q):
@@ -159,26 +161,26 @@ def to_plain(q: QArray) -> Plain:
         parts[name] = Tensor.of(x.ravel() if name == "unit" else x)
     block = q.basis.block if q.basis else None
     dtype = np.dtype(q.dtype)
-    return Plain(q.spec, q.item_layout, dtype, parts, q.codes.shape[:-4], block, q.unsplit)
+    return FileWeight(q.spec, q.item_layout, dtype, parts, q.leading, block, q.unsplit)
 
 
 def refield(x: Any, old_width: int, new_width: int) -> Any:
-    """`packing.recut` along the last axis of a NumPy or JAX array, which it pads with zeros."""
+    """`tiles.recut` along the last axis of a NumPy or JAX array, which it pads with zeros."""
     xp, count = x.__array_namespace__(), math.lcm(old_width, new_width) // old_width
     if spare := -x.shape[-1] % count:
         x = xp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, spare)])
     runs = x.reshape(*x.shape[:-1], -1, count)
-    fields = packing.recut([runs[..., i] for i in range(count)], old_width, new_width)
+    fields = tiles.recut([runs[..., i] for i in range(count)], old_width, new_width)
     return xp.stack(fields, axis=-1).reshape(*x.shape[:-1], -1)
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3))
 def _tile(strings: Array, bits: int, skip: int, lines: int) -> Array:
     codes = refield(strings.astype(jnp.uint8 if bits <= 8 else jnp.uint16), 8, bits)
-    return packing.pack(codes.mT, bits)[..., skip : skip + lines, :]
+    return tiles.pack(codes.mT, bits)[..., skip : skip + lines, :]
 
 
 @partial(jax.jit, static_argnums=(1, 2))
-def _untile(tiles: Array, bits: int, depth: int) -> Array:
-    strings = refield(packing.unpack(tiles, bits, depth).mT, bits, 8)
+def _untile(packed: Array, bits: int, depth: int) -> Array:
+    strings = refield(tiles.unpack(packed, bits, depth).mT, bits, 8)
     return strings[..., : math.ceil(depth * bits / 8)].astype(jnp.uint8)

@@ -23,7 +23,7 @@ from jaxquant.transform.keywords import refusing_shared_keywords
 from jaxquant.transform.plan import Plan
 from jaxquant.transform.quantized import check_quantized, plan_call, store_plan
 from jaxquant.transform.report import SiteRow
-from jaxquant.transform.sites import Context, Lookup
+from jaxquant.transform.sites import Context, LookupSite
 from jaxquant.transform.sites.base import bind
 from jaxquant.transform.skeleton import Skeleton
 from jaxquant.transform.stepwise import Pause, steps
@@ -148,7 +148,7 @@ def _run_quantized(plan: Plan, tracker: Tracker, pause: Pause) -> tuple[Array, A
     operands = lax.stop_gradient([pause.operand(i) for i in range(len(site.eqn.invars))])
     static, x = plan.static.inputs.get(site), operands[1 - site.operand]
     weights = plan.site_weights(site)
-    if not isinstance(site, Lookup):
+    if not isinstance(site, LookupSite):
         terms |= {"histogram": Seen.of(x, with_histogram=True).histogram, "count": float(x.size)}
     if static:
         kept, _ = tracker.visit(static, x, pause.indices, {}, True)
@@ -156,7 +156,7 @@ def _run_quantized(plan: Plan, tracker: Tracker, pause: Pause) -> tuple[Array, A
         terms["clipped"] = ((x < lower) | (x > upper)).sum()
     codes = {i: plan.arrays[i] for i in weights}
     y = site.run(Context(weights, codes, pause.indices, kept, None, None), operands)
-    spec = None if isinstance(site, Lookup) else next(iter(weights.values())).activations
+    spec = None if isinstance(site, LookupSite) else next(iter(weights.values())).activations
     return y, spec, terms
 
 
@@ -185,7 +185,7 @@ def _row(name: str, site: _Site, sums: Any, effect: float, stored: list, floats:
 
 @jax.jit
 def _clipped_share(q: QArray, w: Array) -> Array:
-    spec, (_, grid) = q.spec, q.matrices().unpack()
+    spec, grid = q.spec, q.matrices().grid()
     steps = group(q.unrounded(w), spec) / grid.scale
     if not isinstance(spec.levels, Integer):
         return (abs(steps) > 1.001 * spec.levels.largest).sum() / w.size

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxquant.native.codegen import Function, Value, Variable, f32, i32, i64, vector
+from jaxquant.native.codegen import Value, Variable, f32, i32, i64, vector
 from jaxquant.native.ffi import Call
 from jaxquant.native.kernel import Kernel
 from jaxquant.native.threads import parallel_for
@@ -22,10 +21,11 @@ SHORTEST_RUN = 256
 SMALLEST_TASK, MOST_TASKS = 2**15, 32
 
 
-def round_(divides: bool, x: Array, *grid: Array) -> list[Array]:
+def round_(x: Array, *grid: Array, divides: bool) -> list[Array]:
     table, run = _tabulate(x, grid)
-    results = [jax.ShapeDtypeStruct(x.shape, x.dtype)]
-    return _Round(run > 0, divides).call(results, table, x.ravel(), jnp.int32(run))
+    results = [jax.ShapeDtypeStruct((x.size,), x.dtype)]
+    (y,) = _Round(run > 0, divides).call(results, table, x.ravel(), jnp.int32(run))
+    return [y.reshape(x.shape)]
 
 
 def route(x: Array, g: Array, lower: Array, upper: Array) -> list[Array]:
@@ -33,7 +33,7 @@ def route(x: Array, g: Array, lower: Array, upper: Array) -> list[Array]:
     # Each task has its own sums, which should stay small beside `x`.
     tasks = min(max(x.size // max(SMALLEST_TASK, 32 * table.shape[1]), 1), MOST_TASKS)
     results = [jax.ShapeDtypeStruct(shape, x.dtype) for shape in (x.shape, (tasks, *table.shape))]
-    dx, sums = _Route(run > 0).call(results, table, x.ravel(), jnp.int32(run), g)
+    dx, sums = _Route(run > 0).call(results, g, table, x.ravel(), jnp.int32(run))
     by_channel = sums.sum(0).reshape(2, -1, lower.size, 1 if run else _inner_size(x, lower))
     return [dx, *by_channel.sum((1, 3)).reshape(2, *lower.shape)]
 
@@ -48,11 +48,26 @@ def _tabulate(x: Array, parameters: Sequence[Array]) -> tuple[Array, int]:
     With long runs of one channel, a column serves a whole run. Otherwise it serves one element,
     and the length is zero.
     """
-    table, inner = jnp.stack([p.ravel() for p in parameters]), _inner_size(x, parameters[0])
+    table, inner = jnp.stack([each.ravel() for each in parameters]), _inner_size(x, parameters[0])
     if inner >= SHORTEST_RUN:
         return table, min(inner, 2**30) if table.shape[1] == 1 else inner
     table = jnp.repeat(table, inner, axis=1)
     return jnp.tile(table, math.ceil(SHORTEST_RUN / table.shape[1])), 0
+
+
+class Job(NamedTuple):
+    """`period` is the length of a run, or of a cycle through the table's columns."""
+
+    table: Value
+    x: Value
+    columns: Value
+    size: Value
+    period: Value
+    tasks: Value
+    # The result; and for the gradient, what comes in and each task's sums for the bounds.
+    y: Value
+    g: Value
+    sums: Value
 
 
 @dataclass(frozen=True)
@@ -61,30 +76,33 @@ class _Pass(Kernel):
 
     by_run: bool
 
-    def write_segment(self, p: Any, task: Value, column: Value, start: Value, stop: Value) -> None:
+    def write_segment(
+        self, job: Job, task: Value, column: Value, start: Value, stop: Value
+    ) -> None:
         raise NotImplementedError
 
-    def write_pass(self, call: Call, tasks: Value, **pointers: Value) -> None:
+    def write_pass(self, call: Call, tasks: Value, y: Value, g: Value, sums: Value) -> None:
         table, x, run = call.arguments(3)
-        columns = table.shape(2)[1]
-        sizes = {"columns": columns, "size": x.shape(1)[0], "tasks": tasks}
+        (_, columns), (size,) = table.shape(2), x.shape(1)
         period = run.data.load(i32).to(i64) if self.by_run else columns
-        p = SimpleNamespace(table=table.data, x=x.data, period=period, **sizes, **pointers)
-        parallel_for(call, self.task, p, tasks, tasks > 1)
+        job = Job(table.data, x.data, columns, size, period, tasks, y, g, sums)
+        parallel_for(call, self.task, job, tasks, tasks > 1)
 
-    def task(self, p: Any, task: Value) -> None:
-        start, end = Variable(p.size * task // p.tasks), p.size * (task + 1) // p.tasks
-        with p.f.loop_while(lambda: start.value < end):
-            run, within = start.value // p.period, start.value % p.period
-            stop = p.f.minimum(start.value - within + p.period, end)
+    def task(self, job: Job, task: Value) -> None:
+        start, end = Variable(job.size * task // job.tasks), job.size * (task + 1) // job.tasks
+        with task.f.loop_while(lambda: start.value < end):
+            run, within = start.value // job.period, start.value % job.period
+            stop = task.f.minimum(start.value - within + job.period, end)
             self.write_segment(
-                p, task, run % p.columns if self.by_run else within, start.value, stop
+                job, task, run % job.columns if self.by_run else within, start.value, stop
             )
             start.value = stop
 
-    def read(self, p: Any, count: int, column: Value, offset: Value, mask: Any) -> list[Value]:
+    def read(
+        self, job: Job, count: int, column: Value, offset: Value, mask: Value | None
+    ) -> list[Value]:
         """The parameters of the elements from `offset` into a segment."""
-        rows = [p.table + (row * p.columns + column) * 4 for row in range(count)]
+        rows = [job.table + (row * job.columns + column) * 4 for row in range(count)]
         if self.by_run:
             return [row.load(f32).splat(LANES) for row in rows]
         return [(row + offset * 4).load(FLOATS, mask) for row in rows]
@@ -95,19 +113,21 @@ class _Round(_Pass):
     divides: bool
 
     def write_body(self, call: Call) -> None:
-        size = call.arguments(2)[1].shape(1)[0]
-        tasks = call.f.minimum(size // SMALLEST_TASK + 1, MOST_TASKS)
-        self.write_pass(call, tasks, y=call.results(1)[0].data)
+        (y,) = call.results(1)
+        tasks = call.f.minimum(y.shape(1)[0] // SMALLEST_TASK + 1, MOST_TASKS)
+        self.write_pass(call, tasks, y.data, y.data, y.data)
 
-    def write_segment(self, p: Any, task: Value, column: Value, start: Value, stop: Value) -> None:
-        f: Function = p.f
+    def write_segment(
+        self, job: Job, task: Value, column: Value, start: Value, stop: Value
+    ) -> None:
+        f = task.f
 
         def write(at: Value, mask: Value | None) -> None:
-            lower, upper, step, zero, scale = self.read(p, 5, column, at - start, mask)
-            x = (p.x + at * 4).load(FLOATS, mask)
+            lower, upper, step, zero, scale = self.read(job, 5, column, at - start, mask)
+            x = (job.x + at * 4).load(FLOATS, mask)
             shifted = f.minimum(upper, f.maximum(lower, x)) - lower
             steps = shifted / step if self.divides else shifted * step
-            (p.y + at * 4).store(((steps - zero) + 0.5).apply("floor") * scale, mask)
+            (job.y + at * 4).store(((steps - zero) + 0.5).apply("floor") * scale, mask)
 
         f.over_lanes(start, stop, LANES, write)
 
@@ -115,25 +135,26 @@ class _Round(_Pass):
 @dataclass(frozen=True)
 class _Route(_Pass):
     def write_body(self, call: Call) -> None:
-        dx, sums = call.results(2)
-        g = call.arguments(4)[3].data
-        self.write_pass(call, sums.shape(1)[0], g=g, dx=dx.data, sums=sums.data)
+        (g,), (dx, sums) = call.arguments(1), call.results(2)
+        self.write_pass(call, sums.shape(1)[0], dx.data, g.data, sums.data)
 
-    def task(self, p: Any, task: Value) -> None:
-        with p.f.loop(task * 2 * p.columns, (task + 1) * 2 * p.columns) as i:
-            (p.sums + i * 4).store(p.f.value(0, f32))
-        super().task(p, task)
+    def task(self, job: Job, task: Value) -> None:
+        with task.f.loop(task * 2 * job.columns, (task + 1) * 2 * job.columns) as i:
+            (job.sums + i * 4).store(task.f.value(0, f32))
+        super().task(job, task)
 
-    def write_segment(self, p: Any, task: Value, column: Value, start: Value, stop: Value) -> None:
-        f: Function = p.f
-        sums = [p.sums + ((task * 2 + side) * p.columns + column) * 4 for side in (0, 1)]
+    def write_segment(
+        self, job: Job, task: Value, column: Value, start: Value, stop: Value
+    ) -> None:
+        f = task.f
+        sums = [job.sums + ((task * 2 + side) * job.columns + column) * 4 for side in (0, 1)]
         running = [Variable(f.value(0, FLOATS)) for _ in sums]
 
         def write(at: Value, mask: Value | None) -> None:
-            lower, upper = self.read(p, 2, column, at - start, mask)
-            x, g = ((array + at * 4).load(FLOATS, mask) for array in (p.x, p.g))
+            lower, upper = self.read(job, 2, column, at - start, mask)
+            x, g = ((array + at * 4).load(FLOATS, mask) for array in (job.x, job.g))
             below, above = x < lower, x > upper
-            (p.dx + at * 4).store(f.select(below | above, 0, g), mask)
+            (job.y + at * 4).store(f.select(below | above, 0, g), mask)
             for side, total, address in zip((below, above), running, sums):
                 if self.by_run:
                     total.value += f.select(side, g, 0)

@@ -1,0 +1,84 @@
+"""Runs a product's norm and basis on one row of inputs, on the way to rounding it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.tree_util import PyTreeDef
+
+from jaxquant.kernels.cpu.functions import FLOATS, LANES, evaluate
+from jaxquant.kernels.cpu.hadamard import LARGEST_BLOCK, write_rotation
+from jaxquant.kernels.operands import Before, Operands, Settings
+from jaxquant.kernels.program import Program
+from jaxquant.native.codegen import Value, Variable, f32
+
+# A row is prepared on the stack.
+LONGEST_ROW = 2**15
+
+# A `Before` in a kernel, with an address in the place of each array.
+Addresses = Any
+
+
+def fits_prologue(operands: Operands) -> bool:
+    basis = operands.before.basis
+    is_simple = basis is None or (basis.order is None and basis.block <= LARGEST_BLOCK)
+    return is_simple and operands.x.shape[-1] <= LONGEST_ROW
+
+
+@dataclass(frozen=True)
+class Prologue:
+    """`tree` is the structure of the product's `Before`."""
+
+    norm: Program | None
+    tree: PyTreeDef
+
+    @classmethod
+    def of(cls, operands: Operands, settings: Settings) -> "Prologue":
+        return cls(settings.norm, jax.tree.structure(operands.before))
+
+    @staticmethod
+    def arrays(before: Before) -> list[Array]:
+        return [part.astype(jnp.float32) for part in jax.tree.leaves(before)]
+
+    def prepared(
+        self, before: Addresses, x: Value, depth: Value, batch: Value, matrix: Value
+    ) -> Value:
+        """The address of what the row at `x` becomes."""
+        f, basis = x.f, before.basis
+        if not (self.norm or basis):
+            return x
+        out, sums = f.allocate(f32, LONGEST_ROW), dict[int, Value]()
+        rows = [x, *(term + batch * depth * 4 for term in before.by_channel)]
+
+        def value(at: Value, mask: Value | None, result: int = -1) -> Value:
+            inputs = [(row + at * 4).load(FLOATS, mask) for row in rows]
+            return evaluate(self.norm, inputs, sums, result) if self.norm else inputs[0]
+
+        def total(step: int) -> Value:
+            running = Variable(f.value(0, FLOATS))
+
+            def add(at: Value, mask: Value | None) -> None:
+                terms = value(at, mask, step)
+                running.value += terms if mask is None else f.select(mask, terms, 0)
+
+            f.over_lanes(0, depth, LANES, add)
+            return running.value.sum().splat(LANES)
+
+        def store(at: Value, mask: Value | None) -> None:
+            y = value(at, mask)
+            if basis and basis.scale is not None:
+                y *= (basis.scale + (matrix * depth + at) * 4).load(FLOATS, mask)
+            (out + at * 4).store(y, mask)
+
+        for position, step in enumerate(self.norm.steps if self.norm else ()):
+            if step.operation == "reduce_sum":
+                sums[position] = total(*step.operands)
+        if self.norm or basis.scale is not None:
+            f.over_lanes(0, depth, LANES, store)
+            x = out
+        if basis and basis.block > 1:
+            write_rotation(x, out, f.value(0), depth * 4, basis.block)
+            x = out
+        return x

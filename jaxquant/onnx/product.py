@@ -1,0 +1,180 @@
+"""The product primitive, in the patterns that runtimes fuse into integer kernels."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import JaxprEqn
+
+from jaxquant.kernels import plain
+from jaxquant.kernels.operands import UNBOUNDED, After, Coded, Operands, Settings, as_floats
+from jaxquant.kernels.product import PRODUCT
+from jaxquant.kernels.window import Window
+from jaxquant.onnx import convolution
+from jaxquant.onnx.codes import StaticGrid
+from jaxquant.onnx.graph import Node, Value, op, reshape, transpose
+from jaxquant.onnx.rules.products import pads_itself
+from jaxquant.onnx.translate import all_known, rule, trace
+from jaxquant.onnx.weights import Matrix, while_running
+
+FLOAT = np.dtype(np.float32)
+
+
+@rule(PRODUCT.primitive.name)
+def _product(eqn: JaxprEqn, *leaves: Value) -> list[Any]:
+    (operands,), settings = eqn.params["tree"].unflatten(leaves), eqn.params["settings"]
+
+    def in_float(operands: Operands) -> list[Array]:
+        return plain.around(_float_definition)(operands, settings)
+
+    if not all_known((operands.weights, operands.matrix)):
+        return while_running(in_float, operands)
+    if settings.window and not (pads_itself(settings.window) and operands.matrix.size == 1):
+        return trace(in_float, operands)
+    if settings.norm or operands.before.basis:
+        x = trace(lambda operands: plain.prepare(operands, settings)[0].x, operands)
+        operands = operands._replace(x=x)
+    after, shape = operands.after, eqn.outvars[0].aval.shape  # type: ignore[attr-defined]
+    output = StaticGrid.find(after.grid)
+    is_folded = all_known((after.scale, after.shift)) and operands.matrix.size == 1
+    if not is_folded:
+        sums = Value(_scaled(*_multiply(operands, settings)), shape, FLOAT)
+        return trace(partial(plain.finish, settings=settings), sums, after)
+
+    scale, shift = (
+        np.full(shape[-1], default, FLOAT) if term is None else term.array()[0]
+        for term, default in ((after.scale, 1), (after.shift, 0))
+    )
+    ends_in_codes = settings.dtype is None and not (after.residual or settings.program)
+    if output and ends_in_codes and (y := _requantizable(operands, settings, scale, shift)):
+        codes = transpose(
+            output.encode(y, settings.output, settings.bounds), convolution.CHANNELS_LAST
+        )
+        return [reshape(codes, shape), *_by_row(after, shape)]
+    y, factor = _multiply(operands, settings)
+    y = _scaled(y, scale * factor)
+    y = op("Add", y, shift) if shift.any() else y
+    y = y if after.residual is None else op("Add", y, _floats(after.residual))
+    y = y if settings.bounds == UNBOUNDED else op("Clip", y, *np.array(settings.bounds, FLOAT))
+    rest = replace(
+        settings, bounds=UNBOUNDED, dtype=FLOAT, output=None if output else settings.output
+    )
+    left = After(whole=after.whole, by_channel=after.by_channel, grid=after.grid)
+    floats, *coded = trace(partial(plain.finish, settings=rest), Value(y, shape, FLOAT), left)
+    coded = [output.encode(floats, settings.output), *_by_row(after, shape)] if output else coded
+    return [floats.node] * (settings.dtype is not None) + coded
+
+
+def _float_definition(operands: Operands, settings: Settings) -> Array:
+    multiply = plain.multiply if operands.weights is None else plain.dequantized_product
+    return multiply(operands, settings)
+
+
+def _by_row(after: After, shape: tuple[int, ...]) -> list[Value]:
+    """The grid of a result's codes. ONNX Runtime's kernels turn a NaN into a number anyway."""
+    return [
+        trace(lambda x: jnp.broadcast_to(x[:, None], shape[:2]), part) for part in after.grid or ()
+    ]
+
+
+def _scaled(y: Node, factor: Any) -> Node:
+    return y if np.all(factor == 1) else op("Mul", y, factor)
+
+
+def _floats(x: Any) -> Value:
+    if grid := isinstance(x, Coded) and StaticGrid.find(x.grid):
+        return Value(grid.decode(x.codes), x.shape, FLOAT)
+    return trace(as_floats, x)
+
+
+def _static_codes(operands: Any, settings: Settings, matrix: Matrix | None) -> Any:
+    """The inputs' codes and their one grid, if an integer kernel can multiply those."""
+    x, spec = operands.x, settings.activations
+    fits = matrix and matrix.fits_integer_product and spec and spec.levels.fits_int8
+    grid = StaticGrid.find(operands.before.grid) if fits else None
+    if grid is None or spec is None:
+        return None
+    codes = (
+        x.codes if isinstance(x, Coded) else Value(grid.encode(x, spec), x.shape, np.dtype("u1"))
+    )
+    return codes, grid
+
+
+def _rounded(operands: Operands, settings: Settings) -> Value:
+    inputs = Operands(operands.x, None, operands.matrix, operands.before)
+    return trace(partial(plain.rounded_inputs, settings=settings), inputs)
+
+
+def _images(x: Value) -> Value:
+    """Without the axis of batches."""
+    return Value(reshape(x, x.shape[1:]), x.shape[1:], x.dtype)
+
+
+def _matrices(operands: Any) -> list[Matrix]:
+    positions = operands.matrix.array().tolist() if operands.weights else []
+    return [Matrix(operands.weights, position) for position in positions]
+
+
+def _requantizable(operands: Operands, settings: Settings, scale: Any, shift: Any) -> Node | None:
+    """A convolution that ONNX Runtime runs from codes to codes."""
+    matrix, window = next(iter(_matrices(operands)), None), settings.window
+    static = _static_codes(operands, settings, matrix)
+    if not (window and matrix and static):
+        return None
+    return convolution.requantizable(_images(static[0]), static[1], window, matrix, scale, shift)
+
+
+def _multiply(operands: Operands, settings: Settings) -> tuple[Node, Any]:
+    """The products, but for a factor for each channel, which comes second."""
+    matrices, window = _matrices(operands), settings.window
+    if window:
+        y, factor = _slide(operands, settings, window, *matrices)
+        return op("Unsqueeze", y, [0]), factor
+    static = _static_codes(operands, settings, matrices[0])
+    rows = static[0] if static else _rounded(operands, settings)
+
+    def product(rows: Any, matrix: Matrix) -> Node:
+        if static:
+            return op("MatMul", static[1].decode(rows), matrix.dequantize_linear())
+        # ONNX Runtime's fused kernel rounds float activations to 8 bits.
+        spec = settings.activations
+        may_round = not settings.precise if spec is None else spec.bits <= 8
+        is_packed = matrix.is_integer and matrix.spec.bits <= 8 and may_round
+        weights = matrix.dequantize_linear() if is_packed else matrix.values().node
+        weights.packed_dtype = matrix.dtype if is_packed else None
+        return op("MatMul", rows, weights)
+
+    if len(matrices) == 1:
+        return product(rows, matrices[0]), 1
+    ys = [product(op("Slice", rows, [i], [i + 1]), matrix) for i, matrix in enumerate(matrices)]
+    return op("Concat", *ys, axis=0), 1
+
+
+def _slide(
+    operands: Operands, settings: Settings, window: Window, matrix: Matrix | None = None
+) -> tuple[Node, Any]:
+    if matrix is None:
+        return convolution.in_float(_images(_floats(operands.x)), window, None), 1
+    spec = settings.activations
+    # ONNX Runtime's ConvInteger is slower than float for groups.
+    if window.groups == 1 and (static := _static_codes(operands, settings, matrix)):
+        codes, grid = _images(static[0]), static[1]
+        if window == Window():
+            return op("MatMul", grid.decode(codes), matrix.dequantize_linear()), 1
+        sums = convolution.integer_sums(codes, grid.zero_point, window, matrix)
+        return sums, matrix.scale().array()[0] * grid.scale
+    is_integer = spec and spec.levels.fits_int8 and spec.symmetric and matrix.fits_integer_product
+    if not (spec and is_integer and window.groups == 1):
+        # After a DequantizeLinear, ONNX Runtime would round the float weights in its own way.
+        return convolution.in_float(_images(_rounded(operands, settings)), window, matrix), 1
+
+    def encode(inputs: Operands) -> tuple[Array, Array]:
+        codes, grid = plain.round_inputs(inputs, settings)
+        return codes.reshape(inputs.x.shape[1:]).astype(jnp.uint8), grid.scale[0, :, None]
+
+    codes, scales = trace(encode, operands._replace(weights=None, after=After()))
+    sums = convolution.integer_sums(codes, spec.levels.zero, window, matrix)
+    return op("Mul", sums, scales), matrix.scale().array()[0]

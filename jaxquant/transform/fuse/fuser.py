@@ -1,0 +1,250 @@
+"""Runs a chain as one product, in the place of its equations, and hands its codes to the next."""
+
+import math
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Var
+
+from jaxquant._compat import type_of
+from jaxquant.arrays import QArray
+from jaxquant.arrays.rounding import Grid, saturate
+from jaxquant.kernels.operands import After, Before, Coded, Operands, Settings, as_floats
+from jaxquant.kernels.product import kernel_dtype, product
+from jaxquant.ops.numerics import largest_magnitude
+from jaxquant.ranges import Range
+from jaxquant.transform.fuse.capture import Captured, find_norm, is_float
+from jaxquant.transform.fuse.chains import Chain, find_chains, pool_form
+from jaxquant.transform.plan import Plan
+from jaxquant.transform.scope import Atom, Scope
+from jaxquant.transform.sites import Site
+from jaxquant.transform.sites.base import ProductForm, labelled
+from jaxquant.transform.static import StaticRange
+
+# Traced once, and not for each layer.
+_decode = jax.jit(as_floats)
+_grid: Callable[..., Grid] = jax.jit(Range.grid, static_argnums=1)
+
+
+class Fused(NamedTuple):
+    """A chain that runs as one product.
+
+    Attributes:
+        source: The range in which it takes its input as codes, if it can.
+    """
+
+    chain: Chain
+    form: ProductForm
+    norm: Captured | None
+    source: StaticRange | None
+
+
+class Fuser:
+    """For one evaluation of one scope.
+
+    Attributes:
+        fused: By each of their positions.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        scope: Scope,
+        weights: Mapping[int, QArray],
+        indices: Mapping[Hashable, Array],
+        read: Callable[[Atom], Array],
+        kept: Callable[[StaticRange], Range],
+    ) -> None:
+        self.plan, self.scope, self.weights, self.indices = plan, scope, weights, indices
+        self.read, self.kept, self.points = read, kept, plan.static.points(scope)
+        chains = find_chains(scope, plan.static.is_layer, set(self.points.rounded))
+        fused = filter(None, map(self._fuse, chains))
+        self.fused = {position: each for each in fused for position in each.chain.positions}
+        # Values that exist as codes, in their own shape, by variable and range.
+        self._coded: dict[tuple[Atom, Hashable], Coded] = {}
+
+    def _fuse(self, chain: Chain) -> Fused | None:
+        site, static, x, result = chain.site, self.plan.static, chain.x, chain.result
+        are_plain = (
+            is_float(x) and is_float(result) and not type_of(result).sharding.mesh.explicit_axes
+        )
+        if not (are_plain and type_of(x).size and type_of(result).size and self.scope.is_data(x)):
+            return None
+        if site is None:
+            form = (
+                pool_form(self.scope.eqns[chain.positions[0]]) if self.plan.recipe.static else None
+            )
+            return Fused(chain, form, None, self.points.on_grid.get(x)) if form else None
+        (weight, *_), kept = self.plan.site_weights(site).values(), static.inputs.get(site)
+        if not (self._reads_whole_codes(site) and (form := site.form(weight))):
+            return None
+        if kept and (weight.has_basis or not static.is_known_ahead(kept)):
+            return None
+        source = kept if kept and kept.spec.levels.fits_int8 else None
+        is_last_axis = form.row_axes == len(form.x_order) - 1 and form.has_leading_rows
+        # Another reader would need the norm's result in memory anyway.
+        is_private = all(position in self.scope.sites for position in self.scope.readers[x])
+        can_norm = form.window is None and is_last_axis and is_private
+        norm = find_norm(self.scope, x, self.points.rounded) if can_norm else None
+        return Fused(chain, form, norm, source) if norm or source or chain.positions[1:] else None
+
+    def _reads_whole_codes(self, site: Site) -> bool:
+        leaf = site.leaf
+        weight, q = self.plan.site_weights(site)[leaf], self.weights.get(leaf)
+        if q is None or q.adapter or not (weight.is_stored or weight.activations):
+            return False
+        return q.layout.unstacked()[1] == q.item_layout
+
+    def run(self, fused: Fused, x: Array) -> tuple[Array, StaticRange | None]:
+        """The chain's result, given its site's input; and its range, if it has been rounded.
+
+        It is rounded if only other products read it, and they take its codes.
+        """
+        chain, form, norm, source = fused
+        target, dtype = self._target(fused), type_of(chain.result).dtype
+        as_float = target is None or not all(self._code_readers(chain, target))
+        coded_inputs = self._as_codes(chain.x, source, form, form.x_order)
+        inputs = coded_inputs or form.to_kernel(self.read(norm.x) if norm else x, form.x_order)
+        operands = Operands(inputs, None, jnp.zeros(1, jnp.int32), after=self._after(fused, target))
+        settings = Settings(
+            form.window,
+            norm and norm.program,
+            operand_dtype=kernel_dtype(x.dtype),
+            bounds=chain.bounds,
+            program=chain.after and chain.after.program,
+            dtype=kernel_dtype(dtype) if as_float else None,
+            output=target.spec if target else None,
+        )
+        y, coded = self._product(fused, operands, settings)
+        shape = type_of(self.scope.eqns[chain.positions[0]].outvars[0]).shape
+
+        def as_result(y: Array) -> Array:
+            return form.from_kernel(y, shape).reshape(type_of(chain.result).shape)
+
+        if target:
+            self._coded[chain.result, target.identity] = coded._replace(
+                codes=as_result(coded.codes)
+            )
+        y = y.astype(dtype) if as_float else saturate(_decode(coded), dtype)
+        return as_result(y), None if as_float else target
+
+    def _product(self, fused: Fused, operands: Operands, settings: Settings) -> tuple[Array, Coded]:
+        site, placement = fused.chain.site, fused.form.placement
+        if not (site and placement):
+            return product(operands, settings)
+        q, kept = self.weights[site.leaf], self.plan.static.inputs.get(site)
+        terms = self._by_channel(fused.norm, operands.x.shape[-1])
+        before = Before(terms, q.flat_basis(), self._grid(kept))
+        matrix = placement.first_matrix(self.indices)[None]
+        spec = self.plan.site_weights(site)[site.leaf].activations
+        settings = replace(settings, activations=spec, precise=site.is_precise)
+        with labelled(site.leaf, is_fused=True):
+            return product(
+                Operands(operands.x, q.matrices(), matrix, before, operands.after), settings
+            )
+
+    def _after(self, fused: Fused, target: StaticRange | None) -> After:
+        chain, form, grid = fused.chain, fused.form, self._grid(target)
+        if chain.site is None:
+            return After(grid=grid)
+        shape = type_of(chain.site.eqn.outvars[0]).shape
+        columns = math.prod(shape[axis] for axis in chain.site.output_axes())
+
+        def whole(var: Var) -> Array:
+            return form.to_kernel(self.read(var).reshape(shape), form.y_order)
+
+        residual: Array | Coded | None = None
+        if added := chain.residual:
+            static = self.points.on_grid.get(added)
+            residual = self._as_codes(added, static, form, form.y_order, shape) or whole(added)
+        links = tuple((link.operation, link.is_left) for link in chain.affine)
+        scale, shift = _fold(links, [self.read(link.term) for link in chain.affine], columns)
+        others = tuple(map(whole, chain.after.whole if chain.after else ()))
+        return After(scale, shift, residual, others, self._by_channel(chain.after, columns), grid)
+
+    def _by_channel(self, captured: Captured | None, channels: int) -> tuple[Array, ...]:
+        return tuple(
+            _as_row(self.read(v), channels) for v in (captured.by_channel if captured else ())
+        )
+
+    def _grid(self, static: StaticRange | None) -> Grid | None:
+        return _grid(self.kept(static), static.spec) if static else None
+
+    def _target(self, fused: Fused) -> StaticRange | None:
+        """The range in which a product writes codes, if another one reads them."""
+        result = fused.chain.result
+        readers = (self.fused.get(at) for at in self.scope.readers[result] if at is not None)
+        wanted = (each.source for each in readers if each and each.chain.x is result)
+        static = self.points.rounded.get(result) or next(filter(None, wanted), None)
+        if not (static and static.spec.levels.fits_int8 and fused.form.has_leading_rows):
+            return None
+        # A later dynamic slice may not have its index yet; an enclosing scan does.
+        has_indices = all(self.scope.is_inside(key) for key, _ in static.layers)
+        is_known = has_indices and self.plan.static.is_known_ahead(static)
+        return static if is_known and any(self._code_readers(fused.chain, static)) else None
+
+    def _code_readers(self, chain: Chain, static: StaticRange) -> list[bool]:
+        """For each reader of a chain's result, whether it is a product that takes these codes."""
+
+        def takes_codes(position: int | None) -> bool:
+            other = None if position is None else self.fused.get(position)
+            if other is None or not other.form.has_leading_rows:
+                return False
+            if position == other.chain.positions[0]:
+                wanted = other.source
+            else:
+                is_residual = other.chain.residual is chain.result
+                wanted = self.points.on_grid.get(chain.result) if is_residual else None
+            return wanted is not None and wanted.identity == static.identity
+
+        return list(map(takes_codes, self.scope.readers[chain.result]))
+
+    def _as_codes(
+        self,
+        var: Var,
+        static: StaticRange | None,
+        form: ProductForm,
+        order: tuple[int, ...],
+        shape: tuple[int, ...] | None = None,
+    ) -> Coded | None:
+        """A value as a product takes it, if its codes in this range are at hand."""
+        coded = self._coded.get((var, static.identity)) if static else None
+        if coded is None or not form.has_leading_rows:
+            return None
+        codes = form.to_kernel(coded.codes.reshape(shape or coded.shape), order)
+        rows, given = codes.shape[1], coded.grid.scale.size
+
+        def by_row(part: Array) -> Array:
+            """A dense layer takes each pixel for a row. The maximum keeps a NaN scale."""
+            spread = jnp.repeat(part, max(rows // given, 1), axis=1).reshape(1, rows, -1)
+            return part if rows == given else largest_magnitude(spread, (2,))[..., 0]
+
+        return Coded(codes, jax.tree.map(by_row, coded.grid))
+
+
+def _as_row(term: Array, channels: int) -> Array:
+    return jnp.broadcast_to(jnp.ravel(term), (1, channels))
+
+
+@partial(jax.jit, static_argnums=(0, 2), inline=True)
+def _fold(
+    links: tuple[tuple[str, bool], ...], terms: list[Array], channels: int
+) -> tuple[Array | None, Array | None]:
+    """A chain's links as one scale and one shift, each `[1, channel]` if it is needed."""
+    scale: Array | None = None
+    shift: Array | None = None
+    for (operation, is_left), term in zip(links, terms):
+        term = _as_row(term, channels).astype(jnp.float32)
+        if operation in ("mul", "div") or (operation == "sub" and is_left):
+            factor = {"mul": term, "div": 1 / term, "sub": -jnp.ones_like(term)}[operation]
+            scale = factor if scale is None else scale * factor
+            shift = None if shift is None else shift * factor
+        if operation in ("add", "sub"):
+            term = term if operation == "add" or is_left else -term
+            shift = term if shift is None else shift + term
+    return scale, shift

@@ -1,0 +1,62 @@
+"""Says how a plan's products run, by tracing them and asking what lowering asks."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, jaxprs_in_params
+
+from jaxquant._compat import type_of
+from jaxquant.arrays.packing import packing_for, platform_of
+from jaxquant.kernels import registry
+from jaxquant.kernels.operands import UNBOUNDED
+from jaxquant.kernels.product import PRODUCT
+from jaxquant.transform.nesting import is_quantized_call
+from jaxquant.transform.plan import Plan
+from jaxquant.transform.run import run
+from jaxquant.transform.sites.base import label_of
+from jaxquant.transform.tracking import Controls
+
+
+def describe_products(plan: Plan) -> dict[int, list[str]]:
+    """For each leaf, a phrase for each of its products. The plan's weights must be stored."""
+
+    def program(arrays: list[Any], consts: list[Any]) -> Any:
+        return run(replace(plan, arrays=arrays, consts=consts), Controls(starts_ranges=True))[0]
+
+    phrases = defaultdict(list)
+    for eqn in _products(jax.make_jaxpr(program)(plan.arrays, plan.consts).eqns):
+        if label := label_of(eqn):
+            leaf, is_fused = label
+            phrases[leaf].append(_phrase(eqn, is_fused, platform_of(plan.arrays[leaf].codes)))
+    return phrases
+
+
+def _products(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
+    for eqn in eqns:
+        if eqn.primitive is PRODUCT.primitive:
+            yield eqn
+        elif not is_quantized_call(eqn):
+            for jaxpr in jaxprs_in_params(eqn.params):
+                yield from _products(jaxpr.eqns)
+
+
+def _phrase(eqn: JaxprEqn, is_fused: bool, platform: str) -> str:
+    types, settings = list(map(type_of, eqn.invars)), eqn.params["settings"]
+    (operands,) = eqn.params["tree"].unflatten(types)
+    after, weights = operands.after, operands.weights
+    parts = {
+        "norm": settings.norm,
+        "conv" if settings.window else "matmul": True,
+        "scale and shift": after.scale is not None or after.shift is not None,
+        "residual": after.residual is not None,
+        "clamp": settings.bounds != UNBOUNDED,
+        "elementwise": settings.program,
+    }
+    name = registry.choose(PRODUCT, platform, registry.on_one_device(), *types, **eqn.params).name
+    phrase = f"{' + '.join(filter(parts.get, parts))}{', fused' * is_fused} ({name})"
+    if weights.packing == packing_for(platform, weights.spec):
+        return phrase
+    return f"{phrase}, slow: packed for another platform, so use jq.repack(params, {platform!r})"
