@@ -1,0 +1,211 @@
+"""A Mosaic GPU matmul for Hopper that decodes packed weights on their way into the matrix units.
+
+`wgmma` takes only its left operand from registers, so the kernel computes the transposed product.
+In a block, one warpgroup keeps copies into shared memory in flight. Two others share those rows,
+and each decodes 64 columns of weights, a tile for each warp, while its last product runs.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxquant.arrays.matrices import Matrices
+from jaxquant.arrays.packing import TILE, pad_to_multiple
+from jaxquant.kernels.cuda.fragments import SIDE, Decoder, Ref
+
+WARPGROUPS = 2
+BLOCK_COLUMNS = WARPGROUPS * SIDE
+# An H100's. The shared memory is what is left beside the result's buffers and the barriers.
+MULTIPROCESSORS, PIPELINE_BYTES = 132, 192 * 1024
+
+
+def takes(weights: Matrices) -> bool:
+    """Whether `multiply` accepts these weights, which may be abstract.
+
+    It takes codes of 2, 4 or 8 bits, with a scale for each column or for each group whose size is
+    a power of two from 16. A matrix must fill one block: 64 of depth by 128 columns.
+    """
+    spec, group = weights.spec, weights.spec.group_size or 16
+    has_regular_groups = group >= 16 and group.bit_count() == 1 and not spec.per_tensor
+    fills_block = weights.depth >= SIDE and weights.columns >= BLOCK_COLUMNS
+    return spec.bits in (2, 4, 8) and has_regular_groups and fills_block
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """How a product is shared among blocks.
+
+    Attributes:
+        rows: The rows of one block.
+        step: The depth that a block copies at once.
+        splits: The number of blocks that share out the depth. XLA adds their sums.
+    """
+
+    rows: int
+    step: int
+    splits: int
+
+    @classmethod
+    def choose(cls, batch: int, rows: int, depth: int, columns: int) -> "Blocking":
+        def cycles(blocking: Blocking) -> float:
+            """An estimate from the H100's published rates, which no timing has tuned."""
+            blocks = batch * pl.cdiv(rows, blocking.rows) * pl.cdiv(columns, BLOCK_COLUMNS)
+            waves = pl.cdiv(blocks * blocking.splits, MULTIPROCESSORS)
+            # Decoding costs about as much as 48 more rows, and starting a block 2,000 cycles.
+            block = blocking.steps(depth) * blocking.step * (blocking.rows + 48) / 16 + 2000
+            # Partial sums take another launch, and a trip through memory at 2 kB a cycle.
+            partial_sums = 4000 + blocking.splits * batch * rows * columns * 8 / 2000
+            return waves * block + (partial_sums if blocking.splits > 1 else 0)
+
+        options = []
+        for most_rows, step in ((256, 64), (128, 128), (64, 256), (32, 256)):
+            even_rows = 8 * pl.cdiv(rows, 8 * pl.cdiv(rows, most_rows))
+            step = min(step, 1 << depth.bit_length() - 1)
+            # The partial sums stay smaller than 4-bit codes.
+            options += [cls(even_rows, step, n) for n in range(1, 9) if n == 1 or 8 * n * rows < depth]
+        return min(options, key=cycles)
+
+    def steps(self, depth: int) -> int:
+        """How many each block takes."""
+        return pl.cdiv(depth, self.step * self.splits)
+
+
+def multiply(
+    x: Array, weights: Matrices, index: Array, dtype: Any, interpret: Any = None
+) -> Array:
+    """Computes `x[b] @ weights[index[b]]` from bfloat16 operands, with float32 sums.
+
+    Args:
+        x: Activations `[batch, row, depth]`, which are rounded to bfloat16.
+        weights: Matrices that `takes` accepts. They are read in place.
+        index: A valid position in `weights` for each member of the batch.
+        dtype: The result's: bfloat16 or float32.
+        interpret: Parameters for Pallas's GPU interpreter, or None to compile for Hopper.
+
+    Returns:
+        The products, `[batch, row, column]`.
+    """
+    if not takes(weights):
+        shape = f"{weights.depth} x {weights.columns}"
+        raise ValueError(f"The Mosaic GPU kernel does not take {shape} weights of {weights.spec}.")
+    (batch, rows, depth), columns = x.shape, weights.columns
+    if batch * rows == 0:
+        return jnp.zeros((batch, rows, columns), dtype)
+    blocking = Blocking.choose(batch, rows, depth, columns)
+    # Swizzled copies move whole tiles of 8 by 64. Beyond an array, they read zeros and drop writes.
+    x = pad_to_multiple(pad_to_multiple(x.astype(jnp.bfloat16), 1, 8), 2, SIDE)
+    result = jax.ShapeDtypeStruct(
+        (blocking.splits * batch, x.shape[1], pl.cdiv(columns, SIDE) * SIDE),
+        dtype if blocking.splits == 1 else jnp.float32,
+    )
+    grid = batch, blocking.splits, pl.cdiv(rows, blocking.rows), pl.cdiv(columns, BLOCK_COLUMNS)
+    decoder = Decoder.of(weights, blocking.step, is_interpreted=bool(interpret))
+    unit = None if weights.unit is None else weights.unit.ravel()
+    y = plgpu.kernel(
+        partial(_block, decoder, blocking, grid),
+        out_type=result,
+        scratch_types=[
+            plgpu.SMEM((WARPGROUPS, SIDE, SIDE), result.dtype, transforms=_swizzled(result.dtype)),
+            plgpu.SMEM((WARPGROUPS, 128), jnp.float32),
+        ],
+        # Only a grid's first axis may be longer than 65,535.
+        grid=(int(np.prod(grid)),),
+        grid_names=("block",),
+        num_threads=WARPGROUPS + 1,
+        thread_name="warpgroup",
+        kernel_name="grouped_matmul",
+        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+        interpret=interpret,
+    )(x, index.astype(jnp.int32), decoder.operands(weights), decoder.table(), unit)
+    return y.reshape(-1, batch, *y.shape[1:])[:, :, :rows, :columns].sum(0).astype(dtype)
+
+
+def _block(
+    decoder: Decoder,
+    blocking: Blocking,
+    grid: tuple[int, ...],
+    x: Ref,
+    index: Ref,
+    weights: dict[str, Ref],
+    table: Ref | None,
+    unit: Ref | None,
+    y: Ref,
+    staging: Ref,
+    tables: Ref,
+) -> None:
+    """One block's work. Neighbouring blocks take the same rows, which then stay in the cache."""
+    position, place = lax.axis_index("block"), []
+    for size in reversed(grid):
+        place.append(lax.rem(position, jnp.int32(size)))
+        position = lax.div(position, jnp.int32(size))
+    column_block, row_block, split, batch = place
+    warpgroup, matrix, steps = lax.axis_index("warpgroup"), index[batch], blocking.steps(x.shape[2])
+
+    def step(_: Any, x_step: Ref, *refs: Ref) -> Ref:
+        *parts, total = refs
+        for start in range(0, blocking.step, SIDE):
+            values = decoder.decode(dict(zip(weights, parts)), tables.at[warpgroup], warpgroup, start)
+            plgpu.wgmma(total, values, x_step.at[:, pl.ds(start, SIDE)].transpose((1, 0)))
+            # This product runs on during the next decoding.
+            plgpu.wgmma_wait(1)
+        # The buffers are about to be refilled, so both kinds of read must be over.
+        plgpu.commit_smem()
+        plgpu.wgmma_wait(0)
+        return total
+
+    def compute(run_pipeline: Any) -> None:
+        if table is not None:
+            tables[warpgroup] = table[...]
+        zeros = plgpu.ACC((SIDE, blocking.rows), jnp.float32)
+        sums = pl.run_scoped(lambda total: run_pipeline(total)[...], zeros)
+        sums = (sums if unit is None else sums * unit[matrix]).astype(y.dtype)
+        columns = pl.ds(column_block * BLOCK_COLUMNS + warpgroup * SIDE, SIDE)
+        for start in range(0, blocking.rows, SIDE):
+            count = min(SIDE, blocking.rows - start)
+            buffer = staging.at[warpgroup, pl.ds(0, count)]
+            piece = plgpu.layout_cast(sums[:, start : start + count], plgpu.Layout.WGMMA_TRANSPOSED)
+            buffer.transpose((1, 0))[...] = piece
+            plgpu.commit_smem()
+            rows = pl.ds(row_block * blocking.rows + start, count)
+            plgpu.copy_smem_to_gmem(buffer, y.at[split * grid[0] + batch, rows, columns])
+            plgpu.wait_smem_to_gmem(0, wait_read_only=start + count < blocking.rows)
+
+    def weight_spec(name: str) -> pl.BlockSpec:
+        span = decoder.span(name)
+        shape = None, BLOCK_COLUMNS // TILE, pl.cdiv(blocking.step, span), TILE
+        reuse = jnp.int32(pl.cdiv(span, blocking.step))
+        return plgpu.BlockSpec(
+            shape, lambda s: (matrix, column_block, lax.div(split * steps + s, reuse), 0)
+        )
+
+    x_spec = plgpu.BlockSpec(
+        (None, blocking.rows, blocking.step),
+        lambda s: (batch, row_block, split * steps + s),
+        transforms=_swizzled(x.dtype),
+    )
+    specs, operands = [x_spec, *map(weight_spec, weights)], [x, *weights.values()]
+    stage_bytes = sum(
+        int(np.prod([n or 1 for n in spec.block_shape])) * operand.dtype.itemsize
+        for spec, operand in zip(specs, operands)
+    )
+    plgpu.emit_pipeline_warp_specialized(
+        step,
+        grid=(steps,),
+        in_specs=specs,
+        max_concurrent_steps=min(PIPELINE_BYTES // stage_bytes, 6),
+        num_compute_wgs=WARPGROUPS,
+        wg_axis="warpgroup",
+        memory_registers=40,
+        compute_context=compute,
+    )(*operands)
+
+
+def _swizzled(dtype: Any) -> tuple[Any, ...]:
+    return plgpu.TilingTransform((8, 128 // dtype.itemsize)), plgpu.SwizzleTransform(128)
