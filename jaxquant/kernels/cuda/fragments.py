@@ -4,7 +4,10 @@ Read as 32-bit words, a line has one word for each of a tile's columns. Each thr
 words that hold its part of the operand, so neither weights nor activations are reordered ahead.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,7 +16,7 @@ from jax import Array, lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, memref
+from jaxlib.mlir.dialects import arith, memref, vector
 
 from jaxquant.arrays import Spec
 from jaxquant.arrays.formats import Float8, Table
@@ -22,6 +25,9 @@ from jaxquant.arrays.packing import QUAD, TILE
 
 # An operand has this many columns of weights, and as much depth: 128 bytes of each row.
 SIDE = 64
+# In each run of this much depth, a thread holds two neighbouring values of two columns.
+RUN = 8
+LAYOUT = plgpu.Layout.WGMMA
 
 # A Pallas reference, or a view of one.
 Ref = Any
@@ -30,27 +36,21 @@ Ref = Any
 @dataclass(frozen=True)
 class Decoder:
     spec: Spec
-    step: int
+    scale_dtype: Any
     is_interpreted: bool
 
-    @classmethod
-    def of(cls, weights, step, is_interpreted):
-        return cls(weights.spec, step, is_interpreted)
-
     def operands(self, weights: Matrices) -> dict[str, Array]:
-        """What `decode` reads. To XLA these are the same bytes, so it copies nothing."""
+        """What `decode` reads, as unsigned integers. They are the same bytes, so XLA copies none."""
         quads = weights.codes.reshape(*weights.codes.shape[:3], TILE, QUAD)
-        parts = {"codes": lax.bitcast_convert_type(quads, jnp.uint32), "scale": weights.scale}
-        if weights.scale.dtype == jnp.float8_e8m0fnu:
-            parts["scale"] = lax.bitcast_convert_type(weights.scale, jnp.uint8)
+        parts = {"codes": lax.bitcast_convert_type(quads, jnp.uint32), "scale": _bits(weights.scale)}
         if weights.zero_point is not None:
-            parts["zero_point"] = weights.zero_point
+            parts["zero_point"] = _bits(weights.zero_point)
         return parts
 
     def table(self) -> Array | None:
         """A table format's levels, repeated so that each thread of a warpgroup can copy one."""
         levels = self.spec.levels
-        return jnp.array(levels.values * 8, jnp.float32) if isinstance(levels, Table) else None
+        return _bits(jnp.array(levels.values * 8, "f4")) if isinstance(levels, Table) else None
 
     def span(self, name: str) -> int:
         """The depth that one entry of an operand covers."""
@@ -58,34 +58,37 @@ class Decoder:
 
     def decode(self, parts: dict[str, Ref], table: Ref, warpgroup: Array, start: int) -> Array:
         """A warpgroup's bfloat16 weights `[column, depth]`, from depth `start` of a step."""
-        column, depth = (
-            plgpu.broadcasted_iota(jnp.uint32, (SIDE, SIDE), axis, layout=plgpu.Layout.WGMMA)
-            for axis in (0, 1)
-        )
+        levels, bits = self.spec.levels, self.spec.bits
+        column, depth = _iota(RUN, 0), _iota(RUN, 1)
         tile = warpgroup.astype(jnp.uint32) * (SIDE // TILE) + _quotient(column, TILE)
 
         def fetch(name: str) -> Array:
-            entry = tile * parts[name].shape[1] + _quotient(depth + start, self.span(name))
-            return self._gather(parts[name], entry * TILE + (column & TILE - 1))
+            span, entries = self.span(name), parts[name].shape[1]
+            first = (tile * entries + _quotient(depth, span)) * TILE + (column & TILE - 1)
+            offsets = [run // span * TILE for run in range(start, start + SIDE, RUN)]
+            return self._gather(parts[name], first, offsets, in_pairs=True)
 
-        levels, bits = self.spec.levels, self.spec.bits
         # A thread's two neighbouring codes lie a byte apart, so they share the first shift.
-        quad = _quotient(depth & self.span("codes") - 1, QUAD)
-        codes = fetch("codes") >> (depth & 2) * 8 + quad * bits >> (depth & 1) * 8
+        member = _iota(SIDE, 1) & self.span("codes") - 1
+        pair = fetch("codes") >> (member & 2) * 8 + _quotient(member, QUAD) * bits
+        codes = pair >> (member & 1) * 8
         scale = fetch("scale")
-        if scale.dtype == jnp.uint8:
+        if self.scale_dtype == jnp.float8_e8m0fnu:
             # Hopper cannot convert E8M0, which is a bare exponent. The highest one is NaN.
             exponent = scale.astype(jnp.uint32)
             scale = lax.bitcast_convert_type(exponent << 23 | exponent + 1 >> 8, jnp.float32)
+        else:
+            scale = lax.bitcast_convert_type(scale, self.scale_dtype)
         zero_point = fetch("zero_point") if "zero_point" in parts else None
         if isinstance(levels, Table):
-            values = self._gather(table, codes & 15)
+            entries = self._gather(table, codes & 15, [0], in_pairs=False)
+            values = lax.bitcast_convert_type(entries, jnp.float32)
         elif isinstance(levels, Float8):
             values = lax.bitcast_convert_type(codes.astype(jnp.uint8), levels.dot_dtype)
         else:
             # Two at a time in bfloat16, where that rounds only once.
             is_narrow = bits < 8 and scale.dtype == jnp.bfloat16
-            is_whole = zero_point is None or zero_point.dtype != jnp.float32
+            is_whole = zero_point is None or zero_point.dtype == jnp.uint8
             dtype = jnp.bfloat16 if is_narrow and is_whole else jnp.float32
             values, offset = _offset_float(codes, bits, dtype)
             if zero_point is None:
@@ -93,29 +96,57 @@ class Decoder:
             elif is_whole:
                 values -= _offset_float(zero_point, bits, dtype)[0]
             else:
-                values = values - offset - zero_point
+                values = values - offset - lax.bitcast_convert_type(zero_point, jnp.float32)
         if values.dtype != jnp.bfloat16:
             values, scale = values.astype(jnp.float32), scale.astype(jnp.float32)
         return (values * scale).astype(jnp.bfloat16)
 
-    def _gather(self, ref: Ref, positions: Array) -> Array:
-        """Reads flat positions of shared memory, for which Pallas has no operation."""
+    def _gather(self, ref: Ref, positions: Array, offsets: Sequence[int], in_pairs: bool) -> Array:
+        """Reads unsigned integers from shared memory, which Pallas cannot index by an array.
+
+        Args:
+            ref: The buffer, taken as flat.
+            positions: `[column, depth]`.
+            offsets: Each is added to `positions` for one piece of the result, side by side.
+                As constants, they spare a register for each address.
+            in_pairs: Whether each even position serves its odd neighbour too, with one load.
+        """
         if self.is_interpreted:
             # The interpreter cannot run inline code.
-            return ref[...].ravel().at[positions].get(mode="fill")
-        layout, is_signed = plgpu.Layout.WGMMA, False if ref.dtype.kind == "u" else None
-        result = plgpu.ShapeDtypeStruct(positions.shape, ref.dtype, layout)
+            flat, at = ref[...].ravel(), positions[:, ::2].repeat(2, 1) if in_pairs else positions
+            return jnp.hstack([flat.at[at + offset].get(mode="fill") for offset in offsets])
+        size, width = math.prod(ref.shape), positions.shape[1]
+        result_type = plgpu.ShapeDtypeStruct((SIDE, width * len(offsets)), ref.dtype, LAYOUT)
 
-        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout), return_type=result)
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), LAYOUT), return_type=result_type)
         def gather(_: Any, buffer: ir.Value, positions: mgpu.FragmentedArray) -> Any:
-            flat = mgpu.memref_reshape(buffer, (int(np.prod(ref.shape)),))
+            flat = mgpu.memref_reshape(buffer, (size,))
 
-            def load(position: ir.Value, _: Any) -> ir.Value:
-                return memref.load(flat, [arith.index_castui(ir.IndexType.get(), position)])
+            @cache
+            def load(pair: ir.Value, member: int, offset: int) -> ir.Value:
+                at = arith.index_castui(ir.IndexType.get(), vector.extract(pair, [], [member]))
+                return memref.load(mgpu.memref_slice(flat, slice(offset, size)), [at])
 
-            return positions.foreach(load, create_array=True, is_signed=is_signed)
+            element = ir.MemRefType(buffer.type).element_type
+            zeros = partial(mgpu.FragmentedArray.splat, mgpu.c(0, element), is_signed=False)
+            result = zeros(result_type.shape, positions.layout)
+            for n, offset in enumerate(offsets):
+                piece = zeros(positions.shape, positions.layout)
+                for i, pair in np.ndenumerate(positions.registers):
+                    values = [load(pair, 0 if in_pairs else member, offset) for member in (0, 1)]
+                    piece.registers[i] = vector.from_elements(piece.registers[i].type, values)
+                result[:, n * width : (n + 1) * width] = piece
+            return result
 
         return gather(ref, positions)
+
+
+def _bits(x: Array) -> Array:
+    return lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
+
+
+def _iota(width: int, axis: int) -> Array:
+    return plgpu.broadcasted_iota(jnp.uint32, (SIDE, width), axis, layout=LAYOUT)
 
 
 def _quotient(x: Array, power_of_two: int) -> Array:

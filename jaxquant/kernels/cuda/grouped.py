@@ -5,13 +5,14 @@ In a block, one warpgroup keeps copies into shared memory in flight. Two others 
 and each decodes 64 columns of weights, a tile for each warp, while its last product runs.
 """
 
+import itertools
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -23,7 +24,7 @@ from jaxquant.kernels.cuda.fragments import SIDE, Decoder, Ref
 WARPGROUPS = 2
 BLOCK_COLUMNS = WARPGROUPS * SIDE
 # An H100's. The shared memory is what is left beside the result's buffers and the barriers.
-MULTIPROCESSORS, PIPELINE_BYTES = 132, 192 * 1024
+MULTIPROCESSORS, PIPELINE_BYTES = 132, 184 * 1024
 
 
 def takes(weights: Matrices) -> bool:
@@ -53,23 +54,27 @@ class Blocking:
     splits: int
 
     @classmethod
-    def choose(cls, batch: int, rows: int, depth: int, columns: int) -> "Blocking":
+    def choose(cls, batch: int, rows: int, weights: Matrices) -> "Blocking":
+        """The fastest by an estimate from the H100's published rates, which no timing has tuned."""
+        depth, columns = weights.depth, weights.columns
+
         def cycles(blocking: Blocking) -> float:
-            """An estimate from the H100's published rates, which no timing has tuned."""
             blocks = batch * pl.cdiv(rows, blocking.rows) * pl.cdiv(columns, BLOCK_COLUMNS)
             waves = pl.cdiv(blocks * blocking.splits, MULTIPROCESSORS)
-            # Decoding costs about as much as 48 more rows, and starting a block 2,000 cycles.
-            block = blocking.steps(depth) * blocking.step * (blocking.rows + 48) / 16 + 2000
-            # Partial sums take another launch, and a trip through memory at 2 kB a cycle.
-            partial_sums = 4000 + blocking.splits * batch * rows * columns * 8 / 2000
-            return waves * block + (partial_sums if blocking.splits > 1 else 0)
+            # Decoding takes as long as multiplying 80 rows, and some of it is never hidden.
+            step = blocking.step / 16 * (max(blocking.rows, 80) + 16) + 100
+            # Partial sums take another launch, and a trip to memory and back at 2 kB a cycle.
+            adding = 4000 + blocking.splits * batch * rows * columns * 8 / 2000
+            return waves * (2000 + blocking.steps(depth) * step) + (blocking.splits > 1) * adding
 
-        options = []
-        for most_rows, step in ((256, 64), (128, 128), (64, 256), (32, 256)):
-            even_rows = 8 * pl.cdiv(rows, 8 * pl.cdiv(rows, most_rows))
-            step = min(step, 1 << depth.bit_length() - 1)
-            # The partial sums stay smaller than 4-bit codes.
-            options += [cls(even_rows, step, n) for n in range(1, 9) if n == 1 or 8 * n * rows < depth]
+        heights = [8 * pl.cdiv(rows, 8 * pl.cdiv(rows, most)) for most in (256, 128, 64)]
+        options = [
+            cls(height, step, splits)
+            for height, step, splits in itertools.product(heights, (64, 128, 256), range(1, 9))
+            # Shared memory holds several steps, and partial sums stay smaller than 4-bit codes.
+            if step <= min(depth, 2**14 // height, 2**10 // weights.spec.bits)
+            and (splits == 1 or 8 * splits * rows < depth)
+        ]
         return min(options, key=cycles)
 
     def steps(self, depth: int) -> int:
@@ -95,10 +100,10 @@ def multiply(
     if not takes(weights):
         shape = f"{weights.depth} x {weights.columns}"
         raise ValueError(f"The Mosaic GPU kernel does not take {shape} weights of {weights.spec}.")
-    (batch, rows, depth), columns = x.shape, weights.columns
+    (batch, rows, _), columns = x.shape, weights.columns
     if batch * rows == 0:
         return jnp.zeros((batch, rows, columns), dtype)
-    blocking = Blocking.choose(batch, rows, depth, columns)
+    blocking = Blocking.choose(batch, rows, weights)
     # Swizzled copies move whole tiles of 8 by 64. Beyond an array, they read zeros and drop writes.
     x = pad_to_multiple(pad_to_multiple(x.astype(jnp.bfloat16), 1, 8), 2, SIDE)
     result = jax.ShapeDtypeStruct(
@@ -106,17 +111,17 @@ def multiply(
         dtype if blocking.splits == 1 else jnp.float32,
     )
     grid = batch, blocking.splits, pl.cdiv(rows, blocking.rows), pl.cdiv(columns, BLOCK_COLUMNS)
-    decoder = Decoder.of(weights, blocking.step, is_interpreted=bool(interpret))
+    decoder = Decoder(weights.spec, weights.scale.dtype, is_interpreted=bool(interpret))
     unit = None if weights.unit is None else weights.unit.ravel()
     y = plgpu.kernel(
         partial(_block, decoder, blocking, grid),
         out_type=result,
         scratch_types=[
             plgpu.SMEM((WARPGROUPS, SIDE, SIDE), result.dtype, transforms=_swizzled(result.dtype)),
-            plgpu.SMEM((WARPGROUPS, 128), jnp.float32),
+            plgpu.SMEM((WARPGROUPS, 128), jnp.uint32),
         ],
         # Only a grid's first axis may be longer than 65,535.
-        grid=(int(np.prod(grid)),),
+        grid=(math.prod(grid),),
         grid_names=("block",),
         num_threads=WARPGROUPS + 1,
         thread_name="warpgroup",
@@ -192,7 +197,7 @@ def _block(
     )
     specs, operands = [x_spec, *map(weight_spec, weights)], [x, *weights.values()]
     stage_bytes = sum(
-        int(np.prod([n or 1 for n in spec.block_shape])) * operand.dtype.itemsize
+        math.prod(filter(None, spec.block_shape)) * operand.dtype.itemsize
         for spec, operand in zip(specs, operands)
     )
     plgpu.emit_pipeline_warp_specialized(
