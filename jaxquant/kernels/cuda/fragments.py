@@ -28,6 +28,8 @@ SIDE = 64
 # In each run of this much depth, a thread holds two neighbouring values of two columns.
 RUN = 8
 LAYOUT = plgpu.Layout.WGMMA
+# In a warpgroup.
+THREADS = 128
 
 # A Pallas reference, or a view of one.
 Ref = Any
@@ -35,14 +37,19 @@ Ref = Any
 
 @dataclass(frozen=True)
 class Decoder:
+    """Gives what `Matrices.dequantize` does, without `unit` and rounded once to bfloat16."""
+
     spec: Spec
     scale_dtype: Any
     is_interpreted: bool
 
     def operands(self, weights: Matrices) -> dict[str, Array]:
-        """What `decode` reads, as unsigned integers. They are the same bytes, so XLA copies none."""
+        """What `decode` reads, as unsigned integers of the same bytes, so XLA copies none."""
         quads = weights.codes.reshape(*weights.codes.shape[:3], TILE, QUAD)
-        parts = {"codes": lax.bitcast_convert_type(quads, jnp.uint32), "scale": _bits(weights.scale)}
+        parts = {
+            "codes": lax.bitcast_convert_type(quads, jnp.uint32),
+            "scale": _bits(weights.scale),
+        }
         if weights.zero_point is not None:
             parts["zero_point"] = _bits(weights.zero_point)
         return parts
@@ -50,7 +57,9 @@ class Decoder:
     def table(self) -> Array | None:
         """A table format's levels, repeated so that each thread of a warpgroup can copy one."""
         levels = self.spec.levels
-        return _bits(jnp.array(levels.values * 8, "f4")) if isinstance(levels, Table) else None
+        if not isinstance(levels, Table):
+            return None
+        return jnp.asarray(np.resize(np.array(levels.values, "f4").view("u4"), THREADS))
 
     def span(self, name: str) -> int:
         """The depth that one entry of an operand covers."""
@@ -64,42 +73,50 @@ class Decoder:
 
         def fetch(name: str) -> Array:
             span, entries = self.span(name), parts[name].shape[1]
-            first = (tile * entries + _quotient(depth, span)) * TILE + (column & TILE - 1)
+            first = (tile * entries + _quotient(depth, span)) * TILE + (column & (TILE - 1))
             offsets = [run // span * TILE for run in range(start, start + SIDE, RUN)]
             return self._gather(parts[name], first, offsets, in_pairs=True)
 
         # A thread's two neighbouring codes lie a byte apart, so they share the first shift.
-        member = _iota(SIDE, 1) & self.span("codes") - 1
-        pair = fetch("codes") >> (member & 2) * 8 + _quotient(member, QUAD) * bits
-        codes = pair >> (member & 1) * 8
-        scale = fetch("scale")
-        if self.scale_dtype == jnp.float8_e8m0fnu:
-            # Hopper cannot convert E8M0, which is a bare exponent. The highest one is NaN.
-            exponent = scale.astype(jnp.uint32)
-            scale = lax.bitcast_convert_type(exponent << 23 | exponent + 1 >> 8, jnp.float32)
-        else:
-            scale = lax.bitcast_convert_type(scale, self.scale_dtype)
-        zero_point = fetch("zero_point") if "zero_point" in parts else None
+        member = _iota(SIDE, 1) & (self.span("codes") - 1)
+        pair = fetch("codes") >> ((member & 2) * 8 + _quotient(member, QUAD) * bits)
+        codes = pair >> ((member & 1) * 8)
+        scale = self._scale(fetch("scale"))
         if isinstance(levels, Table):
             entries = self._gather(table, codes & 15, [0], in_pairs=False)
             values = lax.bitcast_convert_type(entries, jnp.float32)
         elif isinstance(levels, Float8):
             values = lax.bitcast_convert_type(codes.astype(jnp.uint8), levels.dot_dtype)
         else:
-            # Two at a time in bfloat16, where that rounds only once.
-            is_narrow = bits < 8 and scale.dtype == jnp.bfloat16
-            is_whole = zero_point is None or zero_point.dtype == jnp.uint8
-            dtype = jnp.bfloat16 if is_narrow and is_whole else jnp.float32
-            values, offset = _offset_float(codes, bits, dtype)
-            if zero_point is None:
-                values -= offset + levels.zero
-            elif is_whole:
-                values -= _offset_float(zero_point, bits, dtype)[0]
-            else:
-                values = values - offset - lax.bitcast_convert_type(zero_point, jnp.float32)
+            values = self._integers(codes, fetch("zero_point") if "zero_point" in parts else None)
         if values.dtype != jnp.bfloat16:
             values, scale = values.astype(jnp.float32), scale.astype(jnp.float32)
         return (values * scale).astype(jnp.bfloat16)
+
+    def _scale(self, bits: Array) -> Array:
+        if self.scale_dtype != jnp.float8_e8m0fnu:
+            return lax.bitcast_convert_type(bits, self.scale_dtype)
+        # Hopper cannot convert E8M0, which is a bare exponent. The highest one is NaN.
+        exponent = bits.astype(jnp.uint32)
+        return lax.bitcast_convert_type((exponent << 23) | ((exponent + 1) >> 8), jnp.float32)
+
+    def _integers(self, codes: Array, zero_point: Array | None) -> Array:
+        """Codes less their zero points: in bfloat16, two at a time, where that loses nothing."""
+        is_whole = zero_point is None or zero_point.dtype == jnp.uint8
+        is_narrow = is_whole and self.spec.bits < 8 and self.scale_dtype == jnp.bfloat16
+        dtype = np.dtype(jnp.bfloat16 if is_narrow else jnp.float32)
+        # Under this power of two's exponent, the mantissa counts in ones. Converting is slower.
+        offset, unsigned = 2 ** jnp.finfo(dtype).nmant, f"u{dtype.itemsize}"
+        exponent, mask = np.array(offset, dtype).view(unsigned).item(), 2**self.spec.bits - 1
+
+        def plus_offset(bits: Array) -> Array:
+            return lax.bitcast_convert_type((bits.astype(unsigned) & mask) | exponent, dtype)
+
+        if zero_point is None:
+            return plus_offset(codes) - (offset + self.spec.levels.zero)
+        if is_whole:
+            return plus_offset(codes) - plus_offset(zero_point)
+        return plus_offset(codes) - offset - lax.bitcast_convert_type(zero_point, jnp.float32)
 
     def _gather(self, ref: Ref, positions: Array, offsets: Sequence[int], in_pairs: bool) -> Array:
         """Reads unsigned integers from shared memory, which Pallas cannot index by an array.
@@ -134,7 +151,9 @@ class Decoder:
                 piece = zeros(positions.shape, positions.layout)
                 for i, pair in np.ndenumerate(positions.registers):
                     values = [load(pair, 0 if in_pairs else member, offset) for member in (0, 1)]
-                    piece.registers[i] = vector.from_elements(piece.registers[i].type, values)
+                    piece.registers[i] = vector.from_elements(
+                        ir.VectorType.get([2], element), values
+                    )
                 result[:, n * width : (n + 1) * width] = piece
             return result
 
@@ -150,11 +169,4 @@ def _iota(width: int, axis: int) -> Array:
 
 
 def _quotient(x: Array, power_of_two: int) -> Array:
-    return x >> power_of_two.bit_length() - 1
-
-
-def _offset_float(codes: Array, bits: int, dtype: Any) -> tuple[Array, int]:
-    """Low bits plus an offset, and that offset: the power of two whose mantissa counts in ones."""
-    offset, unsigned = 2 ** jnp.finfo(dtype).nmant, np.dtype(f"u{np.dtype(dtype).itemsize}")
-    exponent = np.array(offset, dtype).view(unsigned).item()
-    return lax.bitcast_convert_type(codes.astype(unsigned) & 2**bits - 1 | exponent, dtype), offset
+    return x >> (power_of_two.bit_length() - 1)

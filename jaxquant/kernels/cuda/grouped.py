@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.packing import TILE, pad_to_multiple
-from jaxquant.kernels.cuda.fragments import SIDE, Decoder, Ref
+from jaxquant.kernels.cuda.fragments import SIDE, THREADS, Decoder, Ref
 
 WARPGROUPS = 2
 BLOCK_COLUMNS = WARPGROUPS * SIDE
@@ -82,9 +82,7 @@ class Blocking:
         return pl.cdiv(depth, self.step * self.splits)
 
 
-def multiply(
-    x: Array, weights: Matrices, index: Array, dtype: Any, interpret: Any = None
-) -> Array:
+def multiply(x: Array, weights: Matrices, index: Array, dtype: Any, interpret: Any = None) -> Array:
     """Computes `x[b] @ weights[index[b]]` from bfloat16 operands, with float32 sums.
 
     Args:
@@ -113,12 +111,13 @@ def multiply(
     grid = batch, blocking.splits, pl.cdiv(rows, blocking.rows), pl.cdiv(columns, BLOCK_COLUMNS)
     decoder = Decoder(weights.spec, weights.scale.dtype, is_interpreted=bool(interpret))
     unit = None if weights.unit is None else weights.unit.ravel()
+    # Each warpgroup has its own buffers, for a piece of its result and for a format's table.
     y = plgpu.kernel(
         partial(_block, decoder, blocking, grid),
         out_type=result,
         scratch_types=[
             plgpu.SMEM((WARPGROUPS, SIDE, SIDE), result.dtype, transforms=_swizzled(result.dtype)),
-            plgpu.SMEM((WARPGROUPS, 128), jnp.uint32),
+            plgpu.SMEM((WARPGROUPS, THREADS), jnp.uint32),
         ],
         # Only a grid's first axis may be longer than 65,535.
         grid=(math.prod(grid),),
@@ -126,6 +125,7 @@ def multiply(
         num_threads=WARPGROUPS + 1,
         thread_name="warpgroup",
         kernel_name="grouped_matmul",
+        # The default differs among versions of JAX.
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
         interpret=interpret,
     )(x, index.astype(jnp.int32), decoder.operands(weights), decoder.table(), unit)
@@ -156,7 +156,9 @@ def _block(
     def step(_: Any, x_step: Ref, *refs: Ref) -> Ref:
         *parts, total = refs
         for start in range(0, blocking.step, SIDE):
-            values = decoder.decode(dict(zip(weights, parts)), tables.at[warpgroup], warpgroup, start)
+            values = decoder.decode(
+                dict(zip(weights, parts)), tables.at[warpgroup], warpgroup, start
+            )
             plgpu.wgmma(total, values, x_step.at[:, pl.ds(start, SIDE)].transpose((1, 0)))
             # This product runs on during the next decoding.
             plgpu.wgmma_wait(1)
@@ -197,7 +199,7 @@ def _block(
     )
     specs, operands = [x_spec, *map(weight_spec, weights)], [x, *weights.values()]
     stage_bytes = sum(
-        math.prod(filter(None, spec.block_shape)) * operand.dtype.itemsize
+        math.prod(n for n in spec.block_shape or () if isinstance(n, int)) * operand.dtype.itemsize
         for spec, operand in zip(specs, operands)
     )
     plgpu.emit_pipeline_warp_specialized(
