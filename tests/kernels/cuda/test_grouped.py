@@ -107,7 +107,8 @@ def test_each_blocking_of_a_batch(run, monkeypatch, rows, depth, columns, blocki
 
 
 def test_a_nan_stays_in_its_row_or_column(run):
-    x = normal(0, 1, 9, 100, dtype=jnp.bfloat16).at[0, 3, 99].set(jnp.nan)
+    # With rows of both signs, an infinite scale would give NaN too.
+    x = jnp.ones((1, 9, 100), jnp.bfloat16).at[0, 3, 99].set(jnp.nan)
     weights = quantize(uneven(1, 100, 130).at[0, 40, 129].set(jnp.nan), Spec("mxfp4"))
     expected = (np.arange(9)[:, None] == 3) | (np.arange(130) == 129)
     np.testing.assert_array_equal(
