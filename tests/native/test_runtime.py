@@ -11,8 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import pytest
 
+from jaxquant import _compat
+from jaxquant.kernels import registry
 from jaxquant.kernels.cpu import isa
-from jaxquant.native import compiler, ffi, primitive
+from jaxquant.native import compiler, ffi
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="reading jaxlib's header needs a compiler")
@@ -39,9 +41,10 @@ def test_struct_fields_lie_where_jaxlibs_header_puts_them():
 
 def test_unknown_ffi_version_means_plain_jax_and_a_warning(monkeypatch):
     monkeypatch.delenv("JAXQUANT_KERNEL", raising=False)
-    monkeypatch.setattr(primitive, "ffi_major_version", lambda: 7)
+    monkeypatch.setattr(_compat, "installed_ffi_version", lambda: (7, 0))
+    monkeypatch.setattr(registry, "_can_load_code", registry._can_load_code.__wrapped__)
     with pytest.warns(UserWarning, match="version 7"):
-        assert not primitive.is_enabled()
+        assert registry.Feature.NATIVE_CODE not in registry.on_one_device()
 
 
 def test_mistyped_instruction_set_is_named(monkeypatch):

@@ -21,7 +21,7 @@ from jaxlib.mlir.dialects import arith, memref, vector
 from jaxquant.arrays import Spec
 from jaxquant.arrays.formats import Float8, Table
 from jaxquant.arrays.matrices import Matrices
-from jaxquant.arrays.packing import QUAD, TILE
+from jaxquant.arrays.tiles import QUAD, TILE
 
 # An operand has this many columns of weights, and as much depth: 128 bytes of each row.
 SIDE = 64
@@ -36,7 +36,7 @@ Ref = Any
 
 
 @dataclass(frozen=True)
-class Decoder:
+class FragmentDecoder:
     """Gives what `Matrices.dequantize` does, without `unit` and rounded once to bfloat16."""
 
     spec: Spec

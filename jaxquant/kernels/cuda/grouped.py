@@ -18,8 +18,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxquant.arrays.matrices import Matrices
-from jaxquant.arrays.packing import TILE, pad_to_multiple
-from jaxquant.kernels.cuda.fragments import SIDE, THREADS, Decoder, Ref
+from jaxquant.arrays.tiles import TILE, pad_to_multiple
+from jaxquant.kernels.cuda.fragments import SIDE, THREADS, FragmentDecoder, Ref
 
 WARPGROUPS = 2
 BLOCK_COLUMNS = WARPGROUPS * SIDE
@@ -109,7 +109,7 @@ def multiply(x: Array, weights: Matrices, index: Array, dtype: Any, interpret: A
         dtype if blocking.splits == 1 else jnp.float32,
     )
     grid = batch, blocking.splits, pl.cdiv(rows, blocking.rows), pl.cdiv(columns, BLOCK_COLUMNS)
-    decoder = Decoder(weights.spec, weights.scale.dtype, is_interpreted=bool(interpret))
+    decoder = FragmentDecoder(weights.spec, weights.scale.dtype, is_interpreted=bool(interpret))
     unit = None if weights.unit is None else weights.unit.ravel()
     # Each warpgroup has its own buffers, for a piece of its result and for a format's table.
     y = plgpu.kernel(
@@ -133,7 +133,7 @@ def multiply(x: Array, weights: Matrices, index: Array, dtype: Any, interpret: A
 
 
 def _block(
-    decoder: Decoder,
+    decoder: FragmentDecoder,
     blocking: Blocking,
     grid: tuple[int, ...],
     x: Ref,

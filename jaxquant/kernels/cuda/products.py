@@ -1,8 +1,11 @@
 """How a GPU multiplies: few rows are bound by memory, and many by the matrix units."""
 
+import os
+
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxquant.arrays.packing import TILED
 from jaxquant.arrays.tiles import pad_to_multiple
 from jaxquant.kernels import plain
 from jaxquant.kernels.cuda.few_rows import FewRows
@@ -38,6 +41,26 @@ def _few_rows(operands: Operands, settings: Settings) -> Array:
     return kernel(x, weights, operands.matrix)
 
 
+def _takes_mosaic(operands: Operands, settings: Settings) -> bool:
+    """It has not run on a GPU, so it must be asked for. It needs no device to compile."""
+    weights, is_asked = operands.weights, os.environ.get("JAXQUANT_KERNEL") == "mosaic"
+    if not (is_asked and weights and weights.packing == TILED) or settings.window:
+        return False
+    from jaxquant.kernels.cuda import grouped  # Mosaic loads on first use.
+
+    return (
+        settings.operand_dtype == jnp.bfloat16 and not settings.precise and grouped.takes(weights)
+    )
+
+
+def _mosaic(operands: Operands, settings: Settings) -> Array:
+    from jaxquant.kernels.cuda import grouped
+
+    assert operands.weights
+    x = _rounded(operands, settings)
+    return grouped.multiply(x, operands.weights, operands.matrix, settings.dtype)
+
+
 def _unpacked(operands: Operands, settings: Settings) -> Array:
     """Rescaling the sums of every group would cost more than 8-bit products save."""
     x, weights = pad_to_multiple(_rounded(operands, settings), 2, STEP), operands.weights
@@ -70,6 +93,7 @@ def _in_float(operands: Operands, settings: Settings) -> Array:
 
 IMPLEMENTATIONS = [
     Implementation("few rows", _has_few_rows, plain.around(_few_rows), Feature.NATIVE_CODE),
+    Implementation("mosaic", _takes_mosaic, plain.around(_mosaic), Feature.NATIVE_CODE),
     Implementation("8-bit product", _is_narrow, plain.around(_narrow)),
     Implementation("unpacked to floats", _has_reader, plain.around(_unpacked), Feature.NATIVE_CODE),
     Implementation("float product", lambda o, settings: o.weights, plain.around(_in_float)),

@@ -15,7 +15,7 @@ __all__ = ["ALL", "Dot", "InstructionSet", "available", "current"]
 # Fastest first.
 ALL = (AVX512_VNNI, AVX_VNNI, AVX2, NEON, PORTABLE)
 # The values of `JAXQUANT_KERNEL` that name no instruction set.
-OTHER_CHOICES = ("plain",)
+OTHER_CHOICES = ("plain", "mosaic")
 
 
 def available() -> dict[str, InstructionSet]:
