@@ -15,7 +15,7 @@ from jaxquant.arrays import QArray, Spec, dequantize
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.qarray import Adapter
 from jaxquant.arrays.rounding import uniform_noise
-from jaxquant.arrays.storing import store
+from jaxquant.arrays.storing import check_finite, store
 from jaxquant.recipe import Recipe, Rule, matches
 from jaxquant.tree import flatten, is_stored
 
@@ -90,8 +90,9 @@ def _store_like(q: QArray, w: Array, name: str, seed: Array | None) -> QArray:
     noise = None if seed is None else uniform_noise(exact.shape, seed)
     codes = Matrices.on_grid(exact, q.spec, q.matrices().grid(), noise, q.packing).codes
     kept = dataclasses.replace(q, codes=codes.reshape(q.codes.shape), adapter=None)
-    fresh = store(q.layout.from_matrices(exact), q.spec, q.layout, name, seed)
-    options = kept, dataclasses.replace(fresh, basis=q.basis)
+    check_finite(w, name)
+    fresh = Matrices.quantize(exact, q.spec, seed, q.packing)
+    options = kept, kept.with_matrices(fresh)
     return min(options, key=lambda option: float(((dequantize(option) - w) ** 2).sum()))
 
 

@@ -74,6 +74,9 @@ class Recipe:
         _check_spec("gradients", self.gradients)
         if self.scale_table and not self.static:
             raise ValueError("A scale_table needs static=True.")
+        for spec in (self.gradients, self.activations, *(rule.activations for rule in rules)):
+            if isinstance(spec, Spec) and spec.rotate:
+                raise ValueError("rotate=True is for weights, whose basis their inputs take too.")
         for spec in (self.activations, *(rule.activations for rule in rules)):
             if isinstance(spec, Spec) and spec.learn and not self.static:
                 raise ValueError(f"Activations with learn={spec.learn!r} need static=True.")
@@ -136,20 +139,20 @@ def _check_spec(name: str, spec: object) -> None:
 
 
 _INT8 = Spec("int8")
-_INT4 = Spec("int4", group_size=32, search=True)
-# With one scale a row, a language model's outlier channels drown the rest.
-_DYNAMIC_INT8 = Spec("int8", group_size=32)
+_INT4 = Spec("int4", group_size=32, search=True, rotate=True)
 
 PRESETS = {
     "w8": Recipe(_INT8),
     "w4": Recipe(_INT4),
-    "w8a8": Recipe(_INT8, _DYNAMIC_INT8),
-    "w4a8": Recipe(_INT4, _DYNAMIC_INT8),
+    # Without the rotation, a language model's outlier channels would drown the rest of their row.
+    "w8a8": Recipe(Spec("int8", rotate=True), _INT8),
+    "w4a8": Recipe(_INT4, Spec("int8", group_size=32)),
     "w8a8-static": Recipe(_INT8, Spec("int8", symmetric=False), static=True),
     "w8a8-full": Recipe(_INT8, _INT8, static=True, scale_table=ScaleTable()),
     "fp8": Recipe(Spec("fp8_e4m3"), Spec("fp8_e4m3")),
-    "nf4": Recipe(Spec("nf4", group_size=64)),
-    **{name: Recipe(Spec(name)) for name in ("mxfp8", "mxfp4", "nvfp4")},
+    "nf4": Recipe(Spec("nf4", group_size=64, rotate=True)),
+    "mxfp8": Recipe(Spec("mxfp8")),
+    **{name: Recipe(Spec(name, rotate=True)) for name in ("mxfp4", "nvfp4")},
 }
 
 

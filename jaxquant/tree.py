@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +18,15 @@ from jaxquant.arrays.layout import Axes
 from jaxquant.arrays.packing import PLATFORMS, platform_of
 from jaxquant.arrays.sharding import move, where_it_fits
 from jaxquant.arrays.storing import store
-from jaxquant.naming import Kind, Shapes, describe, guess_layout, layout_of, select_weights
+from jaxquant.naming import (
+    Kind,
+    Shapes,
+    describe,
+    guess_layout,
+    is_convolution,
+    layout_of,
+    select_weights,
+)
 from jaxquant.recipe import Recipe, as_recipe, matches
 
 ContractAxes = Axes | Callable[[str, Any], Axes | None] | None
@@ -161,7 +170,8 @@ def plan_tree(
         if kinds[path] != Kind.WEIGHT:
             plan.left_float[path] = kinds[path]
         elif own := layout(path, leaf):
-            plan.formats[i] = path, spec, own
+            is_window = is_convolution(path, own)
+            plan.formats[i] = path, replace(spec, rotate=False) if is_window else spec, own
     if not plan.formats and not any(map(is_stored, leaves)):
         types = ", ".join(sorted({type(leaf).__name__ for leaf in leaves})) or "nothing"
         no_matrix = f" It holds {types}, with no float array of two or more axes."

@@ -49,7 +49,9 @@ def test_values_and_gradients_are_those_of_the_summed_weights():
 
 
 def test_merge_stores_the_sum():
-    stored, adapters = adapted()
+    _, adapters = adapted()
+    unrotated = jq.quantized(model, jq.Recipe(jq.Spec("int4", group_size=32, search=True)))
+    stored = jq.convert(unrotated, PARAMS, IDS)
     expected = APPLY(jq.lora.attach(stored, adapters), IDS)
     merged = jq.lora.merge(stored, adapters)
     assert jax.tree.structure(merged) == jax.tree.structure(stored)
@@ -58,6 +60,15 @@ def test_merge_stores_the_sum():
         < relative_error(APPLY(stored, IDS), expected) / 2
     )
     assert_close(APPLY(jq.lora.merge(stored, adapters, jq.Spec("int8")), IDS), expected, 0.02)
+
+
+def test_merge_keeps_the_basis_and_all_of_the_change():
+    stored, adapters = adapted()
+    base, wanted = map(jq.dequantize_tree, (stored, jq.lora.attach(stored, adapters)))
+    merged = jq.lora.merge(stored, adapters)
+    assert jax.tree.structure(merged) == jax.tree.structure(stored)
+    for w, exact, new in zip(*map(jax.tree.leaves, (base, wanted, jq.dequantize_tree(merged)))):
+        assert 0.85 < jnp.vdot(new - w, exact - w) / jnp.vdot(exact - w, exact - w) < 1.15
 
 
 def test_merging_no_change_keeps_a_tuned_weight():

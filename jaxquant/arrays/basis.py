@@ -9,48 +9,86 @@ from jax import Array, lax
 from jax.interpreters import ad
 
 from jaxquant.native.primitive import Operation
+from jaxquant.ops.numerics import largest_magnitude
+
+# Sums of up to 256 integers with this many bits are exact in float32.
+EXACT_BITS = 16
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Basis:
-    """Makes `x @ w` equal `inputs(x) @ stored`: the inputs are scaled, reordered, then rotated.
+    """Makes `x @ w` equal `inputs(x) @ stored + x @ mean`.
+
+    The inputs are scaled, reordered, then rotated.
 
     Attributes:
-        scale: `[matrix, depth]`, as AWQ and SmoothQuant find it.
+        scale: `[matrix, depth]`, which moves the inputs' outliers into the weight. Its signs
+            make the rotation a random one.
         order: int32 `[matrix, depth]`: for each stored row, the input that it meets.
         block: How many neighbours each Hadamard rotation mixes: a power of two that divides the
             depth.
+        mean: `[matrix, depth]`: a column that was taken from every column before rounding.
     """
 
     scale: Array | None = None
     order: Array | None = None
     block: int = field(default=1, metadata={"static": True})
+    mean: Array | None = None
 
-    def take(self, index: Array) -> "Basis":
+    def take(self, index: Array | np.ndarray) -> "Basis":
+        if all(part.shape[0] == len(index) == 1 for part in jax.tree.leaves(self)):
+            return self
         return jax.tree.map(lambda part: jnp.take(part, index, axis=0, mode="clip"), self)
 
     def inputs(self, x: Array) -> Array:
         """`[matrix, row, depth]` in float32, as the stored matrices take it."""
-        return self._shuffle(x.astype(jnp.float32) * self._factors())
-
-    def to_stored(self, w: Array) -> Array:
-        """For float32 `[matrix, depth, column]`."""
-        return self._shuffle(w.mT / self._factors()).mT
-
-    def from_stored(self, stored: Array) -> Array:
-        columns = _rotate(stored.mT, self.block)
-        if self.order is not None:
-            columns = jnp.take_along_axis(columns, self.order.argsort()[:, None], 2, mode="clip")
-        return (columns * self._factors()).mT
-
-    def _factors(self) -> Array | int:
-        return 1 if self.scale is None else self.scale[:, None].astype(jnp.float32)
-
-    def _shuffle(self, x: Array) -> Array:
+        x = x.astype(jnp.float32) * _as_rows(self.scale, 1)
         if self.order is not None:
             x = jnp.take_along_axis(x, self.order[:, None], 2, mode="clip")
         return _rotate(x, self.block)
+
+    def from_inputs(self, x: Array) -> Array:
+        """The inverse of `inputs`."""
+        return self._unshuffle(x) * (1 / _as_rows(self.scale, 1))
+
+    def with_mean(self, y: Array, x: Array) -> Array:
+        """`x @ w`, given `y = inputs(x) @ stored`."""
+        if self.mean is None:
+            return y
+        return y + (x.astype(jnp.float32) * _as_rows(self.mean, 0)).sum(2)[..., None].astype(
+            y.dtype
+        )
+
+    def to_stored(self, w: Array) -> Array:
+        """For float32 `[matrix, depth, column]`. It gives the same bits however XLA runs it."""
+        w = w if self.mean is None else w - _as_rows(self.mean, 0).mT
+        factors = jnp.broadcast_to(1 / _as_rows(self.scale, 1), (len(w), 1, w.shape[1])).mT
+        if self.order is not None:
+            w, factors = (jnp.take_along_axis(x, self.order[..., None], 1) for x in (w, factors))
+        if self.block == 1:
+            return w * factors
+        return HADAMARD_DOWN(w, factors, block=self.block)[0]
+
+    def from_stored(self, stored: Array) -> Array:
+        """The inverse of `to_stored`."""
+        if self.order is None and self.block > 1 and stored.shape[2] > 1:
+            (w,) = HADAMARD_DOWN(stored, None, block=self.block)
+        else:
+            w = self._unshuffle(stored.mT).mT
+        w *= _as_rows(self.scale, 1).mT
+        return w if self.mean is None else w + _as_rows(self.mean, 0).mT
+
+    def _unshuffle(self, x: Array) -> Array:
+        x = _rotate(x, self.block)
+        if self.order is None:
+            return x
+        return jnp.take_along_axis(x, self.order.argsort()[:, None], 2, mode="clip")
+
+
+def _as_rows(vectors: Array | None, default: int) -> Array:
+    """`[matrix, 1, depth]` in float32."""
+    return jnp.full((1, 1, 1), default, "f4") if vectors is None else vectors[:, None].astype("f4")
 
 
 def _rotate(x: Array, block: int) -> Array:
@@ -58,14 +96,37 @@ def _rotate(x: Array, block: int) -> Array:
     return x if block == 1 else HADAMARD(x, block=block)[0]
 
 
-def _hadamard(x: Array, block: int) -> list[Array]:
+def hadamard_signs(block: int) -> np.ndarray:
     numbers = np.arange(block)
-    signs = (-1.0) ** np.bitwise_count(numbers[:, None] & numbers)
-    matrix = (signs * block**-0.5).astype(np.float32)
+    return ((-1.0) ** np.bitwise_count(numbers[:, None] & numbers)).astype(np.float32)
+
+
+def _hadamard(x: Array, block: int) -> list[Array]:
     blocks = x.reshape(*x.shape[:-1], x.shape[-1] // block, block)
-    return [jnp.matmul(blocks, matrix, precision=lax.Precision.HIGHEST).reshape(x.shape)]
+    y = jnp.matmul(blocks, hadamard_signs(block), precision=lax.Precision.HIGHEST)
+    return [y.reshape(x.shape) * block**-0.5]
+
+
+def _hadamard_down(w: Array, factors: Array | None, block: int) -> list[Array]:
+    """Rotates down the columns of `[matrix, depth, column]`.
+
+    Given `factors` for the rows, it applies those and rounds each block to integers first, whose
+    sums do not depend on their order.
+    """
+    scaled = w if factors is None else w * factors
+    blocks, step = scaled.reshape(len(w), -1, block, w.shape[2]), jnp.float32(1)
+    if factors is not None:
+        bits = lax.bitcast_convert_type(largest_magnitude(blocks, (2,)), jnp.int32)
+        exponent = jnp.maximum((bits >> 23) + 1 - EXACT_BITS, 1)
+        step, inverse = (
+            lax.bitcast_convert_type(e << 23, "f4") for e in (exponent, 254 - exponent)
+        )
+        blocks = jnp.round(blocks * inverse)
+    sums = jnp.einsum("jk,mbkc->mbjc", hadamard_signs(block), blocks, precision="highest")
+    return [(sums * (step * block**-0.5)).reshape(w.shape)]
 
 
 HADAMARD = Operation("hadamard", _hadamard)
 HADAMARD.map_leading_axes()
 ad.deflinear2(HADAMARD.primitive, lambda gs, _, **params: HADAMARD.primitive.bind(*gs, **params))
+HADAMARD_DOWN = Operation("hadamard_down", _hadamard_down)

@@ -11,7 +11,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxquant.arrays.packing import Packing, packing_for
 from jaxquant.arrays.qarray import QArray
-from jaxquant.arrays.sharding import auto_sharded, explicit_spec, move, part_spec, weight_spec
+from jaxquant.arrays.sharding import (
+    auto_sharded,
+    explicit_spec,
+    move,
+    part_spec,
+    weight_spec,
+    where_it_fits,
+)
 
 
 def pack_sharded(pack: Callable[..., QArray], sharding: NamedSharding, *operands: Any) -> QArray:
@@ -27,14 +34,21 @@ def pack_sharded(pack: Callable[..., QArray], sharding: NamedSharding, *operands
 
 
 def part_shardings(q: QArray, weight: NamedSharding) -> QArray:
-    """A sharding for each array of `q`, given the weight's. Adapters and bases are replicated."""
+    """A sharding for each array of `q`, given the weight's. Adapters are replicated."""
     if len(weight.spec) > q.ndim:
         raise ValueError(f"{weight.spec} has more axes than {q!r}.")
 
+    def split(part: Any) -> NamedSharding:
+        return weight.update(spec=part_spec(weight, q.layout, part.shape))
+
+    def like_rows(part: Any) -> NamedSharding:
+        *stack, _, rows = tuple(split(q.codes).spec)[: len(q.leading) + 3]
+        return where_it_fits(weight.update(spec=PartitionSpec(*stack, rows)), part.shape)
+
     def own(path: Any, part: Any) -> NamedSharding:
-        is_split = path[0].name not in ("adapter", "basis")
-        spec = part_spec(weight, q.layout, part.shape) if is_split else PartitionSpec()
-        return weight.update(spec=spec)
+        if path[0].name == "adapter":
+            return weight.update(spec=PartitionSpec())
+        return like_rows(part) if path[0].name == "basis" else split(part)
 
     return jax.tree.map_with_path(own, q)
 

@@ -163,7 +163,8 @@ class QArray(Serializable):
         """`item_layout`, less what `shard_map` has given to other devices."""
         whole = self.packing.codes_shape(self.item_layout.matrices_shape, self.spec.bits)
         held = self._item_shape(self.codes)
-        if held == whole:
+        rows = {part.shape[-1] for part in jax.tree.leaves(self.basis)}
+        if held == whole and rows <= {self.item_layout.matrices_shape[1]}:
             return self.item_layout
         shards = [max(all_of_it // own, 1) for all_of_it, own in zip(whole, held)]
         layout = shard_layout(self.item_layout, shards)
@@ -171,9 +172,9 @@ class QArray(Serializable):
             raise ValueError(
                 f"{self!r} has codes {list(held)} of {list(whole)} and scales "
                 f"{list(self._item_shape(self.scale))}, which are no block of the weight. A shard "
-                f"needs whole tiles of {self.packing.width} columns and whole groups, each with "
-                "its own scales and adapter. jit, or a shard_map inside the quantized function, "
-                "takes any split."
+                f"needs whole tiles of {self.packing.width} columns and whole groups and blocks, "
+                "each with its own scales, basis and adapter. jit, or a shard_map inside the "
+                "quantized function, takes any split."
             )
         return layout
 
@@ -187,15 +188,15 @@ class QArray(Serializable):
         codes = self.packing.codes_shape(layout.matrices_shape, self.spec.bits)
         groups = -(-depth // self.spec.group_length(depth))
         grid = (count, 1, 1) if self.spec.per_tensor else (*codes[:2], groups)
-        grids = jax.tree.leaves((self.scale, self.zero_point))
+        grids, basis = jax.tree.leaves((self.scale, self.zero_point)), self.basis
         fits = [
             self._item_shape(self.codes) == codes,
             columns == all_columns or columns % self.packing.width == 0,
             depth == all_depth
             or can_split_depth(self.spec, self.packing, all_depth, all_depth // depth),
-            depth == all_depth or self.basis is None,
+            depth == all_depth or not basis or (basis.order is None and depth % basis.block == 0),
             *(self._item_shape(part)[:3] == grid for part in grids),
-            *(part.shape[-2] == count for part in jax.tree.leaves(self.basis)),
+            *(part.shape[-2:] == (count, depth) for part in jax.tree.leaves(basis)),
             self.unit is None or self._item_shape(self.unit)[0] == count,
         ]
         if self.adapter:

@@ -25,6 +25,8 @@ NOISE_BITS = 16
 # A search tries scales that put the extreme value this many steps past the last level. Clipping
 # harder lowers the weights' error but raises a model's: its largest weights matter most.
 OVERSHOOTS = (-1.0, -0.8, -0.6, -0.4, -0.2, 0.0, 0.2)
+# After a rotation, no weight matters more than the others.
+ROTATED_OVERSHOOTS = (-0.6, -0.3, 0.0, 0.2, 0.4, 0.7, 1.0)
 
 
 class Grid(NamedTuple):
@@ -85,7 +87,8 @@ def fit_grid(x: Array, axes: tuple[int, ...], spec: Spec, is_stored: bool = Fals
 
     best = jnp.ones_like(upper)
     least = jnp.full_like(upper, jnp.inf)
-    for factor in (spec.levels.zero / (spec.levels.zero + steps) for steps in OVERSHOOTS):
+    overshoots = ROTATED_OVERSHOOTS if spec.rotate else OVERSHOOTS
+    for factor in (spec.levels.zero / (spec.levels.zero + steps) for steps in overshoots):
         error = (
             _error(x, axes, spec, scaled_grid(lower, upper, factor, spec, is_stored)) * factor**2
         )

@@ -28,6 +28,9 @@ class Spec:
             the scale is the smallest that clips nothing.
         learn: Trains the range, which then lives in `ranges`: `"range"` by `fake_quant`'s
             gradients to its bounds, `"step"` by those of learned step size quantization (LSQ).
+        rotate: Stores a matmul's weight in a basis where it and its inputs have fewer outliers:
+            its rows are scaled to one size, then mixed by Hadamard rotations. The basis comes from
+            the weight alone, and takes 16 bits a row. Convolutions keep their own.
     """
 
     format: str
@@ -37,6 +40,7 @@ class Spec:
     per_tensor: bool = False
     search: bool = False
     learn: str | None = None
+    rotate: bool = False
 
     def __post_init__(self) -> None:
         if self.format not in FORMATS:
@@ -49,6 +53,8 @@ class Spec:
             raise ValueError(f"{self.format} takes none of search, learn and symmetric=False.")
         if self.search and self.learn:
             raise ValueError(f"search=True contradicts learn={self.learn!r}.")
+        if self.rotate and self.learn:
+            raise ValueError(f"rotate=True moves the range that learn={self.learn!r} trains.")
         if fixed := self.levels.group_size:
             if self.group_size not in (None, fixed):
                 raise ValueError(f"{self.format} has groups of {fixed}, got {self.group_size!r}.")

@@ -9,6 +9,7 @@ from jax import Array
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
+from jaxquant.arrays.balancing import choose_basis
 from jaxquant.arrays.devices import (
     float_spec,
     known_sharding,
@@ -84,8 +85,10 @@ def _store(
     packing: Packing,
 ) -> tuple[QArray, Array]:
     def pack(w: Array, seed: Array | None) -> QArray:
-        matrices = Matrices.quantize(layout.to_matrices(w), spec, seed, packing)
-        return QArray.of(matrices, layout, w.dtype)
+        values = layout.to_matrices(jax.lax.stop_gradient(w)).astype(jnp.float32)
+        basis = choose_basis(values, spec) if spec.rotate else None
+        values = basis.to_stored(values) if basis else values
+        return QArray.of(Matrices.quantize(values, spec, seed, packing), layout, w.dtype, basis)
 
     q = pack_sharded(pack, jax.typeof(w).sharding, w, seed)
     if sharding and not sharding.mesh.explicit_axes:  # Or XLA may make them whole on each device.

@@ -75,7 +75,9 @@ class FileWeight:
         adapter = name("adapter.down") and Adapter(name("adapter.down"), name("adapter.up"))
         basis = None
         if self.basis_block is not None:
-            basis = Basis(name("basis.scale"), name("basis.order"), self.basis_block)
+            basis = Basis(
+                name("basis.scale"), name("basis.order"), self.basis_block, name("basis.mean")
+            )
         codes, scale, zero_point, unit = map(name, (*BY_COLUMN, "unit"))
         static = self.spec, self.item_layout, self.dtype
         return QArray(codes, scale, zero_point, unit, *static, adapter, self.unsplit, basis)
@@ -141,6 +143,7 @@ def part_shapes(spec: Spec, layout: Layout, rank: int = 0) -> dict[str, tuple[in
         "adapter.up": (count, rank, columns),
         "basis.scale": (count, depth),
         "basis.order": (count, depth),
+        "basis.mean": (count, depth),
     }
     spare = -columns % min(columns, TILE)
     return shapes | {name + SPARE: (count, spare, shapes[name][2]) for name in BY_COLUMN}

@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxquant.arrays import Spec
+from jaxquant.arrays.basis import Basis
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.rounding import Grid, from_groups, round_rows, to_groups
 from jaxquant.arrays.tiles import pad_to_multiple
@@ -35,6 +36,7 @@ MOST_SUMS = 2**24
 
 # Rounds the inputs and multiplies, with nothing else before or after.
 Multiply = Callable[[Operands, Settings], Array]
+Stack = TypeVar("Stack", Matrices, Basis)
 
 
 def around(multiply: Multiply) -> Callable[[Operands, Settings], list[Array]]:
@@ -55,7 +57,7 @@ def prepare(operands: Operands, settings: Settings) -> tuple[Operands, Settings]
     if settings.norm:
         x = settings.norm(as_floats(x), *(by_channel(term, 3) for term in terms))
     if basis:
-        x = basis.take(operands.matrix).inputs(as_floats(x))
+        x = _chosen(basis, operands, settings).inputs(as_floats(x))
     return operands._replace(x=x, before=Before(grid=grid)), replace(settings, norm=None)
 
 
@@ -94,7 +96,8 @@ def multiply(operands: Operands, settings: Settings) -> Array:
 
 def transposed(g: Array, weights: Matrices, matrix: Array, settings: Settings) -> list[Array]:
     """`g[b] @ weights[matrix[b]].T`: the gradient of a matmul's inputs."""
-    values = weights.take(matrix).dequantize(after=g).astype(g.dtype)
+    chosen = chosen_weights(Operands(g, weights, matrix), settings)
+    values = chosen.dequantize(after=g).astype(g.dtype)
     return [jnp.einsum("bmn,bkn->bmk", g, values)]
 
 
@@ -118,13 +121,16 @@ def rounded_inputs(operands: Operands, settings: Settings) -> Array:
 
 
 def dequantized_product(operands: Operands, settings: Settings) -> Array:
-    x, weights = rounded_inputs(operands, settings), chosen_weights(operands)
+    x, weights = rounded_inputs(operands, settings), chosen_weights(operands, settings)
     return contract(x, weights.dequantize(), settings, jnp.float32)
 
 
 def float_product(operands: Operands, settings: Settings, dtype: Any) -> Array:
     """One product in `dtype`, into which XLA can fuse the reading of untiled codes."""
-    x, weights = rounded_inputs(operands, settings).astype(dtype), chosen_weights(operands)
+    x, weights = (
+        rounded_inputs(operands, settings).astype(dtype),
+        chosen_weights(operands, settings),
+    )
     if weights.spec.bits > 8 or weights.has_float_zero_point:  # Their levels need float32.
         return contract(x, weights.dequantize().astype(dtype), settings, jnp.float32)
     (scale, zero_point), spec = weights.grid(), weights.spec
@@ -137,9 +143,17 @@ def float_product(operands: Operands, settings: Settings, dtype: Any) -> Array:
     return y if weights.is_grouped else y * by_channel(scale[:, 0, 0], y.ndim)
 
 
-def chosen_weights(operands: Operands) -> Matrices:
+def chosen_weights(operands: Operands, settings: Settings) -> Matrices:
     assert operands.weights
-    return operands.weights.take(operands.matrix)
+    return _chosen(operands.weights, operands, settings)
+
+
+def _chosen(stack: Stack, operands: Operands, settings: Settings) -> Stack:
+    """Each batch's own. If that is all of them in order, XLA must not see a gather."""
+    is_all = (
+        settings.in_order and operands.weights and operands.weights.count == len(operands.matrix)
+    )
+    return stack if is_all else stack.take(operands.matrix)
 
 
 def contract(x: Array, w: Array, settings: Settings, dtype: Any) -> Array:
@@ -185,7 +199,7 @@ class Side(NamedTuple):
 
 def narrow_sides(operands: Operands, settings: Settings) -> tuple[Side, Side]:
     """Inputs with grids `[batch, row, group, 1]`, and weights with `[batch, group, 1, column]`."""
-    (codes, grid), weights = round_inputs(operands, settings), chosen_weights(operands)
+    (codes, grid), weights = round_inputs(operands, settings), chosen_weights(operands, settings)
     spec, shape = settings.activations, operands.x.shape
     assert spec
     levels = spec.levels.as_levels(codes, spec.levels.dot_dtype)

@@ -29,6 +29,7 @@ from jaxquant.kernels.operands import (
 )
 from jaxquant.kernels.window import Window
 from jaxquant.native.primitive import Operation, batched_in_front
+from jaxquant.ops.derivatives import straight_through
 
 # The fields of the operands that have an axis of rows, and those that belong to the weights.
 BY_ROW, BY_MATRIX = {"x", "residual", "whole"}, {"weights", "basis"}
@@ -85,6 +86,9 @@ def matmul(
 
     As a NumPy array, `matrix` can show that a stack which is split over devices need not move.
     """
+    if basis and activations and grid:  # A static range holds only in the model's own basis.
+        exact = x.astype(jnp.float32)
+        x, activations, grid = straight_through(grid.round(exact, activations), exact), None, None
     settings = Settings(
         window,
         activations=activations,
@@ -93,8 +97,10 @@ def matmul(
         dtype=np.dtype(dtype),
         in_order=isinstance(matrix, np.ndarray) and np.array_equal(matrix, range(weights.count)),
     )
-    operands = Operands(x, weights, matrix, Before(basis=basis, grid=grid))  # type: ignore[arg-type]
-    return product(operands, settings).floats
+    before = Before(basis=replace(basis, mean=None) if basis else None, grid=grid)
+    operands = Operands(x, weights, jnp.asarray(matrix), before)
+    y = product(operands, settings).floats
+    return lax.stop_gradient(basis).take(matrix).with_mean(y, x) if basis else y
 
 
 def kernel_dtype(dtype: Any) -> np.dtype:

@@ -5,7 +5,7 @@ import math
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from jaxquant.arrays import Layout
+from jaxquant.arrays import Layout, Role
 from jaxquant.arrays.layout import Axes
 from jaxquant.naming.names import TABLE_NAME, Name, Shape, Shapes
 
@@ -43,6 +43,14 @@ def layout_of(path: str, shape: Shape, contract_axes: Axes) -> Layout:
     outputs = [axis for axis in range(len(shape)) if axis not in contract]
     stack = [axis for axis in outputs[:-1] if axis < min(contract, default=0)]
     return Layout.from_axes(shape, contract, stack)
+
+
+def is_convolution(path: str, layout: Layout) -> bool:
+    """Whether all axes but one are summed over, in a layer that is not attention's output."""
+    shape, is_one_matrix = layout.shape, layout.size(Role.STACK) == 1
+    has_one_output = layout.size(Role.OUTPUT) in (shape[0], shape[-1])
+    is_attention = Name.of(path).layer in ("query", "key", "value", "out", *GEMMA_RANKS)
+    return len(shape) > 2 and is_one_matrix and has_one_output and not is_attention
 
 
 def _flax_contract_axes(layer: str, shape: Shape, bias: Shape | None) -> Axes:

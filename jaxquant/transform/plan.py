@@ -9,7 +9,7 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from jaxquant._compat import scope_names, without_consts
-from jaxquant.arrays import QArray, Spec, dequantize
+from jaxquant.arrays import QArray, Role, Spec, dequantize
 from jaxquant.ranges.weights import range_shape
 from jaxquant.recipe import Recipe
 from jaxquant.scale_table import ScaleAlgo, scale_algo
@@ -185,9 +185,14 @@ def _is_matrix(leaf: Any) -> bool:
 
 def _weight(recipe: Recipe, site: Site, piece: Piece, path: str, leaf: Any) -> Weight:
     spec, activations = recipe.formats(path)
+    if spec and isinstance(site, ConvolutionSite):
+        spec = replace(spec, rotate=False)
+    rotates = bool(spec and spec.rotate)
+    rotates_inputs = rotates and not recipe.static
     if isinstance(leaf, QArray):
-        extras = leaf.adapter is not None, leaf.basis is not None
-        return Weight(path, leaf.spec, activations, leaf.layout, True, *extras)
+        extras = leaf.adapter is not None, leaf.basis is not None, rotates_inputs
+        weight = Weight(path, leaf.spec, activations, leaf.layout, True, *extras)
+        return weight if leaf.basis and leaf.basis.block > 1 else weight.without_basis()
     if recipe.scale_table and spec:
         entry = ("conv2d", "Filter") if isinstance(site, ConvolutionSite) else ("fc", "W")
         algo = scale_algo(*entry, recipe.scale_table)
@@ -197,7 +202,9 @@ def _weight(recipe: Recipe, site: Site, piece: Piece, path: str, leaf: Any) -> W
             spec = (
                 replace(spec, per_tensor=True, group_size=None) if algo is ScaleAlgo.MAX else None
             )
-    return Weight(path, spec, activations, site.layout(piece, leaf.shape), False)
+    layout = site.layout(piece, leaf.shape)
+    weight = Weight(path, spec, activations, layout, False, False, rotates, rotates_inputs)
+    return weight.without_basis() if layout.size(Role.CONTRACT) % 2 else weight
 
 
 def _can_share_scales(*pair: Weight) -> bool:

@@ -103,7 +103,8 @@ def test_the_mixed_term_costs_a_first_derivative_nothing():
     def fn(w, x):
         return lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, w)[0]
 
-    w, x, apply = normal(0, 8, 256, 256), normal(1, 2, 256), jq.quantized(fn, "w8a8")
+    apply = jq.quantized(fn, jq.Recipe(jq.Spec("int8"), jq.Spec("int8")))
+    w, x = normal(0, 8, 256, 256), normal(1, 2, 256)
     with jax.default_device(jax.devices("cpu")[0]):
         step = jax.jit(jax.grad(lambda w, x: apply(w, x).sum(), (0, 1))).lower(w, x).compile()
     assert step.memory_analysis().temp_size_in_bytes < w.nbytes

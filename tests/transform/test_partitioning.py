@@ -114,9 +114,9 @@ def test_training_matches_one_device(kind, plan):
     ("recipe", "depth", "gathers_codes"),
     [
         (jq.Recipe(jq.Spec("int4", group_size=32)), 160, True),
-        ("w8a8", 160, True),
+        (jq.Recipe(jq.Spec("int8"), jq.Spec("int8", group_size=32)), 160, True),
         ("w8a8", 100, True),
-        (jq.Recipe(jq.Spec("int8"), jq.Spec("int8")), 160, False),
+        ("w8a8", 160, False),
         (jq.Recipe(jq.Spec("int8"), jq.Spec("int8", symmetric=False)), 160, True),
         ("w8a8-static", 160, False),
     ],

@@ -29,7 +29,7 @@ SPLITS = {
 
 
 @pytest.mark.parametrize("name", SPLITS)
-@pytest.mark.parametrize("preset", ["w4a8", "w8"])
+@pytest.mark.parametrize("preset", ["w4a8", "w8", "w8a8"])
 def test_shard_map_inside_gives_the_single_device_answer(name, preset):
     body, in_specs, out_specs = SPLITS[name]
     fn = jax.shard_map(body, mesh=make_mesh(), in_specs=in_specs, out_specs=out_specs)
@@ -66,13 +66,16 @@ def specs_of(tree):
     return jax.tree.map(lambda part: part.sharding.spec, tree)
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_a_stored_tree_enters_shard_map_by_its_own_specs(kind):
+@pytest.mark.parametrize(
+    ("kind", "recipe"),
+    [(AxisType.Auto, GROUPED), (AxisType.Explicit, GROUPED), (AxisType.Auto, "w4a8")],
+)
+def test_a_stored_tree_enters_shard_map_by_its_own_specs(kind, recipe):
     def mlp(p, x):
         return x @ p["up"] @ p["down"].T
 
-    apply, mesh = jq.quantized(mlp, GROUPED), make_mesh(kind)
-    params = {"up": normal(2, 80, 128) / 9, "down": normal(3, 24, 128)}
+    apply, mesh = jq.quantized(mlp, recipe), make_mesh(kind)
+    params = {"up": normal(2, 80, 256) / 9, "down": normal(3, 24, 256)}
     stored = jq.convert(apply, params, X, sharding=NamedSharding(mesh, P(None, "d")))
     on_device = jax.shard_map(
         lambda p, x: lax.psum(apply(p, x), "d"),
@@ -90,7 +93,11 @@ def test_shard_map_outside_can_gather_the_codes():
     stored = jq.convert(apply, w, X, sharding=NamedSharding(mesh, P(None, "d")))
 
     def on_device(q, x):
-        return apply(jax.tree.map(lambda part: lax.all_gather(part, "d", axis=1, tiled=True), q), x)
+        def gather(part):
+            is_split = "d" in jax.typeof(part).manual_axis_type.varying
+            return lax.all_gather(part, "d", axis=1, tiled=True) if is_split else part
+
+        return apply(jax.tree.map(gather, q), x)
 
     f = jax.shard_map(on_device, mesh=mesh, in_specs=(specs_of(stored), P("d")), out_specs=P("d"))
     assert_close(jax.jit(f)(stored, np.asarray(X)), apply(w, X))
@@ -102,9 +109,10 @@ def test_shard_map_outside_can_gather_the_codes():
         (GROUPED, (64, 16), P("d"), 0, "no block of the weight"),
         ("w8", (16, 56), P(None, "d"), 0, "no block of the weight"),
         ("w8", (64, 16), P("d"), 2, "no block of the weight"),
-        ("w8a8", (64, 16), P("d"), 0, "32 of them share a scale"),
+        (jq.Recipe(jq.Spec("int8"), GROUPED.activations), (64, 16), P("d"), 0, "32 of them share"),
+        ("w8a8", (64, 16), P("d"), 0, "whole groups and blocks"),
     ],
-    ids=["cut group", "cut tile", "whole adapter", "cut group of inputs"],
+    ids=["cut group", "cut tile", "whole adapter", "cut group of inputs", "cut rotation"],
 )
 def test_shard_map_outside_refuses_what_one_device_would_not_compute(
     preset, shape, spec, rank, message

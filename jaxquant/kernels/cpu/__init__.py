@@ -5,7 +5,7 @@ from typing import Any
 
 from jax import Array
 
-from jaxquant.arrays.basis import HADAMARD
+from jaxquant.arrays.basis import HADAMARD, HADAMARD_DOWN
 from jaxquant.arrays.matrices import DEQUANTIZE, QUANTIZE
 from jaxquant.kernels import plain, sharded
 from jaxquant.kernels.attention import ATTENTION
@@ -33,6 +33,7 @@ def implementations() -> Implementations:
         QUANTIZE: tuned(matrices.can_quantize, matrices.quantize),
         DEQUANTIZE: tuned(matrices.can_dequantize, matrices.dequantize),
         HADAMARD: tuned(hadamard.can_rotate, hadamard.rotate),
+        HADAMARD_DOWN: tuned(hadamard.can_rotate_down, hadamard.rotate_down),
         ROUND: tuned(_is_large, fake_quant.round_),
         ROUTE: tuned(_is_large, fake_quant.route),
     }

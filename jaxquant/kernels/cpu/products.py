@@ -90,7 +90,7 @@ def _channelwise(operands: Operands, settings: Settings) -> list[Array]:
     operands, window = _as_images(operands, settings), settings.window
     assert window
     x = operands.x
-    weights = plain.chosen_weights(operands).dequantize() if operands.weights else None
+    weights = plain.chosen_weights(operands, settings).dequantize() if operands.weights else None
     # A multiplier makes each input channel feed several outputs in a row.
     if weights is not None and (multiplier := weights.shape[2] // window.groups) > 1:
         x = jax.tree.map(lambda part: part.repeat(multiplier, 4) if part.ndim == 5 else part, x)

@@ -85,7 +85,7 @@ class Fuser:
             return None
         if kept and (weight.has_basis or not static.is_known_ahead(kept)):
             return None
-        source = kept if kept and kept.spec.levels.fits_int8 else None
+        source = kept if kept and kept.spec.levels.fits_int8 and not weight.has_adapter else None
         is_last_axis = form.row_axes == len(form.x_order) - 1 and form.has_leading_rows
         # Another reader would need the norm's result in memory anyway.
         is_private = all(position in self.scope.sites for position in self.scope.readers[x])
@@ -96,7 +96,9 @@ class Fuser:
     def _reads_whole_codes(self, site: Site) -> bool:
         leaf = site.leaf
         weight, q = self.plan.site_weights(site)[leaf], self.weights.get(leaf)
-        if q is None or q.adapter or not (weight.is_stored or weight.activations):
+        if q is None or not (weight.is_stored or weight.activations):
+            return False
+        if q.basis and q.basis.mean is not None:
             return False
         return q.layout.unstacked()[1] == q.item_layout
 
@@ -120,7 +122,7 @@ class Fuser:
             dtype=kernel_dtype(dtype) if as_float else None,
             output=target.spec if target else None,
         )
-        y, coded = self._product(fused, operands, settings)
+        y, coded = self._product(fused, operands, settings, x)
         shape = type_of(self.scope.eqns[chain.positions[0]].outvars[0]).shape
 
         def as_result(y: Array) -> Array:
@@ -133,7 +135,9 @@ class Fuser:
         y = y.astype(dtype) if as_float else saturate(_decode(coded), dtype)
         return as_result(y), None if as_float else target
 
-    def _product(self, fused: Fused, operands: Operands, settings: Settings) -> tuple[Array, Coded]:
+    def _product(
+        self, fused: Fused, operands: Operands, settings: Settings, x: Array
+    ) -> tuple[Array, Coded]:
         site, placement = fused.chain.site, fused.form.placement
         if not (site and placement):
             return product(operands, settings)
@@ -143,10 +147,15 @@ class Fuser:
         matrix = placement.first_matrix(self.indices)[None]
         spec = self.plan.site_weights(site)[site.leaf].activations
         settings = replace(settings, activations=spec, precise=site.is_precise)
+        after = operands.after
+        if adapter := q.flat_adapter():  # Its change goes the way of the residual.
+            rows = fused.form.to_kernel(x, fused.form.x_order).astype(jnp.float32)
+            change = rows @ adapter.down[matrix] @ adapter.up[matrix]
+            change *= 1 if after.scale is None else after.scale
+            residual = change if after.residual is None else change + as_floats(after.residual)
+            after = after._replace(residual=residual)
         with labelled(site.leaf, is_fused=True):
-            return product(
-                Operands(operands.x, q.matrices(), matrix, before, operands.after), settings
-            )
+            return product(Operands(operands.x, q.matrices(), matrix, before, after), settings)
 
     def _after(self, fused: Fused, target: StaticRange | None) -> After:
         chain, form, grid = fused.chain, fused.form, self._grid(target)

@@ -22,6 +22,7 @@ from jaxquant.transform.placement import Placement, layout_for
 from jaxquant.transform.views import Piece, View
 
 MISSING = -1
+UNROTATED_GROUP = 32
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,22 @@ class Weight:
     is_stored: bool
     has_adapter: bool = False
     has_basis: bool = False
+    # Whether the recipe counts on a rotation for inputs that find their scales in each call.
+    rotates_inputs: bool = False
     # The leaf with which it shares each column's scale.
     partner: int | None = None
     # The leaves that hold its learned range, if it is a weight of a quantized call inside this one.
     bounds: tuple[int, int] | None = None
+
+    def without_basis(self) -> "Weight":
+        """For inputs that the recipe meant to rotate, but that are rounded as they are.
+
+        With one scale a row their outliers would drown the rest, so they get groups.
+        """
+        spec = self.activations
+        if not (self.rotates_inputs and spec) or spec.group_size or spec.per_tensor:
+            return self
+        return replace(self, activations=replace(spec, group_size=UNROTATED_GROUP))
 
     def renumbered(self, places: Mapping[int, int]) -> "Weight":
         """With the leaves that it names at other positions, and without those that have none."""

@@ -79,7 +79,16 @@ class WeightBlock:
     def rounded(self, x: Array, spec: Spec, grid: Grid | None) -> Array:
         """The values that a product of the block rounds `x` to."""
         padded = spread(lax.stop_gradient(x), self.rows, self.weights.depth)
-        return select(fake_quantize_rows(padded, spec, grid), self.rows)
+        basis = self.basis and self.basis.take(self.matrix[:: len(self.matrix) // len(x)])
+        return select(round_in_basis(padded, spec, grid, basis), self.rows)
+
+
+def round_in_basis(x: Array, spec: Spec, grid: Grid | None, basis: Basis | None) -> Array:
+    """What a product's rounding makes of `x`, back in the model's basis, where ranges hold."""
+    if basis is None or grid is not None:
+        return fake_quantize_rows(x, spec, grid)
+    basis = lax.stop_gradient(basis)
+    return basis.from_inputs(fake_quantize_rows(basis.inputs(x), spec))
 
 
 def _span(positions: np.ndarray) -> range:

@@ -15,12 +15,13 @@ from jax.extend.core import JaxprEqn
 from jaxquant import kernels
 from jaxquant._compat import type_of
 from jaxquant.arrays import QArray, Role, Spec
+from jaxquant.arrays.basis import Basis
 from jaxquant.arrays.rounding import Grid, fake_quantize_rows, saturate
 from jaxquant.kernels import backward
 from jaxquant.ops.derivatives import mixed_term, straight_through
 from jaxquant.transform.placement import Placement
 from jaxquant.transform.sites.base import Context, ProductForm, Site, Weight, bind, labelled
-from jaxquant.transform.sites.block import WeightBlock
+from jaxquant.transform.sites.block import WeightBlock, round_in_basis
 from jaxquant.transform.views import Choice, Joined, Piece, View
 
 
@@ -115,7 +116,7 @@ class _Product:
         spec, grid = weight.activations, self.context.grid(weight.activations)
         placement = Placement.find(piece, self.roles, weight.layout) if weight.spec else None
         if placement is None or not (weight.is_stored or spec):
-            return self._in_float(x, self._round_shards(piece, x, spec, grid) if spec else None, w)
+            return self._in_float(x, self._round_apart(piece, x, grid) if spec else None, w)
         q = self.context.codes[piece.leaf]
         _check_shared_scales(q, weight, None if grid else spec)
         block = WeightBlock.covering(q, placement, self.context.indices)
@@ -131,17 +132,16 @@ class _Product:
     def _on_codes(
         self, leaf: int, block: WeightBlock, x: Array, spec: Spec | None, grid: Grid | None
     ) -> Array:
-        inputs, basis, gradients = x, block.basis, self.context.gradients
-        if basis and spec and grid:  # A static range holds only in the model's own basis.
-            exact = x.astype(jnp.float32)
-            inputs, spec, grid = straight_through(grid.round(exact, spec), exact), None, None
-        options = spec, self.is_precise, grid, self.dtype, basis
+        basis, gradients, seed = block.basis, self.context.gradients, self.context.seed
         with labelled(leaf):
-            y = kernels.matmul(inputs, block.weights, block.matrix, *options)
-        if gradients and self.context.seed is not None and x.size:
-            stored = basis.take(block.matrix).inputs(inputs) if basis else inputs
-            weights = lax.stop_gradient(block.weights).take(block.matrix)
-            y = straight_through(y, backward.product(stored, weights, self.context.seed, gradients))
+            options = spec, self.is_precise, grid, self.dtype, basis
+            y = kernels.matmul(x, block.weights, block.matrix, *options)
+        if gradients and seed is not None and x.size:
+            weights, own = lax.stop_gradient(
+                (block.weights.take(block.matrix), basis and basis.take(block.matrix))
+            )
+            for_x = backward.product(own.inputs(x) if own else x, weights, seed, gradients)
+            y = straight_through(y, own.with_mean(for_x, x) if own else for_x)
         if block.adapter:
             y += x.astype(jnp.float32) @ block.adapter.down @ block.adapter.up
         return y
@@ -159,24 +159,44 @@ class _Product:
             jnp.matmul(x[0], w[0], **options)[None] if len(x) == 1 else jnp.matmul(x, w, **options)
         )
 
-    def _round_shards(self, piece: Piece, x: Array, spec: Spec, grid: Grid | None) -> Array:
-        """Rounds `x` as one device would, though `shard_map` may have cut through its groups."""
+    def _round_apart(self, piece: Piece, x: Array, grid: Grid | None) -> Array:
+        """Rounds `x` for a float product as one device would, though `shard_map` may split it."""
+        weight, basis = self.context.weights[piece.leaf], self._basis_of_shard(piece)
+        spec = weight.activations if basis else weight.without_basis().activations
+        assert spec
         axes = [
             a for dim, role in zip(piece.dims, self.roles) if role == Role.CONTRACT for a in dim
         ]
         sharded = [(i + 2, axis) for i, axis in enumerate(axes) if axis.mesh_axes]
         x = lax.stop_gradient(x)
         inner = [math.prod(map(len, axes[dim - 2 :])) for dim, _ in sharded]
-        if grid or all(spec.group_size and size % spec.group_size == 0 for size in inner):
+        keeps_groups = all(spec.group_size and size % spec.group_size == 0 for size in inner)
+        if grid or (keeps_groups and not basis):
             return fake_quantize_rows(x, spec, grid)
         whole = x.reshape(*x.shape[:2], *map(len, axes))
         for dim, axis in sharded:
             whole = lax.all_gather(whole, axis.mesh_axes, axis=dim, tiled=True)
-        whole = fake_quantize_rows(lax.collapse(whole, 2), spec).reshape(whole.shape)
+        whole = round_in_basis(lax.collapse(whole, 2), spec, None, basis).reshape(whole.shape)
         for dim, axis in sharded:
             start = lax.axis_index(axis.mesh_axes) * len(axis)
             whole = lax.dynamic_slice_in_dim(whole, start, len(axis), dim)
         return whole.reshape(x.shape)
+
+    def _basis_of_shard(self, piece: Piece) -> Basis | None:
+        """The basis of each matrix that a piece is a device's share of, if that is known."""
+        q, held = self.context.codes.get(piece.leaf), zip(piece.dims, self.roles)
+        placement = q and Placement.find(replace(piece, exact=True), self.roles, q.layout)
+        axes = [(axis, role) for dim, role in held for axis in dim]
+        if not (q and q.basis and placement) or piece.unknowns or placement.gathered:
+            return None
+        sizes = (
+            axis.extent if axis.mesh_axes else len(axis) for axis, r in axes if r == Role.CONTRACT
+        )
+        is_stack_split = any(axis.mesh_axes for axis, role in axes if role == Role.STACK)
+        if is_stack_split or math.prod(sizes) != q.layout.size(Role.CONTRACT):
+            return None
+        matrix = placement.by_role[Role.STACK][:, Role.STACK]
+        return q.flat_basis().take(matrix + placement.first_matrix(self.context.indices))  # type: ignore
 
 
 def dims_by_role(eqn: JaxprEqn, side: int) -> tuple[list[int], list[int], list[int]]:
@@ -193,7 +213,7 @@ def _roles(eqn: JaxprEqn, side: int) -> dict[int, Role]:
 def _check_shared_scales(q: QArray, weight: Weight, dynamic: Spec | None) -> None:
     """Raises if a `shard_map` around the call has cut through the groups of its inputs."""
     whole, own = q.item_layout.size(Role.CONTRACT), q.layout.size(Role.CONTRACT)
-    if dynamic and own < whole and own % dynamic.group_length(whole):
+    if dynamic and dynamic.group_size and own < whole and own % dynamic.group_length(whole):
         raise ValueError(
             f"A shard_map leaves this device {own} of the {whole} inputs of {weight.path!r}, but "
             f"{dynamic.group_length(whole)} of them share a scale. Use jit, or put the shard_map "

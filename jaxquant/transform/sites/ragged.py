@@ -7,13 +7,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from jaxquant import kernels
 from jaxquant._compat import type_of
 from jaxquant.arrays import Role
 from jaxquant.arrays.rounding import fake_quantize_rows, saturate
+from jaxquant.kernels import matmul
 from jaxquant.ops.derivatives import straight_through
 from jaxquant.transform.placement import Placement
 from jaxquant.transform.sites.base import Context, Site, Weight, bind, labelled
+from jaxquant.transform.sites.block import round_in_basis
 from jaxquant.transform.views import Piece
 
 
@@ -34,25 +35,37 @@ class RaggedSite(Site):
     def place(self, piece: Piece, weight: Weight) -> Placement | None:
         placement = super().place(piece, weight)
         fits = placement and piece is self.view and placement.is_whole(weight.layout)
-        return placement if fits and not (weight.has_adapter or weight.has_basis) else None
+        return placement if fits and not weight.has_adapter else None
 
     def run(self, context: Context, operands: Sequence[Any]) -> Array:
         (x, w, sizes), piece = operands, next(self.view.pieces())
         weight, exact = context.weights[piece.leaf], lax.stop_gradient(x)
         spec, grid = weight.activations, context.grid(weight.activations)
-        if spec:
-            x = straight_through(saturate(fake_quantize_rows(exact, spec, grid), x.dtype), x)
-        y, placement = bind(self.eqn, (x, w, sizes)), self.place(piece, weight)
-        if placement is None or y.size == 0 or not (weight.is_stored or spec):
-            return y
+        placement, is_empty = self.place(piece, weight), type_of(self.eqn.outvars[0]).size == 0
+        if placement is None or is_empty or not (weight.is_stored or spec):
+            if spec := weight.without_basis().activations:
+                x = straight_through(saturate(fake_quantize_rows(exact, spec, grid), x.dtype), x)
+            return bind(self.eqn, (x, w, sizes))
         rows, groups, places = _blocks(jnp.asarray(sizes, jnp.int32), len(x))
+
+        def by_row(blocks: Array) -> Array:
+            return lax.collapse(blocks, 0, 2).at[places].get(mode="fill", fill_value=0)
+
         stack = jnp.asarray(placement.by_role[Role.STACK][:, Role.STACK])
-        index = stack[groups] + placement.first_matrix(context.indices)
-        matrices = context.codes[piece.leaf].matrices()
+        q, matrix = (
+            context.codes[piece.leaf],
+            stack[groups] + placement.first_matrix(context.indices),
+        )
+        basis, inputs = q.flat_basis(), exact[rows]
+        if spec:
+            rounded = round_in_basis(inputs, spec, grid, basis and basis.take(matrix))
+            x = straight_through(saturate(by_row(rounded), x.dtype), x)
+        y = bind(self.eqn, (x, w, sizes))
         with labelled(piece.leaf):
-            products = kernels.matmul(exact[rows], matrices, index, spec, self.is_precise, grid)
-        found = lax.collapse(products, 0, 2).at[places].get(mode="fill", fill_value=0)
-        return straight_through(found.astype(y.dtype), y)
+            products = matmul(
+                inputs, q.matrices(), matrix, spec, self.is_precise, grid, basis=basis
+            )
+        return straight_through(by_row(products).astype(y.dtype), y)
 
 
 def _blocks(sizes: Array, count: int) -> tuple[Array, Array, Array]:

@@ -1,0 +1,129 @@
+"""Chooses a basis from a weight alone, with no data.
+
+Training keeps a layer's outputs in bounds, so the inputs that are loudest meet the smallest
+weights. Scaling each row to one typical size therefore quiets those inputs, and gives their weights
+finer steps. A rotation then spreads what outliers are left on either side.
+
+Like rounding, it works on integers, so that training and `convert` get the same basis.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxquant.arrays.basis import Basis
+from jaxquant.arrays.rounding import SMALLEST_SCALE, noise_bits, to_groups
+from jaxquant.arrays.spec import Spec
+from jaxquant.ops.numerics import largest_magnitude
+
+# Groups already confine an outlier, so a wide rotation only spreads it to more of them.
+LARGEST_BLOCK, LARGEST_GROUPED_BLOCK = 256, 64
+# Logarithms keep four bits of a float's fraction, so sums of a million fit 32 bits.
+DROPPED_BITS, OCTAVE = 19, 16
+# No row is scaled by more than two to this power.
+MOST_OCTAVES = 5
+# A matrix with this many columns, and this many for each row, is taken for a vocabulary.
+TABLE_COLUMNS, TABLE_RATIO = 2048, 12
+# Its rows are compared on this many columns for each row, in chunks whose sums are exact.
+SAMPLES_PER_ROW, CHUNK = 8, 1024
+
+
+def block_for(spec: Spec, depth: int) -> int:
+    return math.gcd(depth, LARGEST_GROUPED_BLOCK if spec.group_size else LARGEST_BLOCK)
+
+
+def _random_signs(depth: int) -> Array:
+    bits = noise_bits(jnp.arange(depth, dtype=jnp.uint32), jnp.uint32(0x9E3779B9))
+    return jnp.where(bits & 0x100, -1.0, 1.0)
+
+
+def choose_basis(w: Array, spec: Spec) -> Basis:
+    """For float32 `[matrix, depth, column]`."""
+    return basis_of(measure_rows(w, w.shape[1]), spec)
+
+
+class Rows(NamedTuple):
+    """What a basis needs to know of each row, `[matrix, row, ...]`.
+
+    Attributes:
+        size: The logarithm of its typical magnitude, or zero if it holds only zeros.
+        mean: For a vocabulary, what its columns have in common. A softmax ignores that, but
+            rounding would spend its steps on it.
+        sample: For a vocabulary, some of its columns as int8 multiples of a share of that size.
+    """
+
+    size: Array
+    mean: Array | None
+    sample: Array | None
+
+
+def measure_rows(w: Array, depth: int) -> Rows:
+    """For some or all of the `depth` rows of each matrix."""
+    columns = w.shape[2]
+    if columns < max(TABLE_COLUMNS, TABLE_RATIO * depth):
+        return Rows(_mean_of(_logarithm(w), w != 0), None, None)
+    mean = _row_means(w)
+    w = w - mean[..., None].astype(jnp.float32)
+    size, count = _mean_of(_logarithm(w), w != 0), max(SAMPLES_PER_ROW * depth, TABLE_COLUMNS)
+    steps = (
+        w[..., :: columns // count]
+        * (8 / jnp.maximum(_exponential(size), SMALLEST_SCALE * 8))[..., None]
+    )
+    return Rows(size, mean, jnp.clip(jnp.round(steps), -127, 127).astype(jnp.int8))
+
+
+def basis_of(rows: Rows, spec: Spec) -> Basis:
+    size, depth = rows.size, rows.size.shape[1]
+    if rows.sample is not None:
+        size = jnp.where(size > 0, jnp.maximum(size + _unpredictable_share(rows.sample), 1), 0)
+    typical, limit = _mean_of(size, size > 0)[:, None], MOST_OCTAVES * OCTAVE
+    factors = _exponential(_logarithm(jnp.float32(1)) + jnp.clip(size - typical, -limit, limit))
+    scale = (factors * _random_signs(depth)).astype(jnp.bfloat16)
+    return Basis(scale, None, block_for(spec, depth), rows.mean)
+
+
+def _unpredictable_share(sample: Array) -> Array:
+    """The logarithm of what is left of each row once the others have predicted all they can.
+
+    An output head cancels a loud input by rows that offset each other, and not only by small ones.
+    """
+
+    def add(total: Array, chunk: Array) -> tuple[Array, None]:
+        values = chunk.astype(jnp.float32)
+        return total + jnp.matmul(values, values.mT, precision="highest"), None
+
+    chunks = jnp.moveaxis(to_groups(sample, 2, CHUNK), 2, 0)
+    moments, _ = lax.scan(add, add(jnp.float32(0), chunks[0])[0], chunks[1:])
+    # One more step of noise in each sample keeps the moments invertible.
+    identity = jnp.broadcast_to(jnp.eye(sample.shape[1], dtype=jnp.float32), moments.shape)
+    root = jnp.linalg.cholesky(moments + sample.shape[2] * identity)
+    inverse = lax.linalg.triangular_solve(root, identity, left_side=True, lower=True)
+    shares = lax.rsqrt((inverse * inverse).sum(1) * sample.shape[2])
+    return _logarithm(shares) - _logarithm(jnp.float32(16))
+
+
+def _logarithm(x: Array) -> Array:
+    """A float's leading bits are about the logarithm of its magnitude, in `OCTAVE`ths."""
+    return (lax.bitcast_convert_type(x, jnp.int32) & 0x7FFFFFFF) >> DROPPED_BITS
+
+
+def _exponential(logarithm: Array) -> Array:
+    return lax.bitcast_convert_type(logarithm << DROPPED_BITS, jnp.float32)
+
+
+def _mean_of(logarithms: Array, counted: Array) -> Array:
+    """Along the last axis. Those that are not `counted` must be zero."""
+    total, count = (x.astype(jnp.uint32).sum(-1) for x in (logarithms, counted))
+    return (total // jnp.maximum(count, 1)).astype(jnp.int32)
+
+
+def _row_means(w: Array) -> Array:
+    """In bfloat16, by a sum of whole steps."""
+    steps = 2**30 // w.shape[2]
+    step = jnp.maximum(largest_magnitude(w, (2,)) * (1 / steps), SMALLEST_SCALE)
+    total = jnp.round(w * (1 / step)).astype(jnp.int32).sum(2)
+    # By bits, because XLA may drop a cast to bfloat16.
+    mean = lax.bitcast_convert_type(total * (step[..., 0] * (1 / w.shape[2])), jnp.uint32)
+    return lax.bitcast_convert_type((mean >> 16).astype(jnp.uint16), jnp.bfloat16)
