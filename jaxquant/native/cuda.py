@@ -2,8 +2,7 @@
 
 import ctypes
 import functools
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 from llvmlite import binding as llvm
@@ -19,6 +18,8 @@ from jaxquant.native.kernel import Kernel
 OLDEST_ARCHITECTURE = 80
 WARP = 32
 
+Job = TypeVar("Job")
+
 
 def is_available() -> bool:
     capabilities = [getattr(device, "compute_capability", "0") for device in jax.local_devices()]
@@ -29,29 +30,38 @@ def is_available() -> bool:
     )
 
 
-class Launch(NamedTuple):
-    """How many blocks of how many warps to start, and the values that their threads get."""
+class Launch(NamedTuple, Generic[Job]):
+    """How many blocks of how many warps to start, and the pytree of values that threads get."""
 
     blocks: Value
     warps: int
-    arguments: dict[str, Value]
+    job: Job
 
 
-class CudaKernel(Kernel):
+class Thread(NamedTuple):
+    """A thread's index in its block, its block's in the launch, and its warp's in the block."""
+
+    index: Value
+    block: Value
+    warp: Value
+
+
+class CudaKernel(Kernel, Generic[Job]):
     platform = "CUDA"
 
-    def describe_launch(self, call: Call) -> Launch:
+    def describe_launch(self, call: Call) -> Launch[Job]:
         """Writes the host's part."""
         raise NotImplementedError
 
-    def write_thread(self, p: Any) -> None:
-        """`p` has the launch's arguments, the function `f`, and `block`, `warp` and `thread`."""
+    def write_thread(self, job: Job, thread: Thread) -> None:
+        """Writes the device's part."""
         raise NotImplementedError
 
     def write_body(self, call: Call) -> None:
-        f, (blocks, warps, arguments) = call.f, self.describe_launch(call)
+        f, (blocks, warps, job) = call.f, self.describe_launch(call)
+        arguments = jax.tree.leaves(job)
         values, addresses = (f.allocate(i64, len(arguments)) for _ in range(2))
-        for i, argument in enumerate(arguments.values()):
+        for i, argument in enumerate(arguments):
             (values + 8 * i).store(argument)
             (addresses + 8 * i).store(values + 8 * i)
         sizes = [f.value(n, i32) for n in (blocks, 1, 1, warps * WARP, 1, 1, 0)]
@@ -61,18 +71,17 @@ class CudaKernel(Kernel):
             call.fail(f"The CUDA driver could not start {self!r}.")
 
     def ptx(self) -> bytes:
-        # A draft of the host's part tells the names and types of the arguments.
+        # A draft of the host's part tells the structure and types of the arguments.
         launch = self.describe_launch(Call(Function(ir.Module(), "draft", [pointer]).arguments[0]))
+        arguments, tree = jax.tree.flatten(launch.job)
 
         def write(module: ir.Module) -> None:
-            f = Function(module, "thread", [each.type for each in launch.arguments.values()], void)
+            f = Function(module, "thread", [each.type for each in arguments], void)
             module.globals["thread"].calling_convention = "ptx_kernel"
-            p = SimpleNamespace(f=f, **dict(zip(launch.arguments, f.arguments)))
-            p.thread, p.block = (
+            index, block = (
                 f.call(f"llvm.nvvm.read.ptx.sreg.{name}.x", i32) for name in ("tid", "ctaid")
             )
-            p.warp = p.thread // WARP
-            self.write_thread(p)
+            self.write_thread(tree.unflatten(f.arguments), Thread(index, block, index // WARP))
             f.finish()
 
         target = llvm.Target.from_triple("nvptx64-nvidia-cuda").create_target_machine(

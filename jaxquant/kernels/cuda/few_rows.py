@@ -5,18 +5,19 @@ and gets its columns' sums for rows `2 * j` and `2 * j + 1`. A block's warps sha
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 from llvmlite import ir
 
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.tiles import TILE, pad_to_multiple
 from jaxquant.kernels.cuda.reader import STEP, TileReader, lane, pick_bytes
-from jaxquant.kernels.decoding import whole_tiles
+from jaxquant.kernels.decoding import Tiles, whole_tiles
 from jaxquant.native import cuda
 from jaxquant.native.codegen import Value, Variable, ceil_div, f32, i16, i32, i64, vector
 from jaxquant.native.ffi import Call
@@ -24,8 +25,30 @@ from jaxquant.native.ffi import Call
 BLOCK_ROWS = 8
 
 
+class Job(NamedTuple):
+    """The arrays and their sizes. A block of threads takes a panel of rows by a run of tiles."""
+
+    weights: Tiles
+    x: Value
+    index: Value
+    y: Value
+    rows: Value
+    steps: Value
+    columns: Value
+    panels: Value
+    runs: Value
+
+
+class Corner(NamedTuple):
+    """Where a block's part of the result starts."""
+
+    batch: Value
+    tile: Value
+    row: Value
+
+
 @dataclass(frozen=True)
-class FewRows(cuda.CudaKernel):
+class FewRows(cuda.CudaKernel[Job]):
     reader: TileReader
     # How many bfloat16 terms stand for each activation. With one, they are bfloat16 already.
     terms: int
@@ -37,7 +60,9 @@ class FewRows(cuda.CudaKernel):
     warps: int
 
     @classmethod
-    def of(cls, reader: TileReader, x: Array, columns: int, precise: bool, dtype: Any) -> "FewRows":
+    def of(
+        cls, reader: TileReader, x: Array, columns: int, precise: bool, dtype: DTypeLike
+    ) -> "FewRows":
         terms = 1 if x.dtype == jnp.bfloat16 else 3 if precise else 2
         blocks = min(ceil_div(x.shape[1], BLOCK_ROWS), 4)
         # Two tiles share the work of reading the rows, if that leaves enough blocks of threads.
@@ -51,61 +76,59 @@ class FewRows(cuda.CudaKernel):
         result = jax.ShapeDtypeStruct((*x.shape[:2], weights.columns), self.result_dtype)
         return self.call([result], pad_to_multiple(x, 2, STEP), index, *whole_tiles(weights))[0]
 
-    def describe_launch(self, call: Call) -> cuda.Launch:
-        (x, index, *weights), (y,) = call.arguments(2 + self.reader.operand_count), call.results(1)
+    def describe_launch(self, call: Call) -> cuda.Launch[Job]:
+        (x, index), weights, (y,) = call.arguments(2), self.reader.arguments(call), call.results(1)
         batch, rows, depth = (size.to(i32) for size in x.shape(3))
-        p = self.reader.arguments(weights) | {"x": x.data, "index": index.data, "y": y.data}
-        p |= {"rows": rows, "steps": depth // STEP, "columns": y.shape(3)[2].to(i32)}
-        p["panels"], p["runs"] = (
-            ceil_div(rows, self.blocks * BLOCK_ROWS),
-            ceil_div(p["tiles"], self.tiles),
+        steps, columns = depth // STEP, y.shape(3)[2].to(i32)
+        panels, runs = ceil_div(rows, self.blocks * BLOCK_ROWS), ceil_div(weights.tiles, self.tiles)
+        job = Job(weights, x.data, index.data, y.data, rows, steps, columns, panels, runs)
+        return cuda.Launch(batch * runs * panels, self.warps, job)
+
+    def write_thread(self, job: Job, thread: cuda.Thread) -> None:
+        corner = Corner(
+            batch=(thread.block // job.panels // job.runs).to(i64),
+            tile=thread.block // job.panels % job.runs * self.tiles,
+            row=thread.block % job.panels * (self.blocks * BLOCK_ROWS),
         )
-        return cuda.Launch(batch * p["runs"] * p["panels"], self.warps, p)
+        self._store(job, thread, corner, self._sums(job, thread, corner))
 
-    def write_thread(self, p: Any) -> None:
-        p.batch = (p.block // p.panels // p.runs).to(i64)
-        p.tile = p.block // p.panels % p.runs * self.tiles
-        p.row = p.block % p.panels * (self.blocks * BLOCK_ROWS)
-        self._store(p, self._sums(p))
-
-    def _sums(self, p: Any) -> list[Value]:
+    def _sums(self, job: Job, thread: cuda.Thread, corner: Corner) -> list[Value]:
         """This warp's share of the result: four floats for each tile and block of rows."""
-        f, reader, item, (i, j) = p.f, self.reader, 2 if self.terms == 1 else 4, lane(p)
-        matrix = cuda.load(p.index + p.batch * 4, i32).to(i64)
+        f, reader, item, (i, j) = job.y.f, self.reader, 2 if self.terms == 1 else 4, lane(thread)
+        matrix, tile_count = cuda.load(job.index + corner.batch * 4, i32).to(i64), job.weights.tiles
         # Past the last tile, row or step, a thread repeats it, and drops the result.
         tiles = [
-            matrix * p.tiles.to(i64) + f.minimum(p.tile + t, p.tiles - 1).to(i64)
+            matrix * tile_count.to(i64) + f.minimum(corner.tile + t, tile_count - 1).to(i64)
             for t in range(self.tiles)
         ]
         rows = [
-            p.batch * p.rows.to(i64) + f.minimum(p.row + b * BLOCK_ROWS + i, p.rows - 1).to(i64)
+            corner.batch * job.rows.to(i64)
+            + f.minimum(corner.row + b * BLOCK_ROWS + i, job.rows - 1).to(i64)
             for b in range(self.blocks)
         ]
-        rows = [p.x + row * p.steps.to(i64) * (STEP * item) + j * (8 * item) for row in rows]
+        rows = [job.x + row * job.steps.to(i64) * (STEP * item) + j * (8 * item) for row in rows]
 
         def fetch(step: Value) -> list[list[Value]]:
-            step = f.minimum(step, p.steps - 1)
+            step = f.minimum(step, job.steps - 1)
             xs = [cuda.load(row + step * (STEP * item), vector(i32, 2 * item)) for row in rows]
-            return [xs, *(reader.fetch(p, tile, step) for tile in tiles)]
+            return [xs, *(reader.fetch(job.weights, thread, tile, step) for tile in tiles)]
 
         totals = [[[Variable(f.value(0, f32)) for _ in range(4)] for _ in rows] for _ in tiles]
         # Each turn asks for the next one's operands, or the compiler would wait for each in turn.
-        offsets, stride = (
-            range(0, self.warps * self.unrolled, self.warps),
-            self.warps * self.unrolled,
-        )
-        ahead = jax.tree.map(Variable, [fetch(p.warp + n) for n in offsets])
-        with f.loop(p.warp, p.steps, stride) as first:
+        stride = self.warps * self.unrolled
+        offsets = range(0, stride, self.warps)
+        ahead = jax.tree.map(Variable, [fetch(thread.warp + n) for n in offsets])
+        with f.loop(thread.warp, job.steps, stride) as first:
             operands = jax.tree.map(lambda cell: cell.value, ahead)
-            with f.when(first + stride < p.steps):
+            with f.when(first + stride < job.steps):
                 following = jax.tree.leaves([fetch(first + (stride + n)) for n in offsets])
                 for cell, value in zip(jax.tree.leaves(ahead), following):
                     cell.value = value
             for n, (xs, *weights) in zip(offsets, operands):
                 xs = list(map(self._terms, xs))
                 for fetched, by_row in zip(weights, totals):
-                    levels = reader.levels(p, fetched)
-                    scales = [f.select(first + n < p.steps, s, 0) for s in reader.scales(fetched)]
+                    levels = reader.levels(thread, fetched)
+                    scales = [f.select(first + n < job.steps, s, 0) for s in reader.scales(fetched)]
                     for terms, cells in zip(xs, by_row):
                         for k, (cell, new) in enumerate(zip(cells, _multiply(levels, terms))):
                             cell.value = f.multiply_add(new, scales[k // 2], cell.value)
@@ -124,23 +147,25 @@ class FewRows(cuda.CudaKernel):
             rest -= (bits >> 16 << 16).view(f32)
         return terms
 
-    def _store(self, p: Any, sums: list[Value]) -> None:
+    def _store(self, job: Job, thread: cuda.Thread, corner: Corner, sums: list[Value]) -> None:
         """Adds up the warps' shares, always in the same order."""
-        f, count, size, (i, j) = p.f, len(sums), cuda.WARP * 4, lane(p)
+        f, count, size, (i, j) = job.y.f, len(sums), cuda.WARP * 4, lane(thread)
         shared = cuda.shared_memory(f, self.warps * count * size) + (4 * i + j) * 4
         for n, value in enumerate(sums):
-            cuda.store(shared + (p.warp * count + n) * size, value)
+            cuda.store(shared + (thread.warp * count + n) * size, value)
         cuda.synchronize_block(f)
-        with f.loop(p.warp, count, self.warps) as n:
+        with f.loop(thread.warp, count, self.warps) as n:
             shares = (cuda.load(shared + (n + w * count) * size, f32) for w in range(self.warps))
             total = sum(shares, f.value(0, f32))
-            row = p.row + (n >> 2) % self.blocks * BLOCK_ROWS + 2 * j + (n & 1)
-            column = (p.tile + (n >> 2) // self.blocks) * TILE + 2 * i + (n >> 1 & 1)
-            with f.when((row < p.rows) & (column < p.columns)):
-                at = (p.batch * p.rows.to(i64) + row.to(i64)) * p.columns.to(i64) + column.to(i64)
+            row = corner.row + (n >> 2) % self.blocks * BLOCK_ROWS + 2 * j + (n & 1)
+            column = (corner.tile + (n >> 2) // self.blocks) * TILE + 2 * i + (n >> 1 & 1)
+            with f.when((row < job.rows) & (column < job.columns)):
+                at = (corner.batch * job.rows.to(i64) + row.to(i64)) * job.columns.to(
+                    i64
+                ) + column.to(i64)
                 if self.result_dtype == "bfloat16":
                     total = f.assembly("cvt.rn.bf16.f32 $0, $1;", "=h,f", i16, total)
-                cuda.store(p.y + at * np.dtype(self.result_dtype).itemsize, total)
+                cuda.store(job.y + at * np.dtype(self.result_dtype).itemsize, total)
 
 
 def _multiply(levels: list[list[Value]], terms: list[list[Value]]) -> list[Value]:

@@ -6,7 +6,6 @@ holds them in pairs, each in the halves of a word: values 0 and 2, 1 and 3, 4 an
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,10 +14,10 @@ from jaxquant.arrays import Spec
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.packing import TILED
 from jaxquant.arrays.tiles import LINE_BYTES, QUAD, TILE
-from jaxquant.kernels.decoding import widen_floats
+from jaxquant.kernels.decoding import Tiles, widen_floats
 from jaxquant.native import cuda
 from jaxquant.native.codegen import Value, i8, i32, i64, integer, vector
-from jaxquant.native.ffi import Operand
+from jaxquant.native.ffi import Call
 
 STEP = 32
 # Multiplying 16 bits by this puts them in both halves of a word.
@@ -27,7 +26,7 @@ BOTH = 0x10001
 
 @dataclass(frozen=True)
 class TileReader:
-    """Its methods take a thread's context `p`, which has the names that `arguments` gives."""
+    """Writes the code that loads and decodes weights of one format."""
 
     spec: Spec
     scale_dtype: str
@@ -43,32 +42,26 @@ class TileReader:
     def of(cls, weights: Matrices) -> "TileReader":
         return cls(weights.spec, weights.scale.dtype.name)
 
-    @property
-    def operand_count(self) -> int:
-        return 2 if self.spec.symmetric else 3
+    def arguments(self, call: Call) -> Tiles:
+        """On the host: the next arguments, with sizes in the 32 bits that a GPU is fast at."""
+        weights = Tiles.read(call, has_zero_points=not self.spec.symmetric)
+        return Tiles(*weights[:3], *(size.to(i32) for size in weights[3:]))
 
-    def arguments(self, operands: Sequence[Operand]) -> dict[str, Value]:
-        """On the host: what threads need of the arrays that `whole_tiles` gives."""
-        codes, scales, zero_points = operands[0], operands[1], operands[-1]
-        (_, tiles, lines), groups = codes.shape(3), scales.shape(3)[2]
-        sizes = {"tiles": tiles.to(i32), "lines": lines.to(i32), "groups": groups.to(i32)}
-        return {"codes": codes.data, "scales": scales.data, "zero_points": zero_points.data} | sizes
-
-    def fetch(self, p: Any, tile: Value, step: Value) -> list[Value]:
+    def fetch(self, weights: Tiles, thread: cuda.Thread, tile: Value, step: Value) -> list[Value]:
         """The lane's scales, zero points and lines as they lie in memory."""
-        f, spec, (i, j) = p.f, self.spec, lane(p)
+        f, spec, (i, j) = tile.f, self.spec, lane(thread)
         group = step // (spec.group_size // STEP) if spec.group_size else f.value(0, i32)
-        first, at = tile * p.groups.to(i64) * TILE, group * TILE + 2 * i
+        first, at = tile * weights.groups.to(i64) * TILE, group * TILE + 2 * i
         size = np.dtype(self.scale_dtype).itemsize
-        scales = cuda.load(p.scales + first * size + at * size, vector(integer(8 * size), 2))
+        scales = cuda.load(weights.scales + first * size + at * size, vector(integer(8 * size), 2))
         zero_points = f.value(spec.levels.zero, vector(i8, 2))
         if not spec.symmetric:
-            zero_points = cuda.load(p.zero_points + first + at, vector(i8, 2))
-        start = p.codes + tile * p.lines.to(i64) * LINE_BYTES + i * (2 * QUAD)
+            zero_points = cuda.load(weights.zero_points + first + at, vector(i8, 2))
+        start = weights.codes + tile * weights.lines.to(i64) * LINE_BYTES + i * (2 * QUAD)
         bits = [(2 * j + quad) * spec.bits >> 3 for quad in (0, 1)]
         # A code may go on in the next line. Past the last line, the activations are zero.
         numbers = bits + [n + 1 for n in bits] if 8 % spec.bits else bits[: 1 + (spec.bits == 8)]
-        lines = (f.minimum(step * spec.bits + n, p.lines - 1) for n in numbers)
+        lines = (f.minimum(step * spec.bits + n, weights.lines - 1) for n in numbers)
         return [
             scales,
             zero_points,
@@ -78,7 +71,7 @@ class TileReader:
     def scales(self, fetched: Sequence[Value]) -> list[Value]:
         return widen_floats(fetched[0], self.scale_dtype).lanes()
 
-    def levels(self, p: Any, fetched: Sequence[Value]) -> list[list[Value]]:
+    def levels(self, thread: cuda.Thread, fetched: Sequence[Value]) -> list[list[Value]]:
         """For each of the two columns, four pairs of bfloat16, which holds every level exactly."""
         bits, (_, zero_points, *lines), pairs = self.spec.bits, fetched, []
         for quad in (0, 1):
@@ -86,7 +79,7 @@ class TileReader:
                 pair = lines[quad % len(lines)] >> byte
                 if 8 % bits:
                     pair = pair & 0xFF * BOTH | (lines[2 + quad] >> byte & 0xFF * BOTH) << 8
-                pairs.append((pair >> ((2 * lane(p)[1] + quad) * bits & 7)).lanes())
+                pairs.append((pair >> ((2 * lane(thread)[1] + quad) * bits & 7)).lanes())
         zeros = (zero_points.to(i32, signed=False) * BOTH).lanes()
         return [[self._level(pair[c], zeros[c]) for pair in pairs] for c in (0, 1)]
 
@@ -110,8 +103,8 @@ class TileReader:
         )
 
 
-def lane(p: Any) -> tuple[Value, Value]:
-    return p.thread >> 2 & 7, p.thread & 3
+def lane(thread: cuda.Thread) -> tuple[Value, Value]:
+    return thread.index >> 2 & 7, thread.index & 3
 
 
 def pick_bytes(low: Value, high: Value, order: int) -> Value:
