@@ -10,7 +10,7 @@ plugins:
           options:
             show_root_heading: true
             show_source: false
-            # A docstring describes only the arguments that need it.
+            # Types come from the signatures, so docstrings do not repeat them.
             docstring_options: { warn_missing_types: false }
 nav:
   - index.md

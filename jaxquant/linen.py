@@ -34,14 +34,33 @@ from jaxquant.tree import is_stored
 __all__ = ["RANGES", "FakeQuant", "convert", "quantized"]
 
 RANGES = "quant_ranges"
+"""The name of the variable collection that holds quantization ranges."""
 
 
 def quantized(target: Any, recipe: Recipe | str, *, observer: Observer | None = Observer()) -> Any:
-    """A module class or instance whose methods all run in low precision.
+    """Wraps a Linen module so that all its methods run in low precision.
 
-    It has the float module's name, parameters and initial values. `observer` updates its ranges
-    in calls where their collection is mutable. Its methods also take the keywords `quantize` and
-    `rounding_key`, as the result of `jq.quantized` does.
+    The methods also take the keywords `quantize` and `rounding_key`, as the result of
+    `jq.quantized` does.
+
+    Args:
+        target: A module, its class, or a `functools.partial` of its class.
+        recipe: A `Recipe`, or the name of a preset.
+        observer: Updates the ranges in calls where the collection `quant_ranges` is mutable. None
+            leaves them as they are.
+
+    Returns:
+        The same kind of thing as `target`, with the float module's name, parameters and initial
+        values.
+
+    Examples:
+        >>> import flax.linen as nn
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxquant as jq
+        >>> model, x = jq.linen.quantized(nn.Dense(4), "w8"), jnp.ones((2, 8))
+        >>> model.apply(model.init(jax.random.key(0), x), x).shape
+        (2, 4)
     """
     settings = WrapperOptions(as_recipe(recipe), observer)
     if isinstance(target, functools.partial):
@@ -60,21 +79,58 @@ def quantized(target: Any, recipe: Recipe | str, *, observer: Observer | None = 
 
 
 def convert(model: nn.Module, variables: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`variables` with the weights of every wrapped layer stored, for the same `model.apply`.
+    """Quantizes the weights of every wrapped layer of a Linen model, for inference.
 
-    The other arguments are those of an example `model.apply`, of which only the shapes matter.
+    Args:
+        model: A module from `quantized`, or one that holds some.
+        variables: Its variables.
+        *args: The arguments of an example `model.apply`, of which only the shapes matter.
+        **kwargs: That call's keywords.
+
+    Returns:
+        `variables` with each such weight as a `QArray`, for the same `model.apply`.
+
+    Examples:
+        >>> import flax.linen as nn
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxquant as jq
+        >>> model, x = jq.linen.quantized(nn.Dense(4), jq.Recipe(jq.Spec("int8"))), jnp.ones((2, 8))
+        >>> jq.linen.convert(model, model.init(jax.random.key(0), x), x)["params"]["kernel"]
+        QArray(int8, shape=(8, 4), dtype=float32)
     """
     return convert_layers(variables, lambda variables: model.apply(variables, *args, **kwargs))
 
 
 class FakeQuant(nn.Module):
-    """Rounds its input to one kept range, which is updated where `quant_ranges` is mutable."""
+    """A Linen layer that simulates quantizing its input, with a range that it tracks.
+
+    Attributes:
+        spec: The number format.
+        observer: Updates the range in calls where the collection `quant_ranges` is mutable.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxquant as jq
+        >>> layer, x = jq.linen.FakeQuant(), jnp.array([-1.0, 3.0])
+        >>> y, state = layer.apply({}, x, mutable=["quant_ranges"])
+        >>> float(state["quant_ranges"]["range"].upper)
+        3.0
+    """
 
     spec: Spec = Spec("int8", symmetric=False)
     observer: Observer = Observer()
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
+        """Rounds the input to the range's levels, with straight-through gradients.
+
+        Args:
+            x: A float array.
+
+        Returns:
+            The rounded values, in the shape and dtype of `x`.
+        """
         kept = self.variable(RANGES, "range", Range.empty)
         observer = self.observer if self.is_mutable_collection(RANGES) else None
         y, new = fake_quant_step(x, as_range(kept.value), self.spec, observer)

@@ -25,7 +25,26 @@ __all__ = ["Adapter", "attach", "init", "merge"]
 def init(
     qparams: Any, key: Array, rank: int = 8, patterns: str | Sequence[str] = "**"
 ) -> dict[str, Adapter]:
-    """Adapters, by path, for the stored weights that match a pattern. They start as no change."""
+    """Makes low-rank adapters for quantized weights. They start as no change.
+
+    Args:
+        qparams: A pytree that holds `QArray`s.
+        key: A random key.
+        rank: The inner size of each adapter.
+        patterns: Which weights get one: a pattern as in `Rule`, or several.
+
+    Returns:
+        An `Adapter` for each matching weight, by its path.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxquant as jq
+        >>> qparams = {"kernel": jq.quantize(jnp.ones((64, 32)), jq.Spec("int4"))}
+        >>> adapters = jq.lora.init(qparams, jax.random.key(0), rank=4)
+        >>> adapters["kernel"].down.shape, adapters["kernel"].up.shape
+        ((1, 64, 4), (1, 4, 32))
+    """
     if not isinstance(rank, int) or rank < 1:
         raise ValueError(f"rank must be a positive int, got {rank!r}.")
     patterns = [patterns] if isinstance(patterns, str) else list(patterns)
@@ -43,9 +62,25 @@ def init(
 
 
 def attach(qparams: Any, adapters: Mapping[str, Adapter]) -> Any:
-    """Stored weights that stand for `weight + down @ up`. Gradients go to the adapters alone.
+    """Adds adapters to quantized weights, for training. Gradients go to the adapters alone.
 
     Nothing is computed or copied, so call it inside the loss function.
+
+    Args:
+        qparams: A pytree that holds `QArray`s.
+        adapters: Adapters by path, as `init` returns them.
+
+    Returns:
+        The same tree, in which each of those weights stands for `weight + down @ up`.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxquant as jq
+        >>> qparams = {"kernel": jq.quantize(jnp.ones((64, 32)), jq.Spec("int4"))}
+        >>> adapters = jq.lora.init(qparams, jax.random.key(0), rank=4)
+        >>> jq.lora.attach(qparams, adapters)["kernel"].adapter is adapters["kernel"]
+        True
     """
     stored = _stored(qparams)
     for path, adapter in adapters.items():
@@ -62,11 +97,28 @@ def attach(qparams: Any, adapters: Mapping[str, Adapter]) -> Any:
 
 
 def merge(qparams: Any, adapters: Mapping[str, Adapter], spec: Spec | None = None) -> Any:
-    """Adds each adapter to its weight and stores the sum, in the weight's format or in `spec`.
+    """Folds adapters into their weights and quantizes the sums, for inference.
 
-    An adapter's change is mostly below half a step, which rounding to the nearest level would
-    undo. So in the weight's own format, a sum that would lose much of its change is rounded
+    An adapter's change is mostly below half a step, which rounding to the nearest level would undo.
+    So in the weight's own format, a sum that would lose much of its change is rounded
     stochastically, with a fixed seed.
+
+    Args:
+        qparams: A pytree that holds `QArray`s.
+        adapters: Adapters by path, as `init` returns them.
+        spec: The format of the merged weights. By default, each keeps its own.
+
+    Returns:
+        The same tree, with new codes for those weights and no adapters on them.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxquant as jq
+        >>> qparams = {"kernel": jq.quantize(jnp.ones((64, 32)), jq.Spec("int4"))}
+        >>> adapters = jq.lora.init(qparams, jax.random.key(0), rank=4)
+        >>> jq.lora.merge(qparams, adapters, jq.Spec("int8"))
+        {'kernel': QArray(int8, shape=(64, 32), dtype=float32)}
     """
 
     def merged(q: QArray, path: str) -> QArray:

@@ -9,11 +9,28 @@ from matplotlib.figure import Figure
 from jaxquant._errors import suggestion
 from jaxquant.transform import Report
 
+__all__ = ["errors", "histogram", "sizes"]
+
 LABELLED_SITES = 5
 
 
 def errors(report: Report) -> Figure:
-    """Each site's effect on the output and its signal-to-noise ratio, in the model's order."""
+    """Plots each layer's effect on the output and its signal-to-noise ratio, in the model's order.
+
+    Args:
+        report: From `jq.report` with `batches=`.
+
+    Returns:
+        A Matplotlib figure of two plots, with the worst layers labelled.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxquant as jq
+        >>> apply, w = jq.quantized(lambda w, x: x @ w, "w8"), jnp.arange(32.0).reshape(8, 4) / 50
+        >>> report = jq.report(apply, w, batches=[jnp.ones((2, 8))])
+        >>> len(jq.plots.errors(report).axes)
+        2
+    """
     _check_measured(report)
     figure = Figure((10, 6), layout="constrained")
     above, below = figure.subplots(2, sharex=True)
@@ -31,7 +48,23 @@ def errors(report: Report) -> Figure:
 
 
 def histogram(report: Report, name: str) -> Figure:
-    """The inputs of the site with this name, and their static range."""
+    """Plots a histogram of one layer's inputs, with their static range if they have one.
+
+    Args:
+        report: From `jq.report` with `batches=`.
+        name: The name of one of `report.sites`.
+
+    Returns:
+        A Matplotlib figure.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxquant as jq
+        >>> apply, w = jq.quantized(lambda w, x: x @ w, "w8"), jnp.arange(32.0).reshape(8, 4) / 50
+        >>> report = jq.report(apply, w, batches=[jnp.ones((2, 8))])
+        >>> jq.plots.histogram(report, report.sites[0].name).axes[0].get_ylabel()
+        'Count'
+    """
     _check_measured(report)
     sites = {site.name: (site, site.histogram) for site in report.sites if site.histogram}
     if name not in sites:
@@ -48,7 +81,22 @@ def histogram(report: Report, name: str) -> Figure:
 
 
 def sizes(reports: Mapping[str, Report]) -> Figure:
-    """Each named report's size against its output's divergence from float."""
+    """Plots size against error for several quantizations of a model.
+
+    Args:
+        reports: Reports from `jq.report` with `batches=`, by the label to give each.
+
+    Returns:
+        A Matplotlib figure with a point for each report.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxquant as jq
+        >>> apply, w = jq.quantized(lambda w, x: x @ w, "w8"), jnp.arange(32.0).reshape(8, 4) / 50
+        >>> report = jq.report(apply, w, batches=[jnp.ones((2, 8))])
+        >>> jq.plots.sizes({"8 bits": report}).axes[0].get_xlabel()
+        'Bits a weight'
+    """
     figure, axes = _one_plot()
     for name, report in reports.items():
         _check_measured(report)

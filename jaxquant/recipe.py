@@ -20,15 +20,20 @@ class Inherit(enum.Enum):
 
 @dataclass(frozen=True)
 class Rule:
-    """Gives the weights whose path matches `pattern` their own formats.
-
-    A pattern matches a whole path such as `params/layer_0/q/kernel`. Within a segment, `*`, `?`
-    and `[0-3]` work as in a shell; the segment `**` stands for any number of segments.
+    """An exception to a recipe: other formats for the weights whose path matches a pattern.
 
     Attributes:
-        weights: None leaves them float.
-        activations: For the operations that use them. By default the recipe's, or float if
-            `weights` is None.
+        pattern: Matches a whole path such as `params/layer_0/q/kernel`. Within a segment, `*`, `?`
+            and `[0-3]` work as in a shell; the segment `**` stands for any number of segments.
+        weights: Their format. None leaves them float.
+        activations: The format of the activations that they multiply. By default the recipe's, or
+            float if `weights` is None.
+
+    Examples:
+        >>> import jaxquant as jq
+        >>> recipe = jq.Recipe(jq.Spec("int4"), rules=[jq.Rule("**/head/*", jq.Spec("int8"))])
+        >>> print(recipe.formats("params/head/kernel")[0])
+        int8
     """
 
     pattern: str
@@ -45,7 +50,7 @@ class Rule:
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to quantize a model.
+    """How to quantize a model: the formats of its weights, activations and gradients.
 
     Attributes:
         weights: The format of each weight that no rule matches. None leaves them float.
@@ -55,8 +60,11 @@ class Recipe:
         scale_table: Also rounds the values between layers, as this table says. Needs `static`.
         gradients: The format of the backward pass's products, in calls with a `rounding_key`.
 
-    >>> Recipe(Spec("int8"), rules=[("**/head/*", None)]).formats("params/head/kernel")
-    (None, None)
+    Examples:
+        >>> import jaxquant as jq
+        >>> recipe = jq.Recipe(jq.Spec("int4"), jq.Spec("int8"), rules=[("**/head/*", None)])
+        >>> print(*recipe.formats("params/body/kernel"), *recipe.formats("params/head/kernel"))
+        int4 int8 None None
     """
 
     weights: Spec | None = None
@@ -87,15 +95,29 @@ class Recipe:
 
     @property
     def learns_ranges(self) -> bool:
+        """Whether any of its formats has a range that is trained."""
         specs = (spec for each in (self, *self.rules) for spec in (each.weights, each.activations))
         return any(isinstance(spec, Spec) and spec.learn for spec in specs)
 
     @property
     def keeps_ranges(self) -> bool:
+        """Whether calls need `ranges=`, because ranges are static or learned."""
         return self.static or self.learns_ranges
 
     def formats(self, path: str) -> tuple[Spec | None, Spec | None]:
-        """The formats of the weight at `path`, and of the activations that meet it."""
+        """Looks up the formats for one weight.
+
+        Args:
+            path: The weight's path, such as `params/head/kernel`.
+
+        Returns:
+            The format of the weight, and that of the activations that it multiplies. None is float.
+
+        Examples:
+            >>> import jaxquant as jq
+            >>> jq.Recipe(jq.Spec("int8"), rules=[("head/*", None)]).formats("head/kernel")
+            (None, None)
+        """
         for rule in self.rules:
             if matches(rule.pattern, path):
                 inherited = rule.weights and self.activations
@@ -104,7 +126,19 @@ class Recipe:
         return self.weights, self.activations
 
     def check_rules(self, weights: Collection[str], leaves: Collection[str]) -> None:
-        """Raises for a rule that cannot do what it says. Any leaf can be told to stay float."""
+        """Checks that every rule matches something.
+
+        Args:
+            weights: The paths that a rule can give a format.
+            leaves: All paths, any of which a rule can keep float.
+
+        Raises:
+            ValueError: If a rule matches none.
+
+        Examples:
+            >>> import jaxquant as jq
+            >>> jq.Recipe(rules=[("head/*", None)]).check_rules([], ["head/bias"])
+        """
         for rule in self.rules:
             paths = weights if rule.weights else leaves
             if not any(matches(rule.pattern, path) for path in paths):
@@ -157,7 +191,7 @@ PRESETS = {
 
 
 def preset(name: str) -> Recipe:
-    """The recipe that a preset's name stands for, to read or to change.
+    """Looks up a preset's recipe, to read it or to change it.
 
     Args:
         name: Such as `"w4a8"`.
@@ -165,8 +199,10 @@ def preset(name: str) -> Recipe:
     Returns:
         Its `Recipe`. `dataclasses.replace` makes a variant of it.
 
-    >>> print(preset("w4a8").weights)
-    int4 g32
+    Examples:
+        >>> import jaxquant as jq
+        >>> jq.preset("w4a8").weights.bits
+        4
     """
     if not isinstance(name, str):
         raise TypeError(f"Expected a Recipe or the name of a preset, got {name!r}.")

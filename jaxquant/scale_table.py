@@ -12,6 +12,21 @@ from jaxquant._errors import unknown
 
 
 class ScaleAlgo(enum.Enum):
+    """How the scale of one operand is found, in a `ScaleTable`.
+
+    Attributes:
+        NONE: It has no scale of its own.
+        MAX: One scale, from the largest magnitude.
+        MAX_CH: One for each output channel of a convolution's filter.
+        MAX_CH_T: One for each column of a matrix.
+        KL: One scale, of least KL divergence.
+
+    Examples:
+        >>> import jaxquant as jq
+        >>> jq.scale_algo("conv2d", "Filter") is jq.ScaleAlgo.MAX_CH
+        True
+    """
+
     NONE = "no scale of its own"
     MAX = "one scale, from the largest magnitude"
     MAX_CH = "one for each output channel of a filter"
@@ -52,10 +67,19 @@ _ENTRIES = {
 
 @dataclass(frozen=True)
 class ScaleTable:
-    """The built-in table, with some entries or the default for unlisted pairs replaced.
+    """Says which values between layers are quantized, and how their scales are found.
 
-    >>> scale_algo("fc", "Out", ScaleTable({("fc", "Out"): "NONE"})).name
-    'NONE'
+    The names of operations and operands are those of Paddle's MKL-DNN quantizer.
+
+    Attributes:
+        overrides: Entries that replace built-in ones: a mapping from `(operation, operand)` to a
+            `ScaleAlgo` or its name.
+        default: The algorithm for pairs that the table does not list.
+
+    Examples:
+        >>> import jaxquant as jq
+        >>> jq.scale_algo("fc", "Out", jq.ScaleTable({("fc", "Out"): "NONE"})).name
+        'NONE'
     """
 
     overrides: Any = ()
@@ -69,7 +93,21 @@ class ScaleTable:
 
 
 def scale_algo(op: str, operand: str, table: ScaleTable | None = None) -> ScaleAlgo:
-    """How one operand of an operation is scaled."""
+    """Looks up how the scale of one operand of an operation is found.
+
+    Args:
+        op: The operation, such as `"conv2d"` or `"fc"`.
+        operand: Its input or output, such as `"Input"`.
+        table: The table to look in. By default, the built-in one.
+
+    Returns:
+        The table's entry, or its default if it has none.
+
+    Examples:
+        >>> import jaxquant as jq
+        >>> jq.scale_algo("conv2d", "Input").name
+        'KL'
+    """
     table = table or ScaleTable()
     return (_ENTRIES | dict(table.overrides)).get((op, operand), table.default)
 

@@ -57,7 +57,7 @@ def quantize_tree(
     contract_axes: ContractAxes = None,
     sharding: Any = None,
 ) -> Any:
-    """Stores a tree's weights, which it finds by their names.
+    """Quantizes the weights in a pytree, which it finds by their names.
 
     It knows the names of Flax, Keras, Haiku, PyTorch, Equinox and Gemma, and warns of any matrix
     that it leaves float, other than biases and scales. A rule that names a leaf decides for it.
@@ -78,8 +78,11 @@ def quantize_tree(
     Raises:
         ValueError: If the result would hold no stored weight, or a rule matches nothing.
 
-    >>> quantize_tree({"kernel": jnp.ones((64, 32))}, "w8")
-    {'kernel': QArray(int8, shape=(64, 32), dtype=float32)}
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxquant as jq
+        >>> jq.quantize_tree({"kernel": jnp.ones((64, 32))}, "w8")
+        {'kernel': QArray(int8, shape=(64, 32), dtype=float32)}
     """
     paths, leaves, tree = flatten(params)
     plan = plan_tree(paths, leaves, as_recipe(recipe), contract_axes, is_bare=is_array(params))
@@ -97,8 +100,11 @@ def dequantize_tree(params: Any) -> Any:
     Returns:
         The same tree, with each `QArray` as the float array that it stands for.
 
-    >>> dequantize_tree(quantize_tree([jnp.ones((64, 32))], "w8"))[0].shape
-    (64, 32)
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxquant as jq
+        >>> jq.dequantize_tree(jq.quantize_tree([jnp.ones((64, 32))], "w8"))[0].shape
+        (64, 32)
     """
     return jax.tree.map(lambda x: dequantize(x) if is_stored(x) else x, params, is_leaf=is_stored)
 
@@ -116,9 +122,12 @@ def repack(params: Any, platform: str) -> Any:
     Returns:
         The same tree, with each `QArray` in that platform's packing.
 
-    >>> stored = quantize_tree({"kernel": jnp.ones((64, 32))}, "w4")
-    >>> repack(stored, "tpu")["kernel"].codes.dtype
-    dtype(int4)
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxquant as jq
+        >>> stored = jq.quantize_tree({"kernel": jnp.ones((64, 32))}, "w4")
+        >>> jq.repack(stored, "tpu")["kernel"].codes.dtype
+        dtype(int4)
     """
     if platform not in PLATFORMS:
         raise unknown("platform", platform, PLATFORMS)

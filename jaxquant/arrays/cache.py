@@ -20,12 +20,20 @@ INT8 = Spec("int8")
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class KVCache(Serializable):
-    """A decoder's keys or values as int8, with a float32 scale for each vector on the last axis.
+    """An int8 cache of attention's keys or values, with a scale for each vector on the last axis.
 
-    >>> keys = KVCache.zeros((1, 4, 128, 64))  # batch, head, position, feature
-    >>> keys = keys.update(jnp.ones((1, 4, 1, 64)), start=5, axis=2)
-    >>> float(keys.read()[0, 0, 5, 0]), keys.nbytes
-    (1.0, 34816)
+    Attributes:
+        codes: The int8 values, `[..., feature]`.
+        scale: The float32 scales, `[..., 1]`.
+        dtype: The float dtype that `read` returns.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxquant as jq
+        >>> keys = jq.KVCache.zeros((1, 4, 128, 64))  # batch, head, position, feature
+        >>> keys = keys.update(jnp.ones((1, 4, 1, 64)), start=5, axis=2)
+        >>> float(keys.read()[0, 0, 5, 0]), keys.nbytes
+        (1.0, 34816)
     """
 
     codes: Array
@@ -34,7 +42,21 @@ class KVCache(Serializable):
 
     @classmethod
     def zeros(cls, shape: Sequence[int], dtype: Any = jnp.float32) -> "KVCache":
-        """An empty cache that reads as `dtype`."""
+        """Makes an empty cache.
+
+        Args:
+            shape: At least two axes, of which the last holds the features.
+            dtype: The float dtype that `read` returns.
+
+        Returns:
+            A cache that reads as zeros.
+
+        Examples:
+            >>> import jax.numpy as jnp
+            >>> import jaxquant as jq
+            >>> jq.KVCache.zeros((128, 64), jnp.bfloat16).read().dtype.name
+            'bfloat16'
+        """
         if len(shape) < 2 or not jnp.issubdtype(dtype, jnp.floating):
             raise ValueError(
                 f"Expected a float dtype and at least two axes, got {jnp.dtype(dtype)}{[*shape]}."
@@ -44,17 +66,40 @@ class KVCache(Serializable):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the values."""
         return self.codes.shape
 
     @property
     def nbytes(self) -> int:
+        """The bytes that the codes and scales take."""
         return self.codes.nbytes + self.scale.nbytes
 
     def describe(self) -> str:
+        """Describes the format, which `flax.serialization` checks on restoring.
+
+        Returns:
+            One line of text.
+        """
         return "an int8 cache"
 
     def update(self, new: Array, start: ArrayLike, axis: int) -> "KVCache":
-        """Rounds `new` and writes it as `lax.dynamic_update_slice_in_dim` would."""
+        """Quantizes new vectors and writes them, as `lax.dynamic_update_slice_in_dim` would.
+
+        Args:
+            new: Floats of the cache's shape, except along `axis`.
+            start: The first position to write. It may be traced.
+            axis: The axis of positions, which cannot be the last.
+
+        Returns:
+            A new cache.
+
+        Examples:
+            >>> import jax.numpy as jnp
+            >>> import jaxquant as jq
+            >>> cache = jq.KVCache.zeros((3, 8)).update(jnp.ones((1, 8)), start=1, axis=0)
+            >>> cache.codes[:, 0].tolist()
+            [0, 127, 0]
+        """
         axis = normalize_axis_index(axis, len(self.shape))
         if axis == len(self.shape) - 1 or new.shape[-1] != self.shape[-1]:
             raise ValueError(
@@ -70,5 +115,17 @@ class KVCache(Serializable):
         )
 
     def read(self) -> Array:
-        """The values. In a decoding step of a converted model, products read the codes instead."""
+        """Dequantizes the cache.
+
+        In a decoding step of a converted model, the products that use the result read the codes
+        instead.
+
+        Returns:
+            Floats of the cache's shape and dtype.
+
+        Examples:
+            >>> import jaxquant as jq
+            >>> jq.KVCache.zeros((3, 8)).read().shape
+            (3, 8)
+        """
         return (self.codes.astype(jnp.float32) * self.scale).astype(self.dtype)

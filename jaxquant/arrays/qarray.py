@@ -19,7 +19,19 @@ from jaxquant.arrays.spec import Spec
 
 
 class Adapter(NamedTuple):
-    """A low-rank change `down @ up` to each matrix of a weight."""
+    """A low-rank update `down @ up` to each matrix of a weight, as in LoRA.
+
+    Attributes:
+        down: `[*stack, inputs, rank]`. `stack` is the weight's `QArray.stack_shape`.
+        up: `[*stack, rank, outputs]`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxquant as jq
+        >>> adapter = jq.lora.Adapter(down=jnp.ones((1, 64, 4)), up=jnp.zeros((1, 4, 32)))
+        >>> (adapter.down @ adapter.up).shape
+        (1, 64, 32)
+    """
 
     down: Array
     up: Array
@@ -28,13 +40,34 @@ class Adapter(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class QArray(Serializable):
-    """A float array held as packed codes: `value = (code - zero_point) * scale`.
+    """A quantized weight: packed codes and their scales, `value = (code - zero_point) * scale`.
 
-    The arrays are those of `Matrices`, behind any leading axes of the weight that only stack
-    matrices, so that `vmap` and `scan` can map over them. `item_layout` describes the other axes.
-    With a `basis`, the codes stand for the matrices in that basis.
-    An `adapter` is added to the values; see `jaxquant.lora`.
-    Inside a `shard_map` that splits the arrays, it stands for the device's block of the weight.
+    Make one with `quantize`, `quantize_tree` or `convert`. It is a pytree whose arrays keep the
+    weight's leading stack axes, so `vmap` and `scan` can map over layers. Inside a `shard_map` that
+    splits the arrays, it stands for the device's block of the weight.
+
+    Attributes:
+        codes: The quantized values, arranged as `packing` says.
+        scale: One for each group, output channel or matrix.
+        zero_point: One for each scale, or None if the format is symmetric.
+        unit: For `"nvfp4"`, a second scale for each whole matrix. Otherwise None.
+        spec: The number format and granularity.
+        item_layout: Which axes are inputs and which are outputs, apart from the leading stack axes.
+        dtype: The float dtype that it stands for.
+        adapter: A low-rank update that is added to the values; see `jaxquant.lora`.
+        unsplit: The weight's explicit mesh axes, last axis first, if its codes could not be split
+            over them.
+        basis: A scaling, reordering and rotation of the inputs, in which the codes were rounded.
+        packing: How the arrays lie in memory, which depends on the platform; see `repack`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxquant as jq
+        >>> q = jq.quantize(jnp.ones((64, 32)), jq.Spec("int4", group_size=32))
+        >>> q
+        QArray(int4 g32, shape=(64, 32), dtype=float32)
+        >>> q.size, q.nbytes
+        (2048, 1152)
     """
 
     codes: Array
@@ -45,7 +78,6 @@ class QArray(Serializable):
     item_layout: Layout = field(metadata={"static": True})
     dtype: jnp.dtype = field(metadata={"static": True})
     adapter: Adapter | None = None
-    # The weight's explicit mesh axes, from its last axis back, if its codes could not be split so.
     unsplit: tuple[Any, ...] = field(default=(), metadata={"static": True})
     basis: Basis | None = None
     packing: Packing = field(default=TILED, metadata={"static": True})
@@ -54,6 +86,17 @@ class QArray(Serializable):
     def of(
         cls, matrices: Matrices, layout: Layout, dtype: jnp.dtype, basis: Basis | None = None
     ) -> "QArray":
+        """Builds a weight from a flat stack of quantized matrices.
+
+        Args:
+            matrices: The codes and scales.
+            layout: How the weight's axes map to those matrices.
+            dtype: The float dtype that it stands for.
+            basis: The change of basis in which the matrices were rounded, if any.
+
+        Returns:
+            A `QArray` of the shape `layout.shape`.
+        """
         leading, item_layout = layout.unstacked()
         m, basis = jax.tree.map(
             lambda part: part.reshape(*leading, -1, *part.shape[1:]), (matrices, basis)
@@ -69,25 +112,29 @@ class QArray(Serializable):
 
     @property
     def stack_shape(self) -> tuple[int, ...]:
-        """Those, and how many matrices lie behind them."""
+        """The sizes of the leading stack axes, then the number of matrices in each item."""
         return self.codes.shape[: 1 - self.packing.rank]
 
     @property
     def layout(self) -> Layout:
+        """Which of the weight's axes are inputs, outputs and stacks."""
         is_per_device = jax.sharding.get_abstract_mesh().manual_axes
         item = self._held_layout() if is_per_device else self.item_layout
         return item.stacked(self.leading)
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the float weight."""
         return self.layout.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes of the float weight."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements of the float weight."""
         return math.prod(self.shape)
 
     @property
@@ -100,12 +147,25 @@ class QArray(Serializable):
         return f"QArray({self.spec}, shape={shape}, dtype={self.dtype})"
 
     def describe(self) -> str:
+        """Describes the format and layout, which `flax.serialization` checks on restoring.
+
+        Returns:
+            One line of text, which is the same for every packing.
+        """
         layout = self.item_layout
         runs = " ".join(f"{role.name.lower()}={size}" for role, size in layout.runs)
         rotation = self.basis.block if self.basis else 1
         return f"{self.spec} {list(layout.shape)} ({runs} taps={layout.taps} rotation={rotation})"
 
     def packed_like(self, other: "QArray | None" = None) -> "QArray":
+        """Repacks the weight to match another.
+
+        Args:
+            other: The weight whose packing to take. None stands for the CPU's, which files use.
+
+        Returns:
+            The same values in that packing.
+        """
         packing = other.packing if other else TILED
         return (
             self if packing == self.packing else self.with_matrices(self.matrices().repack(packing))
@@ -118,23 +178,47 @@ class QArray(Serializable):
         )
 
     def frozen(self) -> "QArray":
-        """The same array, through which gradients reach only its adapter."""
+        """Stops gradients to everything but the adapter.
+
+        Returns:
+            A weight with the same values.
+        """
         return replace(jax.lax.stop_gradient(self), adapter=self.adapter)
 
     def flat_adapter(self) -> Adapter | None:
-        """The adapter with one leading axis, like `matrices`."""
+        """Merges the adapter's stack axes into one, as `matrices` does for the codes.
+
+        Returns:
+            An adapter whose arrays have three axes, or None if the weight has none.
+        """
         return jax.tree.map(lambda part: part.reshape(-1, *part.shape[-2:]), self.adapter)
 
     def flat_basis(self) -> Basis | None:
+        """Merges the basis's stack axes into one, as `matrices` does for the codes.
+
+        Returns:
+            A basis whose arrays have two axes, or None if the weight has none.
+        """
         return jax.tree.map(lambda part: part.reshape(-1, part.shape[-1]), self.basis)
 
     def unrounded(self, w: Array) -> Array:
-        """Floats of its shape as float32 matrices in its basis: what its codes would round."""
+        """Arranges a float weight as this one's matrices, in its basis.
+
+        Args:
+            w: Floats of this weight's shape.
+
+        Returns:
+            The float32 `[matrix, input, output]` values that the codes would approximate.
+        """
         matrices, basis = self.layout.to_matrices(w.astype(jnp.float32)), self.flat_basis()
         return basis.to_stored(matrices) if basis else matrices
 
     def matrices(self) -> Matrices:
-        """The same codes, as kernels take them."""
+        """Views the weight as a flat stack of quantized matrices, as kernels take it.
+
+        Returns:
+            The same codes and scales, without the adapter and basis.
+        """
         dtype = self.packing.codes_dtype(self.spec)
         if self.codes.dtype != dtype and not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(
@@ -155,7 +239,14 @@ class QArray(Serializable):
         return Matrices(codes, scale, zero_point, unit, self.spec, depth, columns, self.packing)
 
     def with_matrices(self, matrices: Matrices) -> "QArray":
-        """The same weight with other codes and scales, or with the same in another packing."""
+        """Replaces the codes and scales.
+
+        Args:
+            matrices: The new ones, in any packing.
+
+        Returns:
+            A weight with this one's layout, adapter and basis.
+        """
         new = QArray.of(matrices, self.layout, self.dtype)
         return replace(new, adapter=self.adapter, basis=self.basis, unsplit=self.unsplit)
 

@@ -17,6 +17,11 @@ class Spec:
 
     By default there is one scale for each output channel of a weight, or row of an activation.
 
+    Examples:
+        >>> import jaxquant as jq
+        >>> print(jq.Spec("int4", group_size=32, symmetric=False))
+        int4 g32 asym
+
     Attributes:
         format: `"int2"` to `"int8"`, `"int16"`, `"fp8_e4m3"`, `"fp8_e5m2"` or `"nf4"`; or
             `"mxfp8"`, `"mxfp4"` or `"nvfp4"`, which bring their own group size.
@@ -69,10 +74,12 @@ class Spec:
 
     @property
     def levels(self) -> Format:
+        """The number format: the values that its codes stand for."""
         return FORMATS[self.format]
 
     @property
     def bits(self) -> int:
+        """The width of one code."""
         return self.levels.bits
 
     @property
@@ -82,7 +89,7 @@ class Spec:
 
     @property
     def lowest_code(self) -> int:
-        """Symmetric levels skip the lowest integer, unless a search or LSQ can make use of it."""
+        """The lowest code in use. Symmetric levels skip code 0, except with a search or LSQ."""
         return int(self.symmetric and not self.search and self.learn != "step")
 
     @property
@@ -91,11 +98,35 @@ class Spec:
         return (self.group_size or 0) % pack_depth(self.bits) == 0
 
     def group_length(self, depth: int) -> int:
-        """How many of `depth` contracted values share a scale."""
+        """Counts the values that share a scale.
+
+        Args:
+            depth: The number of values that a product sums over.
+
+        Returns:
+            The group size, or `depth` if that is smaller or there are no groups.
+
+        Examples:
+            >>> import jaxquant as jq
+            >>> jq.Spec("int4", group_size=32).group_length(100)
+            32
+        """
         return min(self.group_size or depth, depth)
 
     def is_grouped(self, depth: int) -> bool:
-        """Whether `depth` contracted values have several scales."""
+        """Tells whether one output channel has several scales.
+
+        Args:
+            depth: The number of values that a product sums over.
+
+        Returns:
+            True if they make more than one group.
+
+        Examples:
+            >>> import jaxquant as jq
+            >>> jq.Spec("int4", group_size=32).is_grouped(32)
+            False
+        """
         return self.group_length(depth) < depth
 
     def __str__(self) -> str:

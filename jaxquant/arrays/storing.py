@@ -28,7 +28,7 @@ from jaxquant.ops.numerics import largest_magnitude
 
 
 def quantize(w: ArrayLike, spec: Spec, contract_axes: Axes = 0, *, stack_axes: Axes = ()) -> QArray:
-    """Quantizes a weight.
+    """Quantizes one weight.
 
     Args:
         w: A float array with only finite values. One that is traced cannot be checked; its
@@ -37,8 +37,14 @@ def quantize(w: ArrayLike, spec: Spec, contract_axes: Axes = 0, *, stack_axes: A
         contract_axes: The axes that a product sums over. Scales are shared along them.
         stack_axes: The axes that hold separate matrices, such as layers for `scan`.
 
-    >>> quantize(jnp.ones((64, 32)), Spec("int4", group_size=32)).nbytes
-    1152
+    Returns:
+        A `QArray` with the shape and sharding of `w`, packed for its device.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxquant as jq
+        >>> jq.quantize(jnp.ones((64, 32)), jq.Spec("int4", group_size=32)).nbytes
+        1152
     """
     return store(w, spec, Layout.from_axes(jnp.shape(w), contract_axes, stack_axes), "The array")
 
@@ -104,7 +110,21 @@ def stored_shapes(w: Any, spec: Spec, layout: Layout) -> QArray:
 
 
 def dequantize(q: QArray) -> Array:
-    """The float array that `q` stands for, in its original shape and dtype."""
+    """Turns a quantized weight back into floats.
+
+    Args:
+        q: The weight. For a pytree of them, use `dequantize_tree`.
+
+    Returns:
+        The values that it stands for, with any adapter added, in its original shape and dtype.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxquant as jq
+        >>> q = jq.quantize(jnp.array([[127.0], [2.4]]), jq.Spec("int8"))
+        >>> jq.dequantize(q).tolist()
+        [[127.0], [2.0]]
+    """
     if not isinstance(q, QArray):
         raise TypeError(f"Expected a QArray, got {type(q).__name__}. Trees take dequantize_tree.")
     return _dequantize(q)

@@ -36,19 +36,49 @@ Path = tuple[Any, ...]
 
 
 class QuantRanges(nnx.Variable):
-    """Holds a wrapper's ranges by site name, or a `FakeQuant`'s one range."""
+    """The NNX variable that holds quantization ranges, by which filters can select them.
+
+    Its value is a wrapper's `Range`s by site name, or a `FakeQuant`'s one `Range`.
+
+    Examples:
+        >>> from flax import nnx
+        >>> import jaxquant as jq
+        >>> list(nnx.state(jq.nnx.FakeQuant(), jq.nnx.QuantRanges))
+        ['quant_ranges']
+    """
 
     def set_raw_value(self, value: Any, **options: Any) -> None:
+        """Sets the value, as `nnx.Variable` does, but keeps a wrapper's ranges a dict.
+
+        Args:
+            value: The new ranges.
+            **options: Passed on to `nnx.Variable.set_raw_value`.
+        """
         # An optimizer's update arrives as a `State`, which is another kind of pytree.
         super().set_raw_value(dict(value) if isinstance(value, nnx.State) else value, **options)
 
 
 def quantized(model: Any, recipe: Recipe | str, *, observer: Observer | None = Observer()) -> Any:
-    """A copy of `model` whose methods all run in low precision, with the same parameters.
+    """Wraps an NNX module so that all its methods, and its submodules', run in low precision.
 
-    So do those of its submodules. One that is a wrapper already keeps its own recipe.
-    If the recipe keeps ranges, they are in `quant_ranges`. `observer` updates them until `eval()`.
-    The methods also take the keywords `quantize` and `rounding_key`, as `jq.quantized`'s do.
+    A submodule that is a wrapper already keeps its own recipe. The methods also take the keywords
+    `quantize` and `rounding_key`, as the result of `jq.quantized` does.
+
+    Args:
+        model: The float module, which is not changed.
+        recipe: A `Recipe`, or the name of a preset.
+        observer: Updates the ranges in each call until `eval()`. None leaves them as they are.
+
+    Returns:
+        A copy with the same parameters. If the recipe keeps ranges, they are in its `quant_ranges`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> import jaxquant as jq
+        >>> model = jq.nnx.quantized(nnx.Linear(8, 4, rngs=nnx.Rngs(0)), "w8")
+        >>> model(jnp.ones((2, 8))).shape
+        (2, 4)
     """
     if not isinstance(model, nnx.Module):
         raise TypeError(f"Expected an NNX module, got {model!r}.")
@@ -67,9 +97,24 @@ def quantized(model: Any, recipe: Recipe | str, *, observer: Observer | None = O
 
 
 def convert(model: Any, /, *args: Any, method: str = "__call__", **kwargs: Any) -> Any:
-    """A copy of `model` with the weights of every wrapped layer stored.
+    """Quantizes the weights of every wrapped layer of an NNX model, for inference.
 
-    The other arguments are an example call, of which only the shapes matter.
+    Args:
+        model: A module from `quantized`, or one that holds some.
+        *args: The arguments of an example call, of which only the shapes matter.
+        method: The name of the method to call.
+        **kwargs: That call's keywords.
+
+    Returns:
+        A copy of `model` with each such weight as a `QArray`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> import jaxquant as jq
+        >>> model = jq.nnx.quantized(nnx.Linear(8, 4, rngs=nnx.Rngs(0)), jq.Recipe(jq.Spec("int8")))
+        >>> jq.nnx.convert(model, jnp.ones((2, 8))).kernel.get_value()
+        QArray(int8, shape=(8, 4), dtype=float32)
     """
     graph, state = nnx.split(model)
 
@@ -81,7 +126,23 @@ def convert(model: Any, /, *args: Any, method: str = "__call__", **kwargs: Any) 
 
 
 def calibrate(model: Any, batches: Iterable[Any], /, **options: Any) -> None:
-    """Sets a wrapper's ranges by `jq.calibrate`, whose arguments these are. Call `eval()` first."""
+    """Sets the static ranges of an NNX model from sample data, in place.
+
+    Args:
+        model: A module from `quantized`. Call its `eval()` first.
+        batches: Each is the model's argument, or a tuple of its arguments.
+        **options: The keywords of `jq.calibrate`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> import jaxquant as jq
+        >>> model = jq.nnx.quantized(nnx.Linear(8, 4, rngs=nnx.Rngs(0)), "w8a8-static")
+        >>> model.eval()
+        >>> jq.nnx.calibrate(model, [jnp.ones((2, 8))])
+        >>> len(model.quant_ranges.get_value())
+        1
+    """
     with _pure_call(model, "__call__", (), {}) as call:
         calls = (
             (call.others, *(batch if isinstance(batch, tuple) else (batch,))) for batch in batches
@@ -92,14 +153,45 @@ def calibrate(model: Any, batches: Iterable[Any], /, **options: Any) -> None:
 
 
 def report(model: Any, /, *args: Any, method: str = "__call__", **kwargs: Any) -> Report:
-    """`jq.report` for a wrapper."""
+    """Reports the format, size and use of each weight of an NNX model, as `jq.report` does.
+
+    Args:
+        model: A module from `quantized`.
+        *args: The arguments of an example call, of which only the shapes matter.
+        method: The name of the method to call.
+        **kwargs: That call's keywords.
+
+    Returns:
+        A `Report`, which prints as tables.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> import jaxquant as jq
+        >>> model = jq.nnx.quantized(nnx.Linear(8, 4, rngs=nnx.Rngs(0)), "w8")
+        >>> [row.path for row in jq.nnx.report(model, jnp.ones((2, 8))).rows if row.weights]
+        ['kernel']
+    """
     with _pure_call(model, method, args, kwargs) as call:
         apply = Quantized(call.function, model._settings.recipe)
         return tuning.report(apply, call.weights, call.others, ranges=_ranges(model))
 
 
 class FakeQuant(nnx.Module):
-    """Rounds its input to one kept range, which `observer` updates until `eval()`."""
+    """An NNX layer that simulates quantizing its input, with a range that it tracks.
+
+    Args:
+        spec: The number format.
+        observer: Updates the range in each call until `eval()`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxquant as jq
+        >>> layer = jq.nnx.FakeQuant()
+        >>> y = layer(jnp.array([-1.0, 3.0]))
+        >>> float(layer.quant_ranges.get_value().upper)
+        3.0
+    """
 
     def __init__(
         self, spec: Spec = Spec("int8", symmetric=False), observer: Observer = Observer()
@@ -108,6 +200,14 @@ class FakeQuant(nnx.Module):
         self.quant_ranges = QuantRanges(observer.empty_range())
 
     def __call__(self, x: Array) -> Array:
+        """Rounds the input to the range's levels, with straight-through gradients.
+
+        Args:
+            x: A float array.
+
+        Returns:
+            The rounded values, in the shape and dtype of `x`.
+        """
         observer = None if self.use_running_average else self.observer
         y, new = fake_quant_step(x, as_range(self.quant_ranges.get_value()), self.spec, observer)
         if observer:
@@ -115,6 +215,11 @@ class FakeQuant(nnx.Module):
         return y
 
     def set_view(self, use_running_average: bool | None = None) -> None:
+        """Switches between tracking the range and holding it fixed. `nnx.view` calls it.
+
+        Args:
+            use_running_average: True holds the range fixed. None keeps the present mode.
+        """
         if use_running_average is not None:
             self.use_running_average = use_running_average
 

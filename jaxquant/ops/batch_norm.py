@@ -34,13 +34,37 @@ def dequant_add_bn(
     relu: bool = False,
     output_scale: ArrayLike | None = None,
 ) -> Array:
-    """Turns an integer accumulator into a layer's normalized output, in one pass over memory.
+    """Dequantizes integer sums, adds a bias and applies batch norm, in one pass over memory.
 
         inv = gamma / sqrt(var + epsilon)
         y   = inv * (activation_scale / weight_scale) * acc + inv * (bias - mean) + beta
 
-    `weight_scale` divides. `relu` clamps at zero. `output_scale` requantizes the result to int8
-    as `round(y * 127 / output_scale)`, saturating at 127.
+    Each scale and statistic is a scalar, or a vector with a value for each channel.
+
+    Args:
+        acc: The sums of an integer matmul or convolution.
+        activation_scale: The inputs' scale, which multiplies.
+        weight_scale: The weights' scale, which divides.
+        bias: The layer's bias.
+        mean: The batch norm's running mean.
+        var: Its running variance.
+        gamma: Its learned scale.
+        beta: Its learned offset.
+        epsilon: Added to the variance.
+        channel_axis: The axis of `acc` that holds the channels.
+        relu: Whether to clamp the result at zero.
+        output_scale: If given, requantizes the result as `round(y * 127 / output_scale)`,
+            saturating at 127.
+
+    Returns:
+        An array of the shape of `acc`: float32, or int8 given `output_scale`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxquant as jq
+        >>> acc, statistics = jnp.array([[8, -8]]), dict(mean=0, var=1, gamma=1, beta=0, epsilon=0)
+        >>> jq.ops.dequant_add_bn(acc, 1.0, 4.0, bias=1.0, relu=True, **statistics).tolist()
+        [[3.0, 0.0]]
     """
     sums = jnp.asarray(acc, jnp.float32)
     channels = partial(per_channel, x=sums, channel_axis=channel_axis)

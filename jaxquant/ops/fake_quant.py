@@ -16,7 +16,19 @@ from jaxquant.ops.numerics import divide, round_half_away, unfused
 
 
 class Nudged(NamedTuple):
-    """A range moved so that zero is exactly one of its levels."""
+    """A quantization range that has been shifted so that zero is exactly one of its levels.
+
+    Attributes:
+        lower: The lowest level.
+        upper: The highest level.
+        scale: The distance between neighbouring levels.
+        zero_point: The code of zero, as a float.
+
+    Examples:
+        >>> import jaxquant as jq
+        >>> [float(field) for field in jq.nudge(-0.9, 2.1, bits=2)]
+        [-1.0, 2.0, 1.0, 1.0]
+    """
 
     lower: Array
     upper: Array
@@ -25,16 +37,32 @@ class Nudged(NamedTuple):
 
 
 def nudge(lower: ArrayLike, upper: ArrayLike, bits: int = 8, narrow_range: bool = False) -> Nudged:
-    """Shifts `[lower, upper]` by the least amount that makes zero a level.
+    """Shifts a quantization range by the least amount that makes zero one of its levels.
 
-    With codes from `qmin` (1 if `narrow_range`, else 0) to `qmax = 2^bits - 1`:
+    With codes from `qmin` to `qmax = 2^bits - 1`:
 
         scale      = (upper - lower) / (qmax - qmin)
         zero_point = round(clip(qmin - lower / scale, qmin, qmax))
         lower, upper = (qmin - zero_point) * scale, (qmax - zero_point) * scale
 
-    An empty range other than `[0, 0]` raises. If it is traced, and so cannot be checked, the
-    smallest range that holds both bounds and zero takes its place.
+    Args:
+        lower: The lower bound, or one for each channel.
+        upper: The upper bound, likewise.
+        bits: The width of a code, from 2 to 16.
+        narrow_range: Whether `qmin` is 1 and not 0.
+
+    Returns:
+        The shifted bounds, with their scale and zero point.
+
+    Raises:
+        ValueError: For an empty range other than `[0, 0]`. If it is traced, and so cannot be
+            checked, the smallest range that holds both bounds and zero takes its place.
+
+    Examples:
+        >>> import jaxquant as jq
+        >>> nudged = jq.nudge(-0.75, 2.25, bits=2)
+        >>> float(nudged.lower), float(nudged.upper)
+        (-1.0, 2.0)
     """
     return _nudge(*_checked_range(lower, upper, bits), bits, narrow_range)[0]
 
@@ -48,13 +76,27 @@ def fake_quant(
     *,
     channel_axis: int = -1,
 ) -> Array:
-    """Clips `x` to the nudged range and rounds it to the nearest of its levels.
+    """Simulates quantization: clips to a range, and rounds to the nearest of its levels.
 
-    The bounds are scalars, or vectors along `channel_axis`. The gradient passes straight through
-    to `x` inside the nudged range, and goes to the bound that clipped it outside.
+    The range is first shifted by `nudge`. The gradient passes straight through to `x` inside it,
+    and goes to the bound that clipped it outside.
 
-    >>> fake_quant(jnp.array([-1.0, 0.4, 0.6, 9.0]), 0.0, 3.0, bits=2)
-    Array([0., 0., 1., 3.], dtype=float32)
+    Args:
+        x: The values.
+        lower: The lower bound: a scalar, or a vector along `channel_axis`.
+        upper: The upper bound, likewise.
+        bits: The width of a code, from 2 to 16.
+        narrow_range: Whether to leave out the lowest code.
+        channel_axis: The axis of `x` that vector bounds go along.
+
+    Returns:
+        The rounded values, as floats of the shape of `x`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxquant as jq
+        >>> jq.fake_quant(jnp.array([-1.0, 0.4, 0.6, 9.0]), 0.0, 3.0, bits=2)
+        Array([0., 0., 1., 3.], dtype=float32)
     """
     lower, upper = _checked_range(lower, upper, bits)
     values = jnp.asarray(x, jnp.float32)

@@ -11,10 +11,23 @@ from jaxquant.ops.arguments import largest_code
 
 
 def kl_threshold(histogram: ArrayLike, bin_width: ArrayLike, bits: int = 8) -> ArrayLike:
-    """The bound on `|x|`, in the upper half of its histogram, with the least `divergence`.
+    """Finds the clipping threshold of least KL divergence for a histogram of magnitudes.
 
     It is computed on the host in float64. Since it never clips below half the range, one far
     outlier defeats it; `calibrate` searches the whole range instead.
+
+    Args:
+        histogram: The counts of `|x|` in equal bins from zero. It needs at least `2^bits - 1` bins.
+        bin_width: The width of one bin.
+        bits: The width of a code, from 2 to 16.
+
+    Returns:
+        The bound on `|x|`, which is the middle of a bin.
+
+    Examples:
+        >>> import jaxquant as jq
+        >>> jq.ops.kl_threshold([9, 5, 2, 1, 0, 0, 0, 0], bin_width=1.0, bits=2)
+        3.5
     """
     levels = largest_code(bits)
     if np.ndim(histogram) != 1 or (np.shape(histogram)[0] - 1) // 2 < levels:

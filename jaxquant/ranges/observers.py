@@ -82,12 +82,23 @@ class Seen(NamedTuple):
 
 @dataclass(frozen=True)
 class Observer:
-    """Keeps ranges up to date in training.
+    """A policy for tracking activation ranges during training.
 
     Attributes:
-        method: `"moving_average"` of each batch's extremes, with weights that fall by `decay` and
-            sum to one; `"min_max"` of all batches; or that of a `"window"` of the latest ones.
+        method: `"moving_average"` of each batch's extremes, `"min_max"` of all batches, or
+            `"window"` for the extremes of the latest ones.
+        decay: The factor by which a batch's weight in the moving average falls at each step. The
+            weights sum to one.
+        window: How many batches the window holds.
         axis_name: A `vmap` axis to merge over. The axes of a `shard_map` or `pmap` always are.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxquant as jq
+        >>> layer = jq.nnx.FakeQuant(observer=jq.Observer("min_max"))
+        >>> outputs = [layer(jnp.array([peak])) for peak in (5.0, 2.0)]
+        >>> float(layer.quant_ranges.get_value().upper)
+        5.0
     """
 
     method: str = "moving_average"
@@ -104,17 +115,47 @@ class Observer:
             raise ValueError(f"window must be a positive int, got {self.window!r}.")
 
     def axes(self, mesh_axes: tuple[Hashable, ...]) -> tuple[Hashable, ...]:
-        """All the named axes to merge over."""
+        """Lists the named axes over which a batch's extremes are merged.
+
+        Args:
+            mesh_axes: The axes of the enclosing `shard_map` or `pmap`.
+
+        Returns:
+            Those axes, and `axis_name` if there is one.
+
+        Examples:
+            >>> import jaxquant as jq
+            >>> jq.Observer(axis_name="batch").axes(("data",))
+            ('data', 'batch')
+        """
         is_own = self.axis_name is not None and self.axis_name not in mesh_axes
         return (*mesh_axes, self.axis_name) if is_own else mesh_axes
 
     def empty_range(self) -> Range:
-        """A range that has seen nothing, with the structure that `update` keeps."""
+        """Makes a range that has seen no data.
+
+        Returns:
+            A `Range` with the pytree structure that `update` keeps.
+
+        Examples:
+            >>> import jaxquant as jq
+            >>> jq.Observer("window", window=4).empty_range().history.shape
+            (4, 2)
+        """
         history = jnp.zeros((self.window, 2), jnp.float32) if self.method == "window" else None
         return Range.empty()._replace(history=history)
 
     def update(self, old: Range, seen: Seen, spec: Spec) -> Range:
-        """The range after a batch. One that is learned is only started."""
+        """Updates a range with one batch's extremes. A learned range is only initialized.
+
+        Args:
+            old: The range so far.
+            seen: The batch's extremes.
+            spec: The format that the range is for.
+
+        Returns:
+            The new range.
+        """
         is_new = (old.weight == 0) | ((old.lower == old.upper) & (spec.learn is not None))
         batch = jnp.stack(Range(seen.lower, seen.upper, old.weight).bounds(spec), axis=-1)
         before = jnp.where(is_new[..., None], batch, jnp.stack([old.lower, old.upper], axis=-1))

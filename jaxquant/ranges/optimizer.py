@@ -8,12 +8,25 @@ from jaxquant.ranges.range import Range
 
 
 def with_range_optimizer(weights: Any, ranges: Any) -> Any:
-    """An Optax transformation for any tree that holds both weights and `Range`s.
+    """Combines two Optax optimizers: one for weights, and one for learned ranges.
 
     Args:
-        weights: The transformation for all other leaves.
+        weights: The transformation for every leaf outside a `Range`.
         ranges: The one for the ranges' bounds, which usually want another learning rate and no
             weight decay.
+
+    Returns:
+        An Optax transformation for any tree that holds both weights and `Range`s.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import optax
+        >>> import jaxquant as jq
+        >>> optimizer = jq.with_range_optimizer(optax.sgd(1.0), optax.sgd(0.5))
+        >>> gradients = {"w": jnp.ones(()), "range": jq.Range(*jnp.ones(3))}
+        >>> updates, _ = optimizer.update(gradients, optimizer.init(gradients))
+        >>> float(updates["w"]), float(updates["range"].upper)
+        (-1.0, -0.5)
     """
     import optax  # It is slow to import, and nothing else needs it.
 

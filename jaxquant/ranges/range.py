@@ -18,13 +18,24 @@ SETTLED = 2.0**24
 
 
 class Range(NamedTuple):
-    """The bounds of one site's values. They are scalars, or have an axis for each stack of layers.
+    """The interval that a tensor is quantized to, as calibrated, observed or learned.
+
+    The fields are scalars, or have an axis for each stack of layers.
 
     Attributes:
+        lower: The lower bound.
+        upper: The upper bound.
         weight: How many batches the bounds stand for. At zero, the next batch replaces them. None
             leaves the range open: calibration found no bounds that serve, so a product's input
             takes each call's extremes, and a value between layers stays float.
         history: A sliding window's bounds, `[..., window, 2]`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxquant as jq
+        >>> kept = jq.Range(lower=jnp.array(-1.0), upper=jnp.array(6.0), weight=jnp.array(1.0))
+        >>> [float(bound) for bound in kept.bounds(jq.Spec("int8"))]
+        [-6.0, 6.0]
     """
 
     lower: Array
@@ -34,18 +45,68 @@ class Range(NamedTuple):
 
     @classmethod
     def empty(cls, shape: tuple[int, ...] = ()) -> "Range":
+        """Makes a range that has seen no data.
+
+        Args:
+            shape: The sizes of any stacks of layers.
+
+        Returns:
+            A range whose bounds and weight are zero.
+
+        Examples:
+            >>> import jaxquant as jq
+            >>> jq.Range.empty((2,)).upper.tolist()
+            [0.0, 0.0]
+        """
         return cls(*(jnp.zeros(shape, jnp.float32) for _ in range(3)))
 
     def union(self, other: "Range") -> "Range":
+        """Finds the smallest range that holds this one and another.
+
+        Args:
+            other: The other range.
+
+        Returns:
+            A range with the outer bounds, the smaller weight and no history.
+
+        Examples:
+            >>> import jaxquant as jq
+            >>> float(jq.Range(-1.0, 2.0, 1).union(jq.Range(0.0, 5.0, 1)).upper)
+            5.0
+        """
         lower, upper = jnp.minimum(self.lower, other.lower), jnp.maximum(self.upper, other.upper)
         return Range(lower, upper, jnp.minimum(self.weight, other.weight))
 
     def is_set(self, spec: Spec) -> Array:
-        """Whether real values have set the bounds. An optimizer may have, if they are learned."""
+        """Tells whether data has set the bounds, or for a learned range, an optimizer.
+
+        Args:
+            spec: The format that the range is for.
+
+        Returns:
+            A boolean array of the bounds' shape.
+
+        Examples:
+            >>> import jaxquant as jq
+            >>> bool(jq.Range.empty().is_set(jq.Spec("int8")))
+            False
+        """
         return (self.lower < self.upper) & ((self.weight > 0) | (spec.learn is not None))
 
     def bounds(self, spec: Spec) -> tuple[Array, Array]:
-        """Widened to include zero, and for a symmetric spec to be symmetric."""
+        """Widens the bounds to include zero and, for a symmetric format, to be symmetric.
+
+        Args:
+            spec: The format that the range is for.
+
+        Returns:
+            The lower and upper bounds, in float32.
+
+        Examples:
+            >>> import jaxquant as jq
+            >>> [float(x) for x in jq.Range(2.0, 5.0, 1).bounds(jq.Spec("int8", symmetric=False))]
+            [0.0, 5.0]
+        """
         lower, upper = (jnp.asarray(bound, jnp.float32) for bound in (self.lower, self.upper))
         if spec.symmetric:
             largest = jnp.maximum(abs(lower), abs(upper))
@@ -53,14 +114,42 @@ class Range(NamedTuple):
         return jnp.where(lower > 0, 0, lower), jnp.where(upper < 0, 0, upper)
 
     def grid(self, spec: Spec, is_stored: bool = False) -> Grid:
-        """A range that has never seen a value gives NaN, since any number would be a guess."""
+        """Computes the scale and zero point that cover the range.
+
+        Args:
+            spec: The number format.
+            is_stored: Whether to round the scale to the dtype that a stored weight keeps it in.
+
+        Returns:
+            The scale and zero point. If the range has never seen a value, the scale is NaN, since
+            any number would be a guess.
+
+        Examples:
+            >>> import jaxquant as jq
+            >>> float(jq.Range(-254.0, 254.0, 1).grid(jq.Spec("int8")).scale)
+            2.0
+        """
         lower, upper = lax.stop_gradient(self.bounds(spec))
         grid = grid_for_range(lower, upper, spec, is_stored)
         is_known = (self.weight > 0) | (lower < upper)
         return grid._replace(scale=jnp.where(is_known, grid.scale, jnp.nan))
 
     def with_gradients(self, x: Array, spec: Spec) -> Array:
-        """Equals `x`, with the gradients of rounding it. Vector bounds go along its last axis."""
+        """Gives values the gradients of fake quantization, without rounding them.
+
+        Args:
+            x: A float array. Vector bounds go along its last axis.
+            spec: The number format, whose `learn` chooses the gradients.
+
+        Returns:
+            An array equal to `x`.
+
+        Examples:
+            >>> import jax
+            >>> import jaxquant as jq
+            >>> jax.grad(jq.Range(-1.0, 1.0, 1).with_gradients)(9.0, jq.Spec("int8")).item()
+            0.0
+        """
         lower, upper = self.bounds(spec)
         if spec.learn == "step":
             surrogate = _learned_step(x.astype(jnp.float32), lower, upper, spec)
@@ -73,6 +162,22 @@ class Range(NamedTuple):
         return straight_through(x, surrogate.astype(x.dtype))
 
     def fake_quantize(self, x: Array, spec: Spec) -> Array:
+        """Rounds values to the range's levels, with straight-through gradients.
+
+        Args:
+            x: A float array.
+            spec: The number format.
+
+        Returns:
+            The rounded values, in the shape and dtype of `x`.
+
+        Examples:
+            >>> import jax.numpy as jnp
+            >>> import jaxquant as jq
+            >>> x = jnp.array([2.4, 9.0])
+            >>> jq.Range(-7.0, 7.0, 1).fake_quantize(x, jq.Spec("int4")).tolist()
+            [2.0, 7.0]
+        """
         rounded = self.grid(spec).round(lax.stop_gradient(x), spec)
         return straight_through(saturate(rounded, x.dtype), self.with_gradients(x, spec))
 

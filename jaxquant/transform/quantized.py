@@ -30,28 +30,61 @@ UNCLAIMABLE = (
 
 
 class Quantized:
-    """A function that runs in low precision. See `quantized`."""
+    """A function that runs in low precision, as `quantized` returns it.
+
+    Attributes:
+        fn: The float function.
+        recipe: How it is quantized.
+
+    Examples:
+        >>> import jaxquant as jq
+        >>> apply = jq.quantized(lambda w, x: x @ w, jq.Recipe(jq.Spec("int8")))
+        >>> print(apply.recipe.weights)
+        int8
+    """
 
     def __init__(self, fn: Callable[..., Any], recipe: Recipe) -> None:
         self.fn, self.recipe, self._programs = fn, recipe, Programs()
         self.__name__ = f"quantized_{getattr(fn, '__name__', type(fn).__name__)}"
 
     def __call__(self, params: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Calls the function, with all arguments passed through but these keywords.
+        """Calls the function in low precision.
 
-        The function gets these too if it has a parameter of that name.
+        Args:
+            params: The weights, float or from `convert`.
+            *args: The function's other arguments.
+            **kwargs: Its keywords, and those below. It gets one of those too if it has a parameter
+                of that name.
 
         Keyword Args:
             ranges (Ranges): For a static recipe or learned ranges, from `calibrate` or `observe`.
-            quantize (bool): False runs it in float. It may be traced, as `step >= 1000` is, so
-                that turning quantization on does not compile again.
+            quantize (bool): False runs it in float. It may be traced, as `step >= 1000` is, so that
+                turning quantization on does not compile again.
             rounding_key (Array): A random key, new for each step, if the recipe quantizes
                 `gradients`.
+
+        Returns:
+            What the function returns.
+
+        Examples:
+            >>> import jax.numpy as jnp
+            >>> import jaxquant as jq
+            >>> apply = jq.quantized(lambda w, x: x @ w, jq.Recipe(jq.Spec("int4")))
+            >>> w, x = jnp.array([[7.0], [0.25]]), jnp.ones(2)
+            >>> apply(w, x).item(), apply(w, x, quantize=False).item()
+            (7.0, 7.25)
         """
         return self.run((params, *args), *self.split_keywords(kwargs)).result
 
     def split_keywords(self, kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], Controls]:
-        """The function's own keywords, and ours."""
+        """Separates the function's own keywords from those that control quantization.
+
+        Args:
+            kwargs: All the keywords of a call.
+
+        Returns:
+            The function's keywords, and the controls.
+        """
         ours, others = split_controls(self.fn, kwargs)
         if "ranges" in others and self.recipe.keeps_ranges:
             raise TypeError(
@@ -61,12 +94,32 @@ class Quantized:
         return others, Controls(**ours)
 
     def plan(self, args: tuple, kwargs: dict[str, Any], controls: Controls) -> Plan:
+        """Traces a call, and decides what to quantize in it.
+
+        Args:
+            args: The positional arguments, with the weights first.
+            kwargs: The function's own keywords.
+            controls: From `split_keywords`.
+
+        Returns:
+            The traced program, with a format for each weight and product.
+        """
         plan = make_plan(self.fn, self.recipe, args, kwargs, controls)
         plan.check_sites()
         plan.check_rules()
         return plan
 
     def run(self, args: tuple, kwargs: dict[str, Any], controls: Controls) -> Outcome:
+        """Plans a call and runs it.
+
+        Args:
+            args: The positional arguments, with the weights first.
+            kwargs: The function's own keywords.
+            controls: From `split_keywords`.
+
+        Returns:
+            The function's result, and any ranges that the call updated.
+        """
         plan = self.plan(args, kwargs, controls)
         return call_plan(plan, controls, self._programs, self.__name__)
 
@@ -75,17 +128,26 @@ class Quantized:
 
 
 def quantized(fn: Callable[..., Any], recipe: Recipe | str) -> Quantized:
-    """Makes the matmuls, convolutions and embedding lookups of `fn` run in low precision.
+    """Makes the matmuls, convolutions and embedding lookups of a function run in low precision.
 
-    The first argument of `fn` holds the weights. Float weights are rounded in each call, with
-    straight-through gradients, for training. Stored ones, from `convert`, run on integer kernels.
-    Outside `jit`, `fn` is traced in every call, and compiled again only if it computes
-    something else.
+    Float weights are rounded in each call, with straight-through gradients, for training. Stored
+    ones, from `convert`, run on integer kernels. Outside `jit`, `fn` is traced in every call, and
+    compiled again only if it computes something else.
 
-    >>> apply = quantized(lambda w, x: x @ w, "w8a8")
-    >>> w, x = jax.numpy.eye(64), jax.numpy.ones((2, 64))
-    >>> apply(convert(apply, w, x), x).shape
-    (2, 64)
+    Args:
+        fn: A function whose first argument holds the weights.
+        recipe: A `Recipe`, or the name of a preset.
+
+    Returns:
+        A function of the same arguments. `Quantized.__call__` lists the keywords that it adds.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxquant as jq
+        >>> apply = jq.quantized(lambda w, x: x @ w, "w8a8")
+        >>> w, x = jnp.eye(64), jnp.ones((2, 64))
+        >>> apply(jq.convert(apply, w, x), x).shape
+        (2, 64)
     """
     refuse_modules((fn, getattr(fn, "__self__", None)))
     if not callable(fn):
@@ -99,10 +161,26 @@ def quantized(fn: Callable[..., Any], recipe: Recipe | str) -> Quantized:
 
 
 def observe(apply: Quantized, method: str = "moving_average", **options: Any) -> Callable[..., Any]:
-    """Makes `apply` also return its `ranges`, updated by this call's activations.
+    """Makes a quantized function track its activation ranges, for quantization-aware training.
 
-    Each site uses its updated range, and `ranges=None` starts them. `apply` itself never changes
-    them, so evaluate with that. The arguments are those of `Observer`.
+    Each layer uses its updated range. `apply` itself never changes them, so evaluate with that.
+
+    Args:
+        apply: A function from `quantized`.
+        method: How a batch moves a range, as in `Observer`.
+        **options: The other attributes of `Observer`: `decay`, `window` and `axis_name`.
+
+    Returns:
+        A function that is called like `apply`, and returns its result and the updated ranges.
+        `ranges=None` starts them.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxquant as jq
+        >>> step = jq.observe(jq.quantized(lambda w, x: x @ w, "w8a8-static"))
+        >>> y, ranges = step(jnp.eye(8), jnp.full((2, 8), 3.0), ranges=None)
+        >>> [float(kept.upper) for kept in ranges.values()]
+        [3.0]
     """
     check_quantized(apply)
     observer = Observer(method, **options)
@@ -126,11 +204,25 @@ def convert(
     sharding: Any = None,
     **kwargs: Any,
 ) -> Any:
-    """`params` with each weight stored as a `QArray`, in the layout that `apply` uses it in.
+    """Quantizes a model's weights for inference, each in the layout that the model uses it in.
 
-    The other arguments are an example call, of which only the shapes matter. `ranges` is needed
-    only for weights that learn theirs. Each weight keeps its sharding, or takes one from
-    `sharding`, as in `quantize_tree`.
+    Args:
+        apply: A function from `quantized`.
+        params: Its weights.
+        *args: The other arguments of an example call, of which only the shapes matter.
+        ranges: Needed only for weights that learn theirs.
+        sharding: As in `quantize_tree`. By default, each weight keeps its own.
+        **kwargs: The example call's keywords.
+
+    Returns:
+        `params` with each quantized weight as a `QArray`, for the same `apply`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxquant as jq
+        >>> apply = jq.quantized(lambda p, x: x @ p["w"], jq.Recipe(jq.Spec("int8")))
+        >>> jq.convert(apply, {"w": jnp.ones((64, 32))}, jnp.ones((2, 64)))
+        {'w': QArray(int8, shape=(64, 32), dtype=float32)}
     """
     with converting(True):
         plan = plan_call(apply, (params, *args), kwargs)

@@ -67,13 +67,23 @@ class SiteRow:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Prints as tables.
+    """The formats, sizes and errors of a quantized model. It prints as tables.
 
     Attributes:
-        float_products: Tells of the matmuls that have no weight to quantize.
-        sites: If it was made with data, the worst first.
-        divergence: If so, the whole output's: KL for logits, else the relative squared error.
-        notes: Tell of what a scale table leaves float.
+        rows: For each float or stored leaf, its path, shape, formats, size and use.
+        ranges: For each static or learned range, its name, format and bounds.
+        float_products: Messages about the matmuls that have no weight to quantize.
+        sites: If it was made with data, each layer's measured error, the worst first.
+        divergence: If it was made with data, the whole output's error: the KL divergence for
+            logits, and else the relative squared error.
+        notes: Messages about what a scale table leaves float.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxquant as jq
+        >>> apply = jq.quantized(lambda w, x: x @ w, jq.Recipe(jq.Spec("int8")))
+        >>> jq.report(apply, jnp.ones((64, 32)), jnp.ones((2, 64))).bits_per_weight
+        8.5
     """
 
     rows: tuple[Row, ...]
@@ -85,11 +95,12 @@ class Report:
 
     @property
     def nbytes(self) -> int:
+        """The bytes that the model's leaves take once it is converted."""
         return sum(row.nbytes for row in self.rows)
 
     @property
     def bits_per_weight(self) -> float:
-        """Over all float and stored leaves, with scales and padding."""
+        """The mean bits per element of the float and stored leaves, with scales and padding."""
         return 8 * self.nbytes / sum(row.size for row in self.rows)
 
     def __repr__(self) -> str:
