@@ -39,9 +39,9 @@ class Launch(NamedTuple, Generic[Job]):
 
 
 class Thread(NamedTuple):
-    """A thread's index in its block, its block's in the launch, and its warp's in the block."""
+    """A thread's number in its block, its block's in the launch, and its warp's in the block."""
 
-    index: Value
+    number: Value
     block: Value
     warp: Value
 
@@ -78,10 +78,11 @@ class CudaKernel(Kernel, Generic[Job]):
         def write(module: ir.Module) -> None:
             f = Function(module, "thread", [each.type for each in arguments], void)
             module.globals["thread"].calling_convention = "ptx_kernel"
-            index, block = (
+            number, block = (
                 f.call(f"llvm.nvvm.read.ptx.sreg.{name}.x", i32) for name in ("tid", "ctaid")
             )
-            self.write_thread(tree.unflatten(f.arguments), Thread(index, block, index // WARP))
+            job = jax.tree.unflatten(tree, f.arguments)
+            self.write_thread(job, Thread(number, block, number // WARP))
             f.finish()
 
         target = llvm.Target.from_triple("nvptx64-nvidia-cuda").create_target_machine(

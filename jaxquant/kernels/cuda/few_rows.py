@@ -30,7 +30,7 @@ class Job(NamedTuple):
 
     weights: Tiles
     x: Value
-    index: Value
+    matrix: Value
     y: Value
     rows: Value
     steps: Value
@@ -61,7 +61,7 @@ class FewRows(cuda.CudaKernel[Job]):
 
     @classmethod
     def of(
-        cls, reader: TileReader, x: Array, columns: int, precise: bool, dtype: DTypeLike
+        cls, reader: TileReader, x: Array, columns: int, precise: bool, dtype: DTypeLike | None
     ) -> "FewRows":
         terms = 1 if x.dtype == jnp.bfloat16 else 3 if precise else 2
         blocks = min(ceil_div(x.shape[1], BLOCK_ROWS), 4)
@@ -95,7 +95,10 @@ class FewRows(cuda.CudaKernel[Job]):
     def _sums(self, job: Job, thread: cuda.Thread, corner: Corner) -> list[Value]:
         """This warp's share of the result: four floats for each tile and block of rows."""
         f, reader, item, (i, j) = job.y.f, self.reader, 2 if self.terms == 1 else 4, lane(thread)
-        matrix, tile_count = cuda.load(job.index + corner.batch * 4, i32).to(i64), job.weights.tiles
+        matrix, tile_count = (
+            cuda.load(job.matrix + corner.batch * 4, i32).to(i64),
+            job.weights.tiles,
+        )
         # Past the last tile, row or step, a thread repeats it, and drops the result.
         tiles = [
             matrix * tile_count.to(i64) + f.minimum(corner.tile + t, tile_count - 1).to(i64)
@@ -151,8 +154,8 @@ class FewRows(cuda.CudaKernel[Job]):
         """Adds up the warps' shares, always in the same order."""
         f, count, size, (i, j) = job.y.f, len(sums), cuda.WARP * 4, lane(thread)
         shared = cuda.shared_memory(f, self.warps * count * size) + (4 * i + j) * 4
-        for n, value in enumerate(sums):
-            cuda.store(shared + (thread.warp * count + n) * size, value)
+        for k, value in enumerate(sums):
+            cuda.store(shared + (thread.warp * count + k) * size, value)
         cuda.synchronize_block(f)
         with f.loop(thread.warp, count, self.warps) as n:
             shares = (cuda.load(shared + (n + w * count) * size, f32) for w in range(self.warps))

@@ -104,7 +104,7 @@ class TileReader:
 
 
 def lane(thread: cuda.Thread) -> tuple[Value, Value]:
-    return thread.index >> 2 & 7, thread.index & 3
+    return thread.number >> 2 & 7, thread.number & 3
 
 
 def pick_bytes(low: Value, high: Value, order: int) -> Value:

@@ -22,7 +22,7 @@ class Job(NamedTuple):
     """The arrays, the steps of depth in a tile, and the blocks of threads that share them."""
 
     weights: Tiles
-    index: Value
+    matrix: Value
     y: Value
     steps: Value
     runs: Value
@@ -54,7 +54,7 @@ class Unpack(cuda.CudaKernel[Job]):
             thread.block // job.runs,
             (thread.block % job.runs * WARPS + thread.warp) * STEPS_PER_WARP,
         )
-        matrix = cuda.load(job.index + tile // job.weights.tiles * 4, i32).to(i64)
+        matrix = cuda.load(job.matrix + tile // job.weights.tiles * 4, i32).to(i64)
         source = matrix * job.weights.tiles.to(i64) + (tile % job.weights.tiles).to(i64)
         # Past the last step, a thread writes that one again.
         steps = [f.minimum(first + n, job.steps - 1) for n in range(STEPS_PER_WARP)]
