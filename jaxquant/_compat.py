@@ -53,6 +53,11 @@ def is_staging() -> bool:
     return isinstance(jax.lax.iota("int32", 0), jax.core.Tracer)
 
 
+def vmap_options(axis: Any) -> dict[str, Any]:
+    """The keywords of the `jax.vmap` whose axis a batching rule is given."""
+    return {"axis_name": axis.name, "axis_size": axis.size, "spmd_axis_name": axis.spmd_name}
+
+
 def varying_axes(x: jax.Array) -> frozenset[str]:
     """The mesh axes over which `x` differs between devices, inside `shard_map`."""
     return jax.typeof(x).manual_axis_type.varying
@@ -99,6 +104,7 @@ def with_devices(context: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
 
 
 def installed_ffi_version() -> tuple[int, ...]:
+    """The major and minor version in the header that jaxlib ships."""
     header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text(encoding="utf-8")
     return tuple(map(int, re.findall(r"#define XLA_FFI_API_M[A-Z]+ (\d+)", header)))
 
@@ -131,6 +137,16 @@ def lift_methods(transform: Callable[..., Any], cls: type, options: Mapping[str,
     from flax.linen.transforms import lift_transform
 
     return lift_transform(transform, cls, methods=options)
+
+
+def call_with_variables(function: Callable[..., Any], scopes: Sequence[Any]) -> Any:
+    """Calls `function(make_scopes, changes_of, variables, rngs)` with all that Linen scopes hold.
+
+    It returns its result, and `changes_of` the scopes that it made, which are then written back.
+    """
+    from flax.core import lift
+
+    return lift.pack(function, (True,), (True,), (True,))(scopes)
 
 
 def open_gguf(path: Path) -> Any:

@@ -8,10 +8,10 @@ from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
-from flax.core import Scope, lift
+from flax.core import Scope
 from jax import Array
 
-from jaxquant._compat import lift_methods, running_linen_modules
+from jaxquant._compat import call_with_variables, lift_methods, running_linen_modules
 from jaxquant.arrays import Spec, dequantize
 from jaxquant.ranges import Observer, Range
 from jaxquant.ranges.range import as_range
@@ -253,12 +253,11 @@ def _lift(
                 plan = plan_of(scope_fn, repack, [uncached], rngs, initializing=False)
             return run(plan)[0], ()
 
-        everything = (True,), (True,), (True,)
         call = in_float if is_initializing else lambda *packed: run(plan_of(*packed))
-        result = lift.pack(call, *everything)(scopes)
+        result = call_with_variables(call, scopes)
         if is_initializing and is_mutable and recipe.keeps_ranges:
             # The weights exist only now. This pass stores nothing but the ranges.
-            lift.pack(start_ranges, *everything)(scopes)
+            call_with_variables(start_ranges, scopes)
         for site, new in new_ranges.items():
             own.put_variable(RANGES, site, new)
         return result

@@ -14,7 +14,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxquant._compat import standard_promotion
+from jaxquant._compat import standard_promotion, vmap_options
 from jaxquant.native.primitive import Operation
 
 Surrogate = Callable[..., Sequence[Array]]
@@ -81,8 +81,7 @@ def _surrogate_batch(
     count = params["count"]
     if all(dim is None for dim in dims):
         return _surrogate_p.bind(*operands, surrogate=surrogate, **params), [None] * count
-    options = {"axis_name": axis.name, "axis_size": axis.size, "spmd_axis_name": axis.spmd_name}
-    is_direct = surrogate is _unchanged
+    options, is_direct = vmap_options(axis), surrogate is _unchanged
     first = len(operands) if is_direct else count
     mapped = jax.vmap(_unchanged, tuple(dims[:first]), **options)(*operands[:first])
     surrogate = surrogate if is_direct else jax.vmap(surrogate, tuple(dims[count:]), **options)
