@@ -19,6 +19,9 @@ from jaxquant.transform.run import run
 from jaxquant.transform.sites.base import label_of
 from jaxquant.transform.tracking import Controls
 
+# The position of a product's weight, and whether what follows the product is fused into it.
+Label = tuple[int, bool] | None
+
 
 def describe_products(plan: Plan) -> dict[int, list[str]]:
     """For each leaf, a phrase for each of its products. The plan's weights must be stored."""
@@ -27,20 +30,22 @@ def describe_products(plan: Plan) -> dict[int, list[str]]:
         return run(replace(plan, arrays=arrays, consts=consts), Controls(starts_ranges=True))[0]
 
     phrases = defaultdict(list)
-    for eqn in _products(jax.make_jaxpr(program)(plan.arrays, plan.consts).eqns):
-        if label := label_of(eqn):
+    for eqn, label in _products(jax.make_jaxpr(program)(plan.arrays, plan.consts).eqns):
+        if label:
             leaf, is_fused = label
             phrases[leaf].append(_phrase(eqn, is_fused, platform_of(plan.arrays[leaf].codes)))
     return phrases
 
 
-def _products(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
+def _products(eqns: Iterable[JaxprEqn], outer: Label = None) -> Iterator[tuple[JaxprEqn, Label]]:
+    """Since JAX 0.12 an inlined `jit` stays in the jaxpr, and bears the label of what it holds."""
     for eqn in eqns:
+        label = label_of(eqn) or outer
         if eqn.primitive is PRODUCT.primitive:
-            yield eqn
+            yield eqn, label
         elif not is_quantized_call(eqn):
             for jaxpr in jaxprs_in_params(eqn.params):
-                yield from _products(jaxpr.eqns)
+                yield from _products(jaxpr.eqns, label)
 
 
 def _phrase(eqn: JaxprEqn, is_fused: bool, platform: str) -> str:
