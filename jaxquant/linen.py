@@ -188,7 +188,7 @@ def _wrap(cls: Any, settings: WrapperOptions) -> Any:
 def _lift(
     method: Callable[..., Any],
     name: str,
-    original: Any,
+    original: Callable[..., Any] | None,
     settings: WrapperOptions,
     programs: Programs,
 ) -> Callable[..., Any]:
@@ -275,7 +275,7 @@ def _usable_here(recipe: Recipe) -> Recipe:
 
 
 def _own_ranges(scope: Scope) -> dict[str, Any]:
-    """Without those of the modules inside. A restored checkpoint has dictionaries for ranges."""
+    """A module's ranges, not its submodules'. In a restored checkpoint each is a dictionary."""
     found = scope.variables().get(RANGES, {})
     return {name: x for name, x in found.items() if isinstance(x, Range) or "lower" in x}
 

@@ -1,9 +1,9 @@
 """Low-rank adapters over stored weights (QLoRA)."""
 
-import dataclasses
 import math
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -89,11 +89,9 @@ def attach(qparams: Any, adapters: Mapping[str, Adapter]) -> Any:
         expected, got = _shapes(stored[path], adapter.down.shape[-1]), [x.shape for x in adapter]
         if got != expected:
             raise ValueError(f"The adapter of {path!r} needs shapes {expected}, got {got}.")
+        stored[path] = replace(stored[path], adapter=adapter)
     paths, leaves, tree = flatten(qparams)
-    return tree.unflatten(
-        dataclasses.replace(leaf, adapter=adapters[path]) if path in adapters else leaf
-        for path, leaf in zip(paths, leaves)
-    )
+    return tree.unflatten(map(stored.get, paths, leaves))
 
 
 def merge(qparams: Any, adapters: Mapping[str, Adapter], spec: Spec | None = None) -> Any:
@@ -122,26 +120,26 @@ def merge(qparams: Any, adapters: Mapping[str, Adapter], spec: Spec | None = Non
     """
 
     def merged(q: QArray, path: str) -> QArray:
-        exact = dataclasses.replace(q, dtype=jnp.dtype(jnp.float32))
-        w, base = dequantize(exact), dequantize(dataclasses.replace(exact, adapter=None))
+        exact = replace(q, dtype=jnp.dtype(jnp.float32))
+        w, base = dequantize(exact), dequantize(replace(exact, adapter=None))
         name, change = f"The merged weight {path!r}", w - base
         if spec:
-            return dataclasses.replace(store(w, spec, q.layout, name), dtype=q.dtype)
+            return replace(store(w, spec, q.layout, name), dtype=q.dtype)
         stored = _store_like(exact, w, name, None)
         if jnp.vdot(dequantize(stored) - base, change) < 0.9 * jnp.vdot(change, change):
             stored = _store_like(exact, w, name, jnp.uint32(zlib.crc32(path.encode())))
-        return dataclasses.replace(stored, dtype=q.dtype)
+        return replace(stored, dtype=q.dtype)
 
     paths, leaves, tree = flatten(attach(qparams, adapters))
     return tree.unflatten(merged(q, p) if p in adapters else q for p, q in zip(paths, leaves))
 
 
 def _store_like(q: QArray, w: Array, name: str, seed: Array | None) -> QArray:
-    """Stores `w` in `q`'s basis, and on its grid, which may be tuned, or a closer one."""
+    """Quantizes `w` in `q`'s basis, with `q`'s scales or new ones, whichever err less."""
     exact = q.unrounded(w)
     noise = None if seed is None else uniform_noise(exact.shape, seed)
     codes = Matrices.on_grid(exact, q.spec, q.matrices().grid(), noise, q.packing).codes
-    kept = dataclasses.replace(q, codes=codes.reshape(q.codes.shape), adapter=None)
+    kept = replace(q, codes=codes.reshape(q.codes.shape), adapter=None)
     check_finite(w, name)
     fresh = Matrices.quantize(exact, q.spec, seed, q.packing)
     options = kept, kept.with_matrices(fresh)

@@ -17,7 +17,8 @@ class Changes(NamedTuple):
     Attributes:
         variables: The path and the new value of each variable that was written.
         by_name: The model's among them, named as its weights are, so that they count as state.
-        graph: If anything else changed, all the nodes with the result, in the place of both.
+        graph: If more than variables changed: all nodes and the result, split. The other fields
+            are then empty.
     """
 
     result: Any
@@ -91,7 +92,7 @@ class PureCall(contextlib.ExitStack):
         return changes.result
 
 
-def set_class(module: Any, cls: type) -> None:
+def set_class(module: nnx.Module, cls: type) -> None:
     object.__setattr__(module, "__class__", cls)
 
 
@@ -99,8 +100,8 @@ def _flat_state(nodes: Any) -> list[tuple[tuple[Any, ...], Any]]:
     return list(nnx.to_flat_state(nnx.state(nodes)))
 
 
-def _holds_modules(result: Any) -> bool:
-    def is_module(node: Any) -> bool:
+def _holds_modules(result: object) -> bool:
+    def is_module(node: object) -> bool:
         return isinstance(node, nnx.Module)
 
     return any(map(is_module, jax.tree.leaves(result, is_leaf=is_module)))

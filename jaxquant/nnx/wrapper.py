@@ -12,7 +12,7 @@ from jaxquant import tuning
 from jaxquant._compat import is_nnx_pytree
 from jaxquant.arrays import Spec
 from jaxquant.nnx.calls import PureCall, set_class
-from jaxquant.ranges import Observer
+from jaxquant.ranges import Observer, Ranges
 from jaxquant.ranges.range import as_range
 from jaxquant.recipe import Recipe, as_recipe
 from jaxquant.transform import Quantized, Report
@@ -85,7 +85,7 @@ def quantized(model: Any, recipe: Recipe | str, *, observer: Observer | None = O
     settings = WrapperOptions(as_recipe(recipe), observer)
     twin: Any = nnx.clone(model)
     for path, part in _parts(twin):
-        # Only rules tell submodules apart, and others can share a class.
+        # Rules match by path. Without rules, submodules of one type can share a class.
         set_class(part, _wrap(_float_class(part), settings, path if settings.recipe.rules else ()))
     set_class(twin, _wrap(_float_class(twin), settings, None))
     if settings.recipe.keeps_ranges and not hasattr(twin, "quant_ranges"):
@@ -224,7 +224,7 @@ class FakeQuant(nnx.Module):
             self.use_running_average = use_running_average
 
 
-def _parts(model: Any) -> Iterator[tuple[Path, Any]]:
+def _parts(model: nnx.Module) -> Iterator[tuple[Path, nnx.Module]]:
     """The submodules that hold a matrix, except for other wrappers and what is inside them."""
     modules = [(path, module) for path, module in nnx.iter_modules(model) if path]
     wrappers = [path for path, module in modules if _is_wrapper(module)]
@@ -236,11 +236,11 @@ def _parts(model: Any) -> Iterator[tuple[Path, Any]]:
                 yield path, module
 
 
-def _is_wrapper(module: Any) -> bool:
+def _is_wrapper(module: nnx.Module) -> bool:
     return getattr(type(module), "_path", ()) is None
 
 
-def _float_class(module: Any) -> type:
+def _float_class(module: nnx.Module) -> type:
     return getattr(type(module), "_float_class", type(module))
 
 
@@ -258,7 +258,7 @@ def _wrap(cls: Any, settings: WrapperOptions, path: Path | None) -> Any:
     return picklable_subclass(cls, members, pytree=is_nnx_pytree(cls))
 
 
-def _set_view_too(self: Any, **modes: Any) -> None:
+def _set_view_too(self: Any, **modes: bool | None) -> None:
     """For a class with modes of its own, of which `nnx.view` passes only those that it names."""
     inherited = self._float_class.set_view
     own = inspect.getfullargspec(inherited)
@@ -324,6 +324,6 @@ def _pure_call(model: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Pu
     return PureCall(call_in_float, (model, args, kwargs), model._path or (), QuantRanges)
 
 
-def _ranges(model: Any) -> Any:
+def _ranges(model: nnx.Module) -> Ranges | None:
     kept = vars(model).get("quant_ranges")
     return kept.get_value() if _is_wrapper(model) and kept is not None else None

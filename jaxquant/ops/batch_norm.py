@@ -1,7 +1,6 @@
 """Dequantization fused with a bias and inference batch norm."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +9,6 @@ from jax.typing import ArrayLike
 
 from jaxquant.ops.arguments import per_channel
 from jaxquant.ops.numerics import divide, round_half_away
-
-
-def scale_shift_clamp(x: Array, scale: Array, shift: Array, lower: Any, upper: Any) -> Array:
-    """What a bias, a batch norm and an activation fold into, here and in every fused layer."""
-    y = x * scale + shift
-    return jnp.where(y <= lower, lower, jnp.where(y >= upper, upper, y))
 
 
 @partial(jax.jit, static_argnames=("channel_axis", "relu"))
@@ -71,7 +64,8 @@ def dequant_add_bn(
     inverse = channels("gamma", gamma) / jnp.sqrt(channels("var", var) + epsilon)
     step = channels("activation_scale", activation_scale) / channels("weight_scale", weight_scale)
     shift = inverse * (channels("bias", bias) - channels("mean", mean)) + channels("beta", beta)
-    y = scale_shift_clamp(sums, inverse * step, shift, 0 if relu else -jnp.inf, jnp.inf)
+    y = sums * (inverse * step) + shift
+    y = jnp.where(y <= 0, 0, y) if relu else y
     if output_scale is None:
         return y
     codes = round_half_away(divide(y * 127, channels("output_scale", output_scale)))

@@ -18,6 +18,8 @@ from jaxquant._compat import standard_promotion, vmap_options
 from jaxquant.native.primitive import Operation
 
 Surrogate = Callable[..., Sequence[Array]]
+# For each operand of a product, whether its value is zero although it has derivatives.
+Vanishing = tuple[bool, bool]
 T = TypeVar("T")
 
 
@@ -47,7 +49,7 @@ def _unchanged(*values: Array) -> Sequence[Array]:
     return values
 
 
-def _values(*operands: Any, count: int, **_: Any) -> list[Any]:
+def _values(*operands: Any, count: int, **_: object) -> list[Any]:
     return list(operands[:count])
 
 
@@ -107,23 +109,23 @@ def mixed_term(x: Array, w: Array) -> Array:
     return _product(x, w, (True, True))
 
 
-def _product(a: Array, b: Array, vanishing: tuple[bool, bool]) -> Array:
+def _product(a: Array, b: Array, vanishing: Vanishing) -> Array:
     """`a @ b`, where a vanishing operand has the value zero but keeps its derivatives."""
     if not any(vanishing):
         return a @ b
     return _VANISHING(a, b, vanishing=vanishing)[0]
 
 
-def _zeros(a: Array, b: Array, vanishing: tuple[bool, bool]) -> list[Array]:
+def _zeros(a: Array, b: Array, vanishing: Vanishing) -> list[Array]:
     return [jnp.zeros_like(a, shape=(*a.shape[:-1], b.shape[-1]))]
 
 
-def _vanishing_type(a: ShapedArray, b: ShapedArray, vanishing: Any) -> list[ShapedArray]:
+def _vanishing_type(a: ShapedArray, b: ShapedArray, vanishing: Vanishing) -> list[ShapedArray]:
     return [a.update(shape=(*a.shape[:-1], b.shape[-1]), weak_type=False)]
 
 
 def _vanishing_transpose(
-    gs: list[Any], a: Any, b: Any, vanishing: tuple[bool, bool], **_: Any
+    gs: list[Any], a: Any, b: Any, vanishing: Vanishing, **_: object
 ) -> list[Any]:
     g = ad.instantiate_zeros(gs[0])
     if ad.is_undefined_primal(a):
@@ -132,7 +134,7 @@ def _vanishing_transpose(
 
 
 def _vanishing_jvp(
-    primals: Sequence[Array], tangents: Sequence[Any], vanishing: tuple[bool, bool], **_: Any
+    primals: Sequence[Array], tangents: Sequence[Any], vanishing: Vanishing, **_: object
 ) -> tuple[list[Array], list[Array]]:
     (a, b), (da, db) = primals, tangents
     terms = [] if isinstance(da, ad.Zero) else [_product(da, b, (False, vanishing[1]))]

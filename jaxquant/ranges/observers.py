@@ -1,6 +1,6 @@
 """What a site saw in a call, and how that moves its range."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ MASK_RATIO = 16
 BINS = 2**16
 
 
-def mask_threshold(dtype: Any) -> float:
+def mask_threshold(dtype: jnp.dtype) -> float:
     if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize == 1:
         return -jnp.inf
     return max(MASK_BELOW, float(jnp.finfo(dtype).min) / 2)
@@ -61,8 +61,8 @@ class Seen(NamedTuple):
     def cleared(self) -> "Seen":
         return Seen.nothing(self.upper.shape, self.histogram is not None)
 
-    def merge(self, other: "Seen", at: tuple[Any, ...] = ()) -> "Seen":
-        def update(combine: Any, own: Any, new: Any) -> Any:
+    def merge(self, other: "Seen", at: tuple[Array, ...] = ()) -> "Seen":
+        def update(combine: Callable[..., Array], own: Array, new: Any) -> Array:
             # A scatter with no indices crashes jax 0.11.2's compiler inside `shard_map`.
             return own.at[at].set(combine(own[at], new)) if at else combine(own, new)
 

@@ -1,13 +1,18 @@
 """Gives learned ranges an optimizer of their own."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
 from jaxquant.ranges.range import Range
 
+if TYPE_CHECKING:
+    from optax import GradientTransformation
 
-def with_range_optimizer(weights: Any, ranges: Any) -> Any:
+
+def with_range_optimizer(
+    weights: "GradientTransformation", ranges: "GradientTransformation"
+) -> "GradientTransformation":
     """Combines two Optax optimizers: one for weights, and one for learned ranges.
 
     Args:
@@ -53,7 +58,7 @@ def with_range_optimizer(weights: Any, ranges: Any) -> Any:
 def _unboxed(tree: Any) -> Any:
     """Without the NNX variables around ranges. `nnx.Optimizer` keeps only one array in each."""
 
-    def is_variable(node: Any) -> bool:
+    def is_variable(node: object) -> bool:
         return hasattr(node, "get_raw_value")
 
     def unbox(node: Any) -> Any:

@@ -13,7 +13,7 @@ from jaxquant.arrays.rounding import Grid, grid_for_range, saturate
 from jaxquant.ops.derivatives import straight_through
 from jaxquant.ops.fake_quant import clip_to_range
 
-# The weight of a range that no single batch should move more than its share.
+# The largest `Range.weight`. Beyond it, float32 could not count one more batch.
 SETTLED = 2.0**24
 
 

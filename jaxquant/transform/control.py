@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxquant._compat import open_jaxpr, scan_counts
@@ -21,12 +21,13 @@ from jaxquant.ops.derivatives import with_derivative_of
 from jaxquant.transform.paired import Paired, exact, rounded
 from jaxquant.transform.sites.base import evaluate
 from jaxquant.transform.tracking import SeenByRange, gather, spread
-from jaxquant.transform.views import View
+from jaxquant.transform.views import View, Views
 
-# A body takes the sightings so far and its inputs, and returns the same for what comes after.
+# A body takes the extremes seen so far and its inputs. It returns them updated, and its outputs.
 Result = tuple[SeenByRange, list[Any]]
 Body = Callable[..., Result]
-Views = list[View | None]
+# The same, and whether the loop goes on.
+WhileState = tuple[SeenByRange, list[Any], Array]
 
 
 def called_jaxpr(eqn: JaxprEqn) -> Any:
@@ -68,7 +69,7 @@ class Construct:
         return True
 
     def _outside(self, view: View | None) -> View | None:
-        """An index that a traced body makes is out of reach after it."""
+        """The view after the construct, where the indices that its body computed are unknown."""
 
         def is_inner(key: Any) -> bool:
             path = key[0] if isinstance(key[0], tuple) else key
@@ -105,7 +106,7 @@ class CustomGradient(Construct):
             """The results on one side of their pairs, with the rule's derivatives at that side."""
             floats = {i: side(y) for i, y in enumerate(values) if _is_inexact(exact(y))}
 
-            def rule(*operands: Any) -> dict[int, Any]:
+            def rule(*operands: Array) -> dict[int, Array]:
                 results = evaluate(self.eqn, operands)
                 return {i: results[i] for i in places}
 
@@ -177,9 +178,8 @@ class Cond(Construct):
     def run(self, bodies: list[Body], seen: SeenByRange, operands: list, indices: dict) -> Result:
         if (platforms := self.params.get("branches_platforms")) is None:
             return lax.switch(operands[0], bodies, seen, *operands[1:])
-        named = {
-            name: body for names, body in zip(platforms, bodies) for name in names or ["default"]
-        }
+        pairs = zip(platforms, bodies)
+        named = {name: body for names, body in pairs for name in names or ["default"]}
         return lax.platform_dependent(seen, *operands[1:], **named)
 
 
@@ -187,12 +187,12 @@ class Loop(Construct):
     """Its carried values follow `consts` constants among the operands, and lead the results."""
 
     is_inlined = False
-    body: Any
+    body: Jaxpr
     consts: int
     carried: int
 
     def leave(self, outer: Views, entered: Views, bodies: list[Views]) -> Views:
-        """`Walk` lets in only the carried views that each step hands on."""
+        """A carried weight leaves as it entered: `Walk` admits only those that no step changes."""
         return entered[self.consts : self.consts + self.carried]
 
     def keeps_source(self, operand: int) -> bool:
@@ -216,7 +216,7 @@ class Loop(Construct):
         carried = range(self.consts, self.consts + self.carried)
         return [i for i in carried if operator.is_not(*self._ends(i))]
 
-    def _ends(self, operand: int) -> tuple[Any, Any]:
+    def _ends(self, operand: int) -> tuple[Var, Var | Literal]:
         """The body's variables for a carried operand, before and after a step."""
         before = self.body.invars[operand - len(self.eqn.invars)]
         return before, self.body.outvars[operand - self.consts]
@@ -271,11 +271,11 @@ class While(Loop):
     def run(self, bodies: list[Body], seen: SeenByRange, operands: list, indices: dict) -> Result:
         first = self.params["cond_nconsts"]
 
-        def tested(seen: SeenByRange, carry: list[Any]) -> tuple[SeenByRange, list[Any], Array]:
+        def tested(seen: SeenByRange, carry: list[Any]) -> WhileState:
             seen, (goes_on,) = bodies[0](seen, *operands[:first], *carry)
             return seen, carry, goes_on
 
-        def step(state: tuple[SeenByRange, list[Any], Array]) -> Any:
+        def step(state: WhileState) -> WhileState:
             seen, before, goes_on = state
             seen, after = bodies[1](seen, *operands[first : self.consts], *before)
             if goes_on.ndim:  # Under `vmap`, the examples that have finished keep their values.
@@ -301,7 +301,7 @@ CONSTRUCTS: dict[str, type[Construct]] = {
 }
 
 
-def _is_inexact(x: Any) -> bool:
+def _is_inexact(x: Array) -> bool:
     return jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
 
 

@@ -2,17 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
 from jaxquant._compat import type_of
-from jaxquant.transform.views import Piece, Unfollowable, View, join, with_size
-
-Views = Sequence[View | None]
+from jaxquant.transform.views import Piece, Shape, Unfollowable, View, Views, join, with_size
 
 
 def follow(eqn: JaxprEqn, views: Views, key: Hashable) -> Views:
@@ -21,7 +20,7 @@ def follow(eqn: JaxprEqn, views: Views, key: Hashable) -> Views:
     Raises:
         Unfollowable: If the equation computes with a weight, or moves it in an unknown way.
     """
-    name, results = eqn.primitive.name, [var.aval for var in eqn.outvars]
+    name, results = eqn.primitive.name, [type_of(var) for var in eqn.outvars]
     if name in UNCHANGED:
         return views
     if not all(getattr(aval, "size", 0) for aval in results):
@@ -29,7 +28,7 @@ def follow(eqn: JaxprEqn, views: Views, key: Hashable) -> Views:
     if name in ("concatenate", "stack") and None not in views:
         return [_join(eqn, [view for view in views if view is not None])]
     if name in _RULES and views[0] is not None:
-        result = _RULES[name](views[0], results[0], key=key, **eqn.params)
+        result = _RULES[name](views[0], out=results[0], key=key, **eqn.params)
         return result if eqn.primitive.multiple_results else [result]
     raise Unfollowable
 
@@ -37,93 +36,89 @@ def follow(eqn: JaxprEqn, views: Views, key: Hashable) -> Views:
 def _join(eqn: JaxprEqn, parts: list[View]) -> View:
     if eqn.primitive.name == "concatenate":
         return join(parts, eqn.params["dimension"])
-    dim = eqn.params["axis"]
-    return join(
-        [part.reshape(with_size(type_of(eqn.outvars[0]).shape, dim, 1)) for part in parts], dim
-    )
+    dim, shape = eqn.params["axis"], type_of(eqn.outvars[0]).shape
+    return join([part.reshape(with_size(shape, dim, 1)) for part in parts], dim)
 
 
-def _cast(view: View, result: Any, **_: Any) -> View:
-    if not jnp.issubdtype(result.dtype, jnp.floating):
+def _cast(view: View, out: ShapedArray, **_: object) -> View:
+    if not jnp.issubdtype(out.dtype, jnp.floating):
         raise Unfollowable
     return view
 
 
-def _transpose(view: View, result: Any, permutation: Sequence[int], **_: Any) -> View:
+def _transpose(view: View, permutation: Shape, **_: object) -> View:
     return view.transpose(permutation)
 
 
-def _reshape(view: View, result: Any, dimensions: Sequence[int] | None, **_: Any) -> View:
-    return (view if dimensions is None else view.transpose(dimensions)).reshape(result.shape)
+def _reshape(view: View, out: ShapedArray, dimensions: Shape | None, **_: object) -> View:
+    return (view if dimensions is None else view.transpose(dimensions)).reshape(out.shape)
 
 
-def _squeeze(view: View, result: Any, **_: Any) -> View:
-    return view.reshape(result.shape)
+def _squeeze(view: View, out: ShapedArray, **_: object) -> View:
+    return view.reshape(out.shape)
 
 
-def _broadcast(view: View, result: Any, broadcast_dimensions: Sequence[int], **_: Any) -> View:
+def _broadcast(view: View, out: ShapedArray, broadcast_dimensions: Shape, **_: object) -> View:
     sizes = dict(zip(broadcast_dimensions, view.shape))
     view = view.transpose(sorted(range(len(sizes)), key=lambda dim: broadcast_dimensions[dim]))
-    view = view.reshape(tuple(sizes.get(dim, 1) for dim in range(result.ndim)))
-    for dim, size in enumerate(result.shape):
+    view = view.reshape(tuple(sizes.get(dim, 1) for dim in range(out.ndim)))
+    for dim, size in enumerate(out.shape):
         view = view if view.shape[dim] == size else view.stretch(dim, size)
     return view
 
 
-def _slice(
-    view: View, result: Any, start_indices: Any, limit_indices: Any, strides: Any, **_: Any
-) -> View:
-    for dim, bounds in enumerate(zip(start_indices, limit_indices, strides or itertools.repeat(1))):
-        view = view.select(dim, range(*bounds))
+def _slice(view: View, strides: Shape | None, **params: Shape) -> View:
+    bounds = zip(params["start_indices"], params["limit_indices"], strides or itertools.repeat(1))
+    for dim, (start, stop, step) in enumerate(bounds):
+        view = view.select(dim, range(start, stop, step))
     return view
 
 
-def _reverse(view: View, result: Any, dimensions: Sequence[int], **_: Any) -> View:
+def _reverse(view: View, dimensions: Shape, **_: object) -> View:
     for dim in dimensions:
         view = view.select(dim, range(view.shape[dim])[::-1])
     return view
 
 
-def _split(view: View, result: Any, sizes: Sequence[int], axis: int, **_: Any) -> list[View]:
+def _split(view: View, sizes: Shape, axis: int, **_: object) -> list[View]:
     ends = itertools.accumulate(sizes)
     return [view.select(axis, range(end - size, end)) for size, end in zip(sizes, ends)]
 
 
-def _unstack(view: View, result: Any, axis: int, **_: Any) -> list[View]:
-    return [v.reshape(result.shape) for v in _split(view, result, [1] * view.shape[axis], axis)]
+def _unstack(view: View, out: ShapedArray, axis: int, **_: object) -> list[View]:
+    return [v.reshape(out.shape) for v in _split(view, (1,) * view.shape[axis], axis)]
 
 
-def _dynamic_slice(view: View, result: Any, key: Hashable, slice_sizes: Any, **_: Any) -> View:
+def _dynamic_slice(view: View, key: Hashable, slice_sizes: Shape, **_: object) -> View:
     for dim, size in enumerate(slice_sizes):
         if size != view.shape[dim]:
             view = view.pick(dim, (key, dim)) if size == 1 else view.resize(dim, size)
     return view
 
 
-def _gather(
-    view: View, result: Any, key: Hashable, dimension_numbers: Any, slice_sizes: Any, **params: Any
-) -> View:
+def _gather(view: View, out: ShapedArray, key: Hashable, slice_sizes: Shape, **params: Any) -> View:
     """Follows a choice of whole matrices, such as experts."""
     if not isinstance(view, Piece):
         raise Unfollowable
-    offsets = dimension_numbers.offset_dims
-    choices = [dim for dim in range(result.ndim) if dim not in offsets]
-    # A kernel can stand for a missing matrix only with NaN.
+    offsets = params["dimension_numbers"].offset_dims
+    choices = [dim for dim in range(out.ndim) if dim not in offsets]
+    # For an index out of bounds a kernel gives NaN, so any other fill value needs the floats.
     fills = params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
     piece = view.blur() if fills and not math.isnan(params["fill_value"]) else view
     for dim, size in enumerate(slice_sizes):
         piece = piece if size in (1, view.shape[dim]) else piece.resize(dim, size)
     chosen = [dim for dim, size in enumerate(slice_sizes) if size == 1]
-    piece = piece.gather(chosen, key, tuple(result.shape[dim] for dim in choices))
+    piece = piece.gather(chosen, key, tuple(out.shape[dim] for dim in choices))
     order = [*choices, *offsets]
-    piece = piece.reshape(tuple(result.shape[dim] for dim in order))
-    return piece.transpose([order.index(dim) for dim in range(result.ndim)])
+    piece = piece.reshape(tuple(out.shape[dim] for dim in order))
+    return piece.transpose([order.index(dim) for dim in range(out.ndim)])
 
 
-def _all_gather(view: View, result: Any, all_gather_dimension: int, tiled: bool, **_: Any) -> View:
+def _all_gather(view: View, out: ShapedArray, tiled: bool, **params: int) -> View:
     if not tiled:
         raise Unfollowable
-    return view.resize(all_gather_dimension, result.shape[all_gather_dimension])
+    dim = params["all_gather_dimension"]
+    return view.resize(dim, out.shape[dim])
 
 
 UNCHANGED = {

@@ -15,9 +15,8 @@ from jaxquant.transform.attention import CachedProduct
 from jaxquant.transform.control import Construct
 from jaxquant.transform.sites import Site
 from jaxquant.transform.sites.base import gather_ones
-from jaxquant.transform.views import View
+from jaxquant.transform.views import Views
 
-Views = list[View | None]
 Atom = Var | Literal
 
 

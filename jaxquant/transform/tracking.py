@@ -1,9 +1,9 @@
 """Ranges during a call: which one each site uses, and what the sites see."""
 
 import functools
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +11,21 @@ from jax import Array, lax
 
 from jaxquant._compat import varying_axes
 from jaxquant._errors import suggestion
-from jaxquant.ranges import Observer, Range, Ranges, Seen, weights
+from jaxquant.ranges import Observer, Range, Ranges, Seen
 from jaxquant.ranges.observers import MASK_RATIO, mask_threshold
 from jaxquant.ranges.range import as_range
 from jaxquant.ranges.unset import are_disparate, or_extremes, with_gaps_filled
+from jaxquant.ranges.weights import initial_range, joint_range, range_shape
+
+if TYPE_CHECKING:
+    from jaxquant.transform.plan import Plan
+    from jaxquant.transform.sites import Weight
+    from jaxquant.transform.static.points import StaticRange
 
 # What each site has seen so far in a call. It is threaded through loops and branches.
 SeenByRange = dict[str, Seen]
+# The current position in each loop or stack of layers, by its key.
+Indices = Mapping[Hashable, Array]
 
 
 class Controls(NamedTuple):
@@ -29,7 +37,7 @@ class Controls(NamedTuple):
     """
 
     ranges: Ranges | None = None
-    quantize: Any = True
+    quantize: bool | Array = True
     rounding_key: Array | None = None
     observer: Observer | None = None
     calibrating: bool = False
@@ -46,17 +54,17 @@ class Tracker:
     Attributes:
         reads_inputs: Whether such a site takes the extremes of its own input. That costs the
             fusion of layers, so a converted model does so only in branches.
-        borrowed: Otherwise the ranges to use, in which the widest set one stands for those.
+        borrowed: Otherwise the ranges to use, with each unset one replaced by the widest set one.
     """
 
-    plan: Any
+    plan: "Plan"
     controls: Controls
     ranges: dict[str, Range]
     reads_inputs: bool
     borrowed: dict[str, Range]
 
     @classmethod
-    def start(cls, plan: Any, controls: Controls) -> "Tracker":
+    def start(cls, plan: "Plan", controls: Controls) -> "Tracker":
         given = controls.ranges or {}
         may_start = controls.starts_ranges or controls.calibrating
         ranges = dict(given)
@@ -65,18 +73,14 @@ class Tracker:
                 ranges[name] = range_of(name, shape, given)
         for i, weight in plan.learned_weights().items():
             if weight.path not in given:
-                ranges[weight.path] = weights.initial_range(
-                    plan.arrays[i], weight.spec, weight.layout
-                )
+                ranges[weight.path] = initial_range(plan.arrays[i], weight.spec, weight.layout)
         statics = plan.static.in_use()
         for static in statics:
             ranges.setdefault(static.name, Range.empty(static.shape))
         if controls.observer or not any(w.is_stored for w in plan.weights.values()):
             return cls(plan, controls, ranges, True, {})
-        borrowed = with_gaps_filled(
-            [ranges[s.name] for s in statics], tuple(s.spec for s in statics)
-        )
-        return cls(plan, controls, ranges, False, {s.name: r for s, r in zip(statics, borrowed)})
+        filled = with_gaps_filled([ranges[s.name] for s in statics], tuple(s.spec for s in statics))
+        return cls(plan, controls, ranges, False, {s.name: r for s, r in zip(statics, filled)})
 
     def nothing_seen(self) -> SeenByRange:
         if not (self.controls.observer or self.controls.calibrating):
@@ -89,14 +93,12 @@ class Tracker:
         return jnp.array(each, bool).all()
 
     def visit(
-        self,
-        static: Any,
-        x: Array,
-        indices: Mapping[Hashable, Array],
-        seen: SeenByRange,
-        in_step: bool,
+        self, static: "StaticRange", x: Array, indices: Indices, seen: SeenByRange, in_step: bool
     ) -> tuple[Range, SeenByRange]:
-        """The range for `x`, and the sightings with it. Devices talk only if they run `in_step`."""
+        """Returns the range to round `x` in, and `seen` updated with the extremes of `x`.
+
+        Devices share their extremes only if they are `in_step`: all run this site equally often.
+        """
         if self.plan.static.is_open(static):
             return Seen.of(x).as_range(), seen
         if not static.sources and static.name in seen:
@@ -109,18 +111,13 @@ class Tracker:
         return kept, seen
 
     def current(
-        self, static: Any, indices: Mapping[Hashable, Array], seen: SeenByRange, in_step: bool
+        self, static: "StaticRange", indices: Indices, seen: SeenByRange, in_step: bool
     ) -> Range:
         """A range as it stands, given what the call has seen so far."""
         return functools.reduce(Range.union, self._sources(static, indices, seen, in_step))
 
     def would_destroy(
-        self,
-        static: Any,
-        x: Array,
-        kept: Range,
-        indices: Mapping[Hashable, Array],
-        seen: SeenByRange,
+        self, static: "StaticRange", x: Array, kept: Range, indices: Indices, seen: SeenByRange
     ) -> Array:
         """Where a scale table must leave `x` float: masks, and parts joined to far wider ones."""
         is_mask = (x <= mask_threshold(x.dtype)) & (x < MASK_RATIO * kept.lower)
@@ -139,11 +136,11 @@ class Tracker:
                 ranges[name] = observer.update(ranges[name], seen[name], static.spec)
         return lax.stop_gradient(ranges), seen
 
-    def _reads_input(self, static: Any) -> bool:
+    def _reads_input(self, static: "StaticRange") -> bool:
         return self.reads_inputs or self.plan.static.is_conditional(static)
 
     def _sources(
-        self, static: Any, indices: Mapping[Hashable, Array], seen: SeenByRange, in_step: bool
+        self, static: "StaticRange", indices: Indices, seen: SeenByRange, in_step: bool
     ) -> list[Range]:
         ranges, found = self.ranges if self._reads_input(static) else self.borrowed, []
         for name in static.passed_on().sources:
@@ -163,32 +160,35 @@ def manual_axes() -> tuple[str, ...]:
 
 
 def spread(seen: SeenByRange) -> SeenByRange:
-    """Lets each device of a `shard_map` keep its own sightings."""
+    """Lets each device of a `shard_map` record its own extremes."""
 
     def vary(x: Array) -> Array:
-        return lax.pcast(
-            x, tuple(a for a in manual_axes() if a not in varying_axes(x)), to="varying"
-        )
+        shared = tuple(axis for axis in manual_axes() if axis not in varying_axes(x))
+        return lax.pcast(x, shared, to="varying")
 
     return jax.tree.map(vary, seen)
 
 
 def gather(seen: SeenByRange, axes: Iterable[Hashable]) -> SeenByRange:
+    """Merges the extremes that the devices along these axes have recorded."""
     return {name: each.across(tuple(axes)) for name, each in seen.items()}
 
 
-def weight_range(i: int, plans: Mapping[int, Any], leaves: Any, ranges: Ranges) -> Range | None:
+def weight_range(
+    i: int, plans: Mapping[int, "Weight"], leaves: Sequence[Array], ranges: Ranges
+) -> Range | None:
     """The range that a float weight is rounded in, unless it simply takes its own."""
     weight = plans[i]
+    assert weight.spec
     if weight.bounds:
         lower, upper = (jnp.asarray(leaves[j], jnp.float32) for j in weight.bounds)
         return Range(lower, upper, jnp.ones_like(upper))
     if weight.spec.learn:
-        return range_of(weight.path, weights.range_shape(weight.spec, weight.layout), ranges)
+        return range_of(weight.path, range_shape(weight.spec, weight.layout), ranges)
     if weight.partner is None:
         return None
     pair = ((jnp.asarray(leaves[j]), plans[j].layout) for j in (i, weight.partner))
-    return weights.joint_range(weight.spec, *pair)
+    return joint_range(weight.spec, *pair)
 
 
 def range_of(name: str, shape: tuple[int, ...], ranges: Ranges) -> Range:
@@ -199,9 +199,8 @@ def range_of(name: str, shape: tuple[int, ...], ranges: Ranges) -> Range:
             "Pass ranges= from jq.calibrate or jq.observe."
         )
     if name not in ranges:
-        raise ValueError(
-            f"ranges has no {name!r}.{suggestion(name, ranges)} Is it another model's?"
-        )
+        hint = suggestion(name, ranges)
+        raise ValueError(f"ranges has no {name!r}.{hint} Is it another model's?")
     kept = as_range(ranges[name])
     if jnp.shape(kept.upper) != shape:
         raise ValueError(

@@ -5,11 +5,10 @@ what each axis of the weight is to the product that uses it, and where to find t
 operand among the stored codes.
 """
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 Shape = tuple[int, ...]
 
@@ -38,13 +37,8 @@ class Axis:
         if step != 1 or any(n % inner for n in (start, len(self), self.extent)):
             raise Unfollowable
         positions = range(start // inner, (start + len(self)) // inner)
-        outer = Axis(
-            self.stride * inner,
-            self.extent // inner,
-            positions,
-            self.mesh_axes,
-            self.choice_stride * inner,
-        )
+        stride, choice_stride = self.stride * inner, self.choice_stride * inner
+        outer = Axis(stride, self.extent // inner, positions, self.mesh_axes, choice_stride)
         return outer, Axis(self.stride, inner, range(inner), (), self.choice_stride)
 
 
@@ -108,7 +102,7 @@ class Piece:
         return [key for key, _ in self.unknowns]
 
     def transpose(self, order: Sequence[int]) -> "Piece":
-        return dataclasses.replace(self, dims=tuple(self.dims[i] for i in order))
+        return replace(self, dims=tuple(self.dims[i] for i in order))
 
     def reshape(self, shape: Shape) -> "Piece":
         axes = [axis for dim in self.dims for axis in dim]
@@ -117,7 +111,7 @@ class Piece:
             dims = _regroup(moving, shape)
         except Unfollowable:
             dims = _regroup(_coalesce(moving), shape)
-        return dataclasses.replace(self, dims=dims, fixed=self.fixed + fixed)
+        return replace(self, dims=dims, fixed=self.fixed + fixed)
 
     def select(self, dim: int, positions: range) -> "Piece":
         """Keeps some positions of a dimension, as a slice or a reversal does."""
@@ -125,7 +119,8 @@ class Piece:
         if positions == range(size):
             return self
         if positions == range(size)[::-1]:
-            return self._with(dim, tuple(_at(a, a.positions[::-1]) for a in self.dims[dim]))
+            flipped = (replace(axis, positions=axis.positions[::-1]) for axis in self.dims[dim])
+            return self._with(dim, tuple(flipped))
         outer, *inner = _coalesce(self.dims[dim])
         unit = _size(inner)
         if unit > 1 and (positions.step != 1 or positions.start % unit or len(positions) % unit):
@@ -133,17 +128,17 @@ class Piece:
         start = outer.positions[positions.start // unit]
         step = outer.positions.step * positions.step
         kept = range(start, start + step * (len(positions) // unit), step)
-        return self._with(dim, (_at(outer, kept), *inner))
+        return self._with(dim, (replace(outer, positions=kept), *inner))
 
     def pick(self, dim: int, key: Hashable) -> "Piece":
         """Cuts a dimension down to the one position that the run keeps under `key`."""
-        return dataclasses.replace(self._with(dim, ()), picks=(*self.picks, (key, self.dims[dim])))
+        return replace(self._with(dim, ()), picks=(*self.picks, (key, self.dims[dim])))
 
     def unpick(self, key: Hashable, size: int) -> "View":
         """Its values for each of the `size` indices under `key`, stacked as a scan stacks them."""
         picked = dict(self.picks)
         dim = picked.pop(key, (Axis(0, size, range(size)),) if size > 1 else ())
-        return dataclasses.replace(self, dims=(dim, *self.dims), picks=tuple(picked.items()))
+        return replace(self, dims=(dim, *self.dims), picks=tuple(picked.items()))
 
     def gather(self, dims: Sequence[int], key: Hashable, choices: Shape) -> "Piece":
         """Puts new leading dimensions, over a gather's choices, in the place of `dims`."""
@@ -153,7 +148,7 @@ class Piece:
         kept = tuple(dim for i, dim in enumerate(self.dims) if i not in dims)
         chosen = tuple(axis for i in dims for axis in self.dims[i])
         source = self.blur() if self.gathered else self  # Only one gather's choices are kept.
-        return dataclasses.replace(source, dims=new + kept, gathered=(key, chosen))
+        return replace(source, dims=new + kept, gathered=(key, chosen))
 
     def stretch(self, dim: int, size: int) -> "Piece":
         """Broadcasts a dimension of size one."""
@@ -168,11 +163,12 @@ class Piece:
         return self._with(dim, (outer, *inner)).blur()
 
     def blur(self) -> "Piece":
+        """Forgets the positions on its axes, and keeps only which axes they are."""
         held = self.gathered[1] if self.gathered else ()
-        return dataclasses.replace(self, fixed=self.fixed + held, gathered=None, exact=False)
+        return replace(self, fixed=self.fixed + held, gathered=None, exact=False)
 
     def _with(self, dim: int, axes: Dim) -> "Piece":
-        return dataclasses.replace(self, dims=(*self.dims[:dim], axes, *self.dims[dim + 1 :]))
+        return replace(self, dims=(*self.dims[:dim], axes, *self.dims[dim + 1 :]))
 
 
 @dataclass(frozen=True)
@@ -230,7 +226,7 @@ class Choice:
 
     def _each(self, method: str, *arguments: object) -> "View":
         parts = tuple(getattr(part, method)(*arguments) for part in self.parts)
-        return dataclasses.replace(self, parts=parts)
+        return replace(self, parts=parts)
 
 
 @dataclass(frozen=True)
@@ -264,9 +260,8 @@ class Joined(Choice):
         kept = []
         for part, size, end in zip(self.parts, self.sizes, itertools.accumulate(self.sizes)):
             if own := [i - (end - size) for i in positions if end - size <= i < end]:
-                kept.append(
-                    part.select(dim, range(own[0], own[-1] + positions.step, positions.step))
-                )
+                stop = own[-1] + positions.step
+                kept.append(part.select(dim, range(own[0], stop, positions.step)))
         return join(kept if positions.step > 0 else kept[::-1], dim)
 
     def pick(self, dim: int, key: Hashable) -> "View":
@@ -284,6 +279,8 @@ class Joined(Choice):
 
 
 View = Piece | Choice
+# One for each operand or result of an equation, or None where it holds no weight.
+Views = list[View | None]
 
 
 def join(parts: Sequence[View], dim: int) -> View:
@@ -298,10 +295,6 @@ def _size(axes: Sequence[Axis]) -> int:
     return math.prod(map(len, axes))
 
 
-def _at(axis: Axis, positions: range) -> Axis:
-    return dataclasses.replace(axis, positions=positions)
-
-
 def _coalesce(axes: Sequence[Axis]) -> list[Axis]:
     """Joins neighbours that are contiguous in the weight."""
     result: list[Axis] = []
@@ -311,16 +304,15 @@ def _coalesce(axes: Sequence[Axis]) -> list[Axis]:
         is_inside = outer and (outer.stride, outer.choice_stride, outer.positions.step) == strides
         if outer is not None and is_inside and axis.positions == range(n):
             positions = range(outer.positions.start * n, outer.positions.stop * n)
-            result[-1] = Axis(
-                axis.stride, outer.extent * n, positions, outer.mesh_axes, axis.choice_stride
-            )
+            extent, mesh_axes = outer.extent * n, outer.mesh_axes
+            result[-1] = replace(axis, extent=extent, positions=positions, mesh_axes=mesh_axes)
         else:
             result.append(axis)
     return result
 
 
 def _regroup(axes: Sequence[Axis], shape: Shape) -> tuple[Dim, ...]:
-    """Deals axes out to dimensions, from the last, splitting one where a dimension ends in it."""
+    """Groups axes into the dimensions of `shape`, and splits any that straddles two."""
     left, dims = list(axes), []
     for size in reversed(shape):
         dim: Dim = ()

@@ -10,22 +10,26 @@ values grow to hundreds of times the rest, and no one scale can hold both.
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxquant._compat import type_of
+from jaxquant.arrays import Spec
 from jaxquant.arrays.formats import Integer
 from jaxquant.kernels.operands import UNBOUNDED
 from jaxquant.scale_table import ScaleAlgo, scale_algo
 from jaxquant.transform.control import inner_equations
 from jaxquant.transform.fuse.capture import RESHAPES, clamp_bounds
 from jaxquant.transform.fuse.chains import POOLS, Chain, find_chains
-from jaxquant.transform.scope import Scope
+from jaxquant.transform.scope import Atom, Scope, variables
 from jaxquant.transform.sites import ConvolutionSite, Site
 from jaxquant.transform.static.points import StaticRange
+
+if TYPE_CHECKING:
+    from jaxquant.transform.static.planner import Planner
 
 # The operations that pass their input's scale on, with their name and input in the table.
 REARRANGE = {
@@ -42,12 +46,12 @@ MIXING = ("reduce", "cum", "dot", "conv_", "sort", "gather", "scatter", "scan", 
 class TablePlanner:
     """Fills in one scope's points, and its sites' ranges."""
 
-    def __init__(self, planner: Any, scope: Scope, state: set[Any]) -> None:
+    def __init__(self, planner: "Planner", scope: Scope, state: set[Var]) -> None:
         self.planner, self.scope, self.state = planner, scope, state
         self.points = planner.points(scope)
         self.sites = [site for site in scope.sites.values() if planner.activations(site)]
-        self.origins: dict[Any, Any] = {}
-        self.gates: set[Any] = set()
+        self.origins: dict[Atom, Atom] = {}
+        self.gates: set[Atom] = set()
         self.streams = _streams(scope)
         self.latest = planner.path(self.sites[0]) if self.sites else "input"
         # In a scan over stacked weights, each layer has its own ranges.
@@ -55,22 +59,19 @@ class TablePlanner:
         self.layers = {key: n for key, n in indexed if scope.is_inside(key)}.items()
 
     def plan(self) -> None:
-        hidden = [
-            s for s in self.sites if self._source(s.x) in self.state and not any(s.view.indexed())
-        ]
-        if hidden:
+        unstacked = (site for site in self.sites if not any(site.view.indexed()))
+        if hidden := [site for site in unstacked if self._source(site.x) in self.state]:
             self._cell(hidden)
             return
         chains = [c for c in find_chains(self.scope, self.planner.is_layer) if c.site]
         starts, ends = ({chain.positions[i]: chain for chain in chains} for i in (0, -1))
-        inside = {position for chain in starts.values() for position in chain.positions}
+        in_layers = set(self.scope.sites).union(*(chain.positions for chain in starts.values()))
         for position, eqn in enumerate(self.scope.eqns):
             if position in starts:
                 self._layer_input(starts[position])
-            if position in inside:
-                if position in ends:
-                    self._layer_output(ends[position])
-            elif position not in self.scope.sites and all(map(_is_float, eqn.outvars)):
+            if position in ends:
+                self._layer_output(ends[position])
+            elif position not in in_layers and set(map(_is_float, eqn.outvars)) == {True}:
                 self._equation(eqn)
 
     def _cell(self, hidden: list[Site]) -> None:
@@ -91,11 +92,11 @@ class TablePlanner:
         site, op = chain.site, _operation(chain.site)
         self.latest = self.planner.path(site)
         if algo := self._algo(op, "Input"):
-            known = self.points.on_grid.get(chain.x)
-            if known and known.spec.format == self.planner.activations(site).format:
+            known, spec = self.points.on_grid.get(chain.x), self._spec(chain.x, site)
+            if known and spec and known.spec.format == spec.format:
                 self.planner.inputs[site] = known
             else:
-                self.planner.range_input(self.scope, site, self._spec(chain.x, site), algo)
+                self.planner.range_input(self.scope, site, spec, algo)
 
     def _layer_output(self, chain: Chain) -> None:
         assert chain.site
@@ -107,8 +108,8 @@ class TablePlanner:
         self.origins[chain.result] = chain.result
 
     def _equation(self, eqn: JaxprEqn) -> None:
-        name, result = eqn.primitive.name, eqn.outvars[0] if eqn.outvars else None
-        data = [var for var in eqn.invars if self.scope.is_data(var) and _is_float(var)]
+        name, result = eqn.primitive.name, eqn.outvars[0]
+        data = [var for var in variables(eqn.invars) if self.scope.is_data(var) and _is_float(var)]
         origins = [self.origins.get(var) for var in data]
         if not data:
             return
@@ -118,7 +119,7 @@ class TablePlanner:
                 if data[0] in self.points.on_grid and self._algo(*REARRANGE[name]):
                     self.points.on_grid[var] = self.points.on_grid[data[0]]
         elif name in POOLS:
-            self._pool(eqn)
+            self._pool(eqn, data[0])
         elif name == "concatenate" and len(data) == len(eqn.invars) and any(origins):
             self._concatenate(data, result)
         elif name in JOINS and len(data) == 2 and self._joins_layers(name, data):
@@ -131,13 +132,13 @@ class TablePlanner:
             if len(data) == 1 and _primitives(eqn) - {"jit", "custom_jvp_call"} <= GATES:
                 self.gates.add(result)
 
-    def _joins_layers(self, name: str, operands: list[Any]) -> bool:
+    def _joins_layers(self, name: str, operands: list[Var]) -> bool:
         first, second = (self.origins.get(var) for var in operands)
         are_distinct = first is not None and second is not None and first is not second
         return name == "dot_general" or (are_distinct and not self.gates.issuperset(operands))
 
-    def _pool(self, eqn: JaxprEqn) -> None:
-        (x,), result = eqn.invars, eqn.outvars[0]
+    def _pool(self, eqn: JaxprEqn, x: Var) -> None:
+        result = eqn.outvars[0]
         if POOLS[eqn.primitive.name] == "sum":
             # The average, and not the sum, is in the input's range.
             division = self.scope.only_reader(result)
@@ -163,7 +164,7 @@ class TablePlanner:
         sizes = {math.prod(eqn.params["window_dimensions"]) for eqn in (total, count)}
         return len(sizes) == 1 and isinstance(ones, Literal) and bool(np.all(ones.val == 1))
 
-    def _constant_source(self, var: Any) -> Any:
+    def _constant_source(self, var: Atom) -> Atom:
         """What a value only casts or broadcasts."""
         while not isinstance(var, Literal) and (eqn := self.scope.makers.get(var)):
             if eqn.primitive.name not in (*RESHAPES, "convert_element_type"):
@@ -171,7 +172,7 @@ class TablePlanner:
             var = eqn.invars[0]
         return var
 
-    def _concatenate(self, parts: list[Any], result: Any) -> None:
+    def _concatenate(self, parts: list[Var], result: Var) -> None:
         statics = [static for part in parts if (static := self._round(part, "concat", "X"))]
         if len(statics) == len(parts) and self._algo("concat", "Out"):
             spec = replace(statics[0].spec, symmetric=any(each.spec.symmetric for each in statics))
@@ -180,7 +181,7 @@ class TablePlanner:
             self.points.rounded[result] = self.points.on_grid[result] = widest
         self.origins[result] = result
 
-    def _round(self, var: Any, op: str, operand: str) -> StaticRange | None:
+    def _round(self, var: Var, op: str, operand: str) -> StaticRange | None:
         """Makes sure that a value is on a grid, if the table wants it to be."""
         algo, spec = self._algo(op, operand), self._spec(var)
         if algo is None or spec is None or var in self.streams:
@@ -190,7 +191,7 @@ class TablePlanner:
             self.points.rounded[var], self.points.on_grid[var] = static, static.passed_on()
         return self.points.on_grid[var]
 
-    def _follow(self, var: Any, source: Any) -> None:
+    def _follow(self, var: Var, source: Var) -> None:
         if source in self.origins:
             self.origins[var] = self.origins[source]
 
@@ -198,30 +199,29 @@ class TablePlanner:
         algo = scale_algo(op, operand, self.planner.recipe.scale_table)
         return None if algo is ScaleAlgo.NONE else algo
 
-    def _spec(self, var: Any, site: Site | None = None) -> Any:
+    def _spec(self, var: Atom, site: Site | None = None) -> Spec | None:
         """The recipe's format, but unsigned after a relu."""
         spec = self.planner.activations(site) if site else self.planner.recipe.activations
-        eqn = self.scope.makers.get(self._source(var, *POOLS))
+        eqn = (source := self._source(var, *POOLS)) and self.scope.makers.get(source)
         bounds = eqn and clamp_bounds(eqn, UNBOUNDED)
         is_unsigned = spec and bounds and bounds[0] >= 0 and isinstance(spec.levels, Integer)
-        return replace(spec, symmetric=False) if is_unsigned else spec
+        return replace(spec, symmetric=False) if spec and is_unsigned else spec
 
-    def _source(self, var: Any, *also: str) -> Any:
-        """The value that `var` only rearranges."""
+    def _source(self, var: Atom, *also: str) -> Var | None:
+        """The data that `var` only rearranges or casts, or None if it holds no data."""
         passes = (*REARRANGE, "convert_element_type", *also)
-        while (
-            self.scope.is_data(var)
-            and (eqn := self.scope.makers.get(var))
-            and eqn.primitive.name in passes
-        ):
+        while isinstance(var, Var) and self.scope.is_data(var):
+            eqn = self.scope.makers.get(var)
+            if eqn is None or eqn.primitive.name not in passes:
+                return var
             var = eqn.invars[0]
-        return var if self.scope.is_data(var) else None
+        return None
 
 
-def _streams(scope: Scope) -> set[Any]:
+def _streams(scope: Scope) -> set[Var]:
     """The values that are both normalized and added to, and the sums that they go into."""
 
-    def is_normalized(var: Any, steps: int) -> bool:
+    def is_normalized(var: Var, steps: int) -> bool:
         readers = [scope.eqns[i] for i in scope.readers[var] if i is not None]
         return any(
             steps and is_normalized(eqn.outvars[0], steps - 1)
@@ -230,10 +230,11 @@ def _streams(scope: Scope) -> set[Any]:
             for eqn in readers
         )
 
-    streams: set[Any] = set()
+    streams: set[Var] = set()
     for eqn in scope.eqns:
+        terms = variables(eqn.invars)
         is_join = eqn.primitive.name == "add" and all(map(scope.is_data, eqn.invars))
-        if is_join and (found := [v for v in eqn.invars if v in streams or is_normalized(v, 2)]):
+        if is_join and (found := [v for v in terms if v in streams or is_normalized(v, 2)]):
             streams.update(found, eqn.outvars)
     return streams
 
@@ -242,7 +243,7 @@ def _operation(site: Site) -> str:
     return "conv2d" if isinstance(site, ConvolutionSite) else "fc"
 
 
-def _is_float(var: Any) -> bool:
+def _is_float(var: Atom) -> bool:
     return jnp.issubdtype(getattr(type_of(var), "dtype", int), jnp.floating)
 
 
