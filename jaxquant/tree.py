@@ -129,6 +129,7 @@ def repack(params: Any, platform: str) -> Any:
         >>> jq.repack(stored, "tpu")["kernel"].codes.dtype
         dtype(int4)
     """
+    platform = "cuda" if platform == "gpu" else platform  # As `jax.default_backend` calls it.
     if platform not in PLATFORMS:
         raise unknown("platform", platform, PLATFORMS)
     _, leaves, tree = flatten(params)

@@ -201,7 +201,7 @@ def labelled(leaf: int, is_fused: bool = False) -> AbstractContextManager[None]:
 
 def label_of(eqn: JaxprEqn) -> tuple[int, bool] | None:
     """The arguments of the `labelled` that an equation was traced in."""
-    found = re.search(r"weight\[(\d+)]( fused)?$", scope_names(eqn))
+    found = re.search(r"weight\[(\d+)]( fused)?\)*$", scope_names(eqn))
     return found and (int(found[1]), bool(found[2]))
 
 
