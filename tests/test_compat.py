@@ -20,7 +20,7 @@ from jax.sharding import PartitionSpec as P
 from llvmlite import binding as llvm
 
 from jaxquant import _compat
-from jaxquant.native import compiler, ffi
+from jaxquant.native import ffi
 from jaxquant.native.kernel import Kernel
 
 X = np.ones(4, np.float32)
@@ -192,7 +192,7 @@ def test_the_handshake_answers_our_version_and_not_xlas():
         def write_body(self, call):
             pass
 
-    address = compiler.load("empty handler", Empty().write, "handler")
+    address = Empty().load()
     api, metadata = (
         ffi.Api(api_version=ffi.Version(major_version=7, minor_version=99)),
         ffi.Metadata(),

@@ -8,8 +8,10 @@ Like rounding, it works on integers, so that training and `convert` get the same
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -115,7 +117,11 @@ def _exponential(logarithm: Array) -> Array:
 
 def _mean_of(logarithms: Array, counted: Array) -> Array:
     """Along the last axis. Those that are not `counted` must be zero."""
-    total, count = (x.astype(jnp.uint32).sum(-1) for x in (logarithms, counted))
+    terms, zero = (logarithms.astype(jnp.uint32), counted.astype(jnp.uint32)), jnp.uint32(0)
+    # As two sums, XLA on a CPU would write their terms out.
+    total, count = lax.reduce(
+        terms, (zero, zero), partial(jax.tree.map, lax.add), (counted.ndim - 1,)
+    )
     return (total // jnp.maximum(count, 1)).astype(jnp.int32)
 
 

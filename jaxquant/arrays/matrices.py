@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -199,11 +200,18 @@ def result_type(like: Any, shape: tuple[int, ...], dtype: Any = jnp.float32) -> 
     return like.update(shape=shape, dtype=jnp.dtype(dtype), weak_type=False, sharding=whole)
 
 
+def quantized_types(w: Any, seed: Any, spec: Spec, packing: Packing) -> list[Any]:
+    """Those of `_quantize`, of which a search takes long to trace, and changes no type."""
+    definition = partial(_quantize, seed=None, spec=replace(spec, search=False), packing=packing)
+    types = jax.eval_shape(definition, jax.ShapeDtypeStruct(w.shape, w.dtype))
+    return [result_type(getattr(w, "aval", w), each.shape, each.dtype) for each in types]
+
+
 def _dequantized_types(m: Matrices, wait: Any) -> list[Any]:
     return [result_type(m.codes, (m.count, m.depth, m.columns))]
 
 
-QUANTIZE = Operation("quantize", _quantize)
+QUANTIZE = Operation("quantize", _quantize, quantized_types)
 DEQUANTIZE = Operation("dequantize", _dequantize, _dequantized_types)
 
 

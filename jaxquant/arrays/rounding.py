@@ -21,6 +21,8 @@ SMALLEST_SCALE = 2.0**-125
 LARGEST_SCALE = 2.0**126
 
 NOISE_BITS = 16
+# A search measures errors in these parts of a step.
+ERROR_RESOLUTION = 32
 
 # A search tries scales that put the extreme value this many steps past the last level. Clipping
 # harder lowers the weights' error but raises a model's: its largest weights matter most.
@@ -87,13 +89,17 @@ def fit_grid(x: Array, axes: tuple[int, ...], spec: Spec, is_stored: bool = Fals
 
     best = jnp.ones_like(upper)
     least = jnp.full_like(upper, jnp.inf)
-    overshoots = ROTATED_OVERSHOOTS if spec.rotate else OVERSHOOTS
-    for factor in (spec.levels.zero / (spec.levels.zero + steps) for steps in overshoots):
+    for factor in search_factors(spec):
         error = (
             _error(x, axes, spec, scaled_grid(lower, upper, factor, spec, is_stored)) * factor**2
         )
         best, least = jnp.where(error < least, factor, best), jnp.minimum(error, least)
     return scaled_grid(lower, upper, best, spec, is_stored)
+
+
+def search_factors(spec: Spec) -> list[float]:
+    overshoots = ROTATED_OVERSHOOTS if spec.rotate else OVERSHOOTS
+    return [spec.levels.zero / (spec.levels.zero + steps) for steps in overshoots]
 
 
 def scaled_grid(lower: Array, upper: Array, factor: Any, spec: Spec, is_stored: bool) -> Grid:
@@ -183,9 +189,8 @@ def _storable(scale: Array, spec: Spec, is_stored: bool) -> Array:
 
 def _error(x: Array, axes: tuple[int, ...], spec: Spec, grid: Grid) -> Array:
     """The squared error in units of the scale, summed as integers so that order cannot matter."""
-    resolution = 32
-    steps = jnp.round(x * (resolution / grid.scale))
-    miss = jnp.abs(steps - (grid.encode(x, spec) - grid.zero_point) * resolution)
+    steps = jnp.round(x * (ERROR_RESOLUTION / grid.scale))
+    miss = jnp.abs(steps - (grid.encode(x, spec) - grid.zero_point) * ERROR_RESOLUTION)
     count = x.size // grid.scale.size
     squares = jnp.minimum(miss * miss, 2**30 // count).astype(jnp.int32)
     return squares.sum(axes, keepdims=True).astype(jnp.float32)

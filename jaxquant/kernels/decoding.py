@@ -89,10 +89,12 @@ class TileDecoder:
         return code.to(f32) - zero
 
 
-def load_floats(array: Value, at: Value, dtype: str, lanes: int) -> Value:
+def load_floats(
+    array: Value, at: Value, dtype: str, lanes: int, mask: Value | None = None
+) -> Value:
     """Scales or zero points as float32."""
     size = jnp.dtype(dtype).itemsize
-    return widen_floats((array + at * size).load(vector(integer(8 * size), lanes)), dtype)
+    return widen_floats((array + at * size).load(vector(integer(8 * size), lanes), mask), dtype)
 
 
 def widen_floats(stored: Value, dtype: str) -> Value:

@@ -225,7 +225,7 @@ class Function:
         return self.call(f"llvm.{name}.{types}", result, *operands)
 
     def masked(self, access: str, result: ir.Type, *operands: Value) -> Value:
-        """Masked bytes take a branch for each on most processors, so they get a function."""
+        """Narrow masked lanes take a branch for each on most processors, so they get a function."""
         is_load, types = access == "load", [operand.type for operand in operands]
         kind = result if is_load else types[0]
 
@@ -235,9 +235,9 @@ class Function:
                 f"masked.{access}", result, *operands[:split], alignment, *operands[split:]
             )
 
-        if kind.element != i8:
+        if kind.element not in (i8, i16):
             return emit(self, operands)
-        if (name := f"masked_{access}_{kind.count}") not in self.module.globals:
+        if (name := f"masked_{access}_{kind.count}{kind.element}") not in self.module.globals:
             f = Function(self.module, name, types, result)
             value = emit(f, f.arguments)
             f.finish(value if is_load else None)

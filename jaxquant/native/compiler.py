@@ -69,14 +69,15 @@ def optimize(write: Callable[[ir.Module], None], target: llvm.TargetMachine) -> 
     return module
 
 
-def load(key: str, write: Callable[[ir.Module], None], function: str) -> int:
-    """The address of a function in the module that `write` emits and `key` identifies."""
+def load(name: str, write: Callable[[ir.Module], None]) -> int:
+    """The address of the function that `write` emits. Its name must tell it from all others."""
     target = machine()
-    code = cached(key, lambda: target.emit_object(optimize(write, target)))
+    code = cached(name, lambda: target.emit_object(optimize(write, target)))
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    address = engine.get_function_address(function)
+    address = engine.get_function_address(name)
+    llvm.add_symbol(name, address)
     engine.detach()  # XLA's threads may run this code until the process ends.
     return address
 

@@ -21,15 +21,27 @@ SMALLEST_PASS = 2**15
 _registering = threading.Lock()
 
 
-class Kernel:
-    """A frozen dataclass of all that the code is specialized to. Shapes are read when it runs."""
-
-    platform: ClassVar[str] = "cpu"
+class Routine:
+    """A frozen dataclass of all that some code is specialized to. Shapes are read when it runs."""
 
     @property
     def name(self) -> str:
         digest = hashlib.sha256(repr(self).encode()).hexdigest()
         return f"jaxquant_{type(self).__name__}_{digest:.16}"
+
+    def write(self, module: ir.Module) -> None:
+        """Emits a function that has its `name`."""
+        raise NotImplementedError
+
+    def load(self) -> int:
+        """That function's address. Code that is loaded later can call it by name."""
+        return _load(self)
+
+
+class Kernel(Routine):
+    """A routine that XLA calls."""
+
+    platform: ClassVar[str] = "cpu"
 
     def link(self) -> None:
         """Loads what the handler calls."""
@@ -39,7 +51,7 @@ class Kernel:
         raise NotImplementedError
 
     def write(self, module: ir.Module) -> None:
-        f = Function(module, "handler", [pointer], pointer)
+        f = Function(module, self.name, [pointer], pointer)
         call = Call(f.arguments[0])
         call.return_if_asked_for_metadata(0 if self.platform == "cpu" else RECORDABLE)
         self.write_body(call)
@@ -53,7 +65,12 @@ class Kernel:
 
 
 @functools.cache
+def _load(routine: Routine) -> int:
+    return compiler.load(routine.name, routine.write)
+
+
+@functools.cache
 def _register(kernel: Kernel) -> None:
     kernel.link()
-    handler = ctypes.CFUNCTYPE(None)(compiler.load(kernel.name, kernel.write, "handler"))
+    handler = ctypes.CFUNCTYPE(None)(kernel.load())
     jax.ffi.register_ffi_target(kernel.name, jax.ffi.pycapsule(handler), platform=kernel.platform)

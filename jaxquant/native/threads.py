@@ -14,7 +14,6 @@ from ctypes import c_int64, c_void_p
 from typing import Any, TypeVar
 
 import jax
-from llvmlite import binding as llvm
 from llvmlite import ir
 
 from jaxquant.native import compiler
@@ -80,8 +79,7 @@ def parallel_for(
 @functools.cache
 def link() -> None:
     """Loads the one copy of the board and its code, which all kernels call."""
-    name = "jaxquant_parallel_for"
-    llvm.add_symbol(name, compiler.load(name, _write, name))
+    compiler.load("jaxquant_parallel_for", _write)
 
 
 def _write(module: ir.Module) -> None:

@@ -5,17 +5,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.tree_util import PyTreeDef
 
 from jaxquant.kernels.cpu.functions import FLOATS, LANES, evaluate
 from jaxquant.kernels.cpu.hadamard import LARGEST_BLOCK, write_rotation
-from jaxquant.kernels.operands import Before, Operands, Settings
+from jaxquant.kernels.decoding import load_floats
+from jaxquant.kernels.operands import Operands, Settings
 from jaxquant.kernels.program import Program
 from jaxquant.native.codegen import Value, Variable, f32
 
 # A row is prepared on the stack.
 LONGEST_ROW = 2**15
+FLOAT_DTYPES = (jnp.float32, jnp.bfloat16)
 
 # A `Before` in a kernel, with an address in the place of each array.
 Addresses = Any
@@ -24,23 +25,22 @@ Addresses = Any
 def fits_prologue(operands: Operands) -> bool:
     basis = operands.before.basis
     is_simple = basis is None or (basis.order is None and basis.block <= LARGEST_BLOCK)
-    return is_simple and operands.x.shape[-1] <= LONGEST_ROW
+    are_floats = all(part.dtype in FLOAT_DTYPES for part in jax.tree.leaves(operands.before))
+    return is_simple and are_floats and operands.x.shape[-1] <= LONGEST_ROW
 
 
 @dataclass(frozen=True)
 class Prologue:
-    """`tree` is the structure of the product's `Before`."""
+    """`tree` is the structure of the product's `Before`, and `dtypes` those of its arrays."""
 
     norm: Program | None
     tree: PyTreeDef
+    dtypes: tuple[str, ...]
 
     @classmethod
     def of(cls, operands: Operands, settings: Settings) -> "Prologue":
-        return cls(settings.norm, jax.tree.structure(operands.before))
-
-    @staticmethod
-    def arrays(before: Before) -> list[Array]:
-        return [part.astype(jnp.float32) for part in jax.tree.leaves(before)]
+        leaves, tree = jax.tree.flatten(operands.before)
+        return cls(settings.norm, tree, tuple(leaf.dtype.name for leaf in leaves))
 
     def prepared(
         self, before: Addresses, x: Value, depth: Value, batch: Value, matrix: Value
@@ -50,10 +50,14 @@ class Prologue:
         if not (self.norm or basis):
             return x
         out, sums = f.allocate(f32, LONGEST_ROW), dict[int, Value]()
-        rows = [x, *(term + batch * depth * 4 for term in before.by_channel)]
+        dtypes = dict(zip(jax.tree.leaves(before), self.dtypes))
+
+        def load(term: Value, row: Value, at: Value, mask: Value | None) -> Value:
+            return load_floats(term, row * depth + at, dtypes[term], LANES, mask)
 
         def value(at: Value, mask: Value | None, result: int = -1) -> Value:
-            inputs = [(row + at * 4).load(FLOATS, mask) for row in rows]
+            inputs = [(x + at * 4).load(FLOATS, mask)]
+            inputs += [load(term, batch, at, mask) for term in before.by_channel]
             return evaluate(self.norm, inputs, sums, result) if self.norm else inputs[0]
 
         def total(step: int) -> Value:
@@ -69,7 +73,7 @@ class Prologue:
         def store(at: Value, mask: Value | None) -> None:
             y = value(at, mask)
             if basis and basis.scale is not None:
-                y *= (basis.scale + (matrix * depth + at) * 4).load(FLOATS, mask)
+                y *= load(basis.scale, matrix, at, mask)
             (out + at * 4).store(y, mask)
 
         for position, step in enumerate(self.norm.steps if self.norm else ()):

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,10 +11,11 @@ from jax import Array
 from jaxquant.kernels.cpu.after import Epilogue, Outputs, cast, with_unit
 from jaxquant.kernels.cpu.before import Addresses, Prologue
 from jaxquant.kernels.cpu.functions import FLOATS, LANES
-from jaxquant.kernels.cpu.panel import PANEL_BYTES, Columns, IntegerProduct, Totals
+from jaxquant.kernels.cpu.panel import PANEL_BYTES, IntegerProduct
+from jaxquant.kernels.cpu.sweep import Sweep
 from jaxquant.kernels.decoding import Tiles, whole_tiles
 from jaxquant.kernels.operands import Operands, Settings, as_floats, has_after
-from jaxquant.native.codegen import Value, ceil_div, f32, i32, i64
+from jaxquant.native.codegen import Value, ceil_div, f32, i32, i64, void
 from jaxquant.native.ffi import Call
 from jaxquant.native.kernel import Kernel
 from jaxquant.native.threads import parallel_for, task_count
@@ -105,7 +105,7 @@ class MatmulKernel(Kernel):
 
 @dataclass(frozen=True)
 class Matmul(MatmulKernel):
-    """If the codes are offset, one more block holds a row of zeros, whose result is subtracted."""
+    """If the codes are offset, one more block of rounded rows holds a row of zeros."""
 
     prologue: Prologue
     product: IntegerProduct
@@ -114,7 +114,11 @@ class Matmul(MatmulKernel):
         batch, rows, depth = operands.x.shape
         blocks = ceil_div(rows, self.product.block_rows) + self.product.records.is_offset
         scratch = jax.ShapeDtypeStruct((batch, blocks * self.product.block_bytes(depth)), jnp.uint8)
-        return self.launch(operands, settings, Prologue.arrays(operands.before), scratch=[scratch])
+        return self.launch(operands, settings, operands.before, scratch=[scratch])
+
+    def link(self) -> None:
+        super().link()
+        Sweep(self.product).load()
 
     def write_body(self, call: Call) -> None:
         f, product = call.f, self.product
@@ -147,33 +151,17 @@ class Matmul(MatmulKernel):
 
     def multiply_task(self, both: tuple[Job, Rounding], task: Value) -> None:
         f, product, (job, rounding) = task.f, self.product, both
-        (batch, panel, run), out, lanes = job.part(task), job.out, product.records.dot.lanes
+        (batch, panel, run), out = job.part(task), job.out
         height, width = product.block_rows, product.step_columns
         first, end = (
             ceil_div(out.rows, height) * i // job.panels * height for i in (panel, panel + 1)
         )
         left, right = (ceil_div(out.columns, width) * i // job.runs * width for i in (run, run + 1))
         end, above = f.minimum(end, out.rows), batch * out.rows
-        with f.loop(left, right, width) as column:
-            step = Columns(job.weights, job.depth, job.matrix_of(batch), column)
-            offsets: Sequence[Value | int] = [0] * product.records.dot.vectors
-            if product.records.is_offset:
-                (offsets,) = product.multiply(self._zero_row(job, rounding, batch), 1, step)
-
-            def store(row: Value, totals: Totals, is_whole: bool) -> None:
-                for j, (offset, *by_row) in enumerate(zip(offsets, *totals)):
-                    start = column + j * lanes
-                    mask = None if is_whole else f.first_lanes(out.columns - start, lanes)
-                    for i, total in enumerate(by_row):
-                        at = (above + row + i) * out.columns + start
-                        (out.floats + at * 4).store(total - offset, mask)
-
-            def store_either(row: Value, totals: Totals) -> None:
-                ways = (partial(store, row, totals, is_whole) for is_whole in (True, False))
-                f.either(column + width <= out.columns, *ways)
-
-            rows = rounding.scratch + batch * rounding.batch_bytes
-            product.sweep(rows, first, end, step, store_either)
+        rows = rounding.scratch + batch * rounding.batch_bytes
+        arrays = rows, self._zero_row(job, rounding, batch), out.floats + above * out.columns * 4
+        sizes = job.depth, out.columns, job.matrix_of(batch), first, end, left, right
+        f.call(Sweep(product).name, void, *job.weights, *arrays, *sizes)
         self.finish(out, above + first, above + end, left, right)
 
     def _zero_row(self, job: Job, rounding: Rounding, batch: Value) -> Value:

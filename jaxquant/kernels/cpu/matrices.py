@@ -1,5 +1,6 @@
 """CPU kernels to quantize and dequantize `Matrices`, which training does in every step."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -8,13 +9,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxquant.arrays.matrices import QUANTIZE, Matrices
+from jaxquant.arrays.matrices import Matrices, quantized_types
 from jaxquant.arrays.packing import TILED, Packing
-from jaxquant.arrays.rounding import NOISE_BITS, SMALLEST_SCALE, noise_bits
+from jaxquant.arrays.rounding import (
+    ERROR_RESOLUTION,
+    NOISE_BITS,
+    SMALLEST_SCALE,
+    noise_bits,
+    search_factors,
+)
 from jaxquant.arrays.spec import Spec
 from jaxquant.arrays.tiles import LINE_BYTES, QUAD, TILE, pack_depth, pack_shape, recut
 from jaxquant.kernels.decoding import TileDecoder, Tiles, whole_tiles
-from jaxquant.native.codegen import Value, ceil_div, f32, i16, i32, vector
+from jaxquant.native.codegen import Value, Variable, ceil_div, f32, i16, i32, vector
 from jaxquant.native.ffi import Call
 from jaxquant.native.kernel import SMALLEST_PASS, Kernel
 from jaxquant.native.threads import parallel_for
@@ -36,13 +43,15 @@ class Job(NamedTuple):
 
 
 def can_quantize(w: Array, seed: Array | None, spec: Spec, packing: Packing) -> bool:
-    is_plain = spec.symmetric and not (spec.search or spec.learn or spec.per_tensor)
+    is_plain = spec.symmetric and not (spec.learn or spec.per_tensor)
+    # A search's sums of squares are exact in float32 for groups up to this size.
+    is_plain &= not spec.search or 0 < (spec.group_size or 0) <= 1024
     fits = is_plain and spec.has_whole_packs and spec.levels.fits_int8 and packing == TILED
     return fits and w.shape[2] >= TILE and w.size >= SMALLEST_PASS
 
 
 def quantize(w: Array, seed: Array | None, spec: Spec, packing: Packing) -> list[Array]:
-    results = jax.eval_shape(partial(QUANTIZE.definition, spec=spec, packing=packing), w, seed)
+    results = quantized_types(w, seed, spec, packing)
     return Quantize(spec, seed is not None).call(results, w, seed)
 
 
@@ -133,8 +142,15 @@ class Quantize(Kernel):
 
                 f.over_lanes(first, end, TILE, widen)
             with f.loop(first, end, TILE) as column:
+                peak = (peaks + column * 4).load(FLOATS)
+                if self.spec.search:
+                    rows = (job.floats + position(top, column) * 4, job.columns * 4, bottom - top)
+                    scale = self._search(peak, *rows, f.first_lanes(end - column, TILE))
+                else:
+                    scale = self._storable(peak * (1 / self.spec.levels.largest))
                 at = (tile(column) * job.weights.groups + group) * TILE
-                scale = self._store_scale(job, (peaks + column * 4).load(FLOATS), at)
+                stored = (scale.view(i32) >> 16).to(i16) if self.spec.group_size else scale
+                (job.weights.scales + at * (2 if self.spec.group_size else 4)).store(stored)
                 (inverses + column * 4).store(1 / scale)
             with f.loop(top, bottom, quads * QUAD) as row:
 
@@ -162,14 +178,39 @@ class Quantize(Kernel):
                     lambda: f.over_lanes(first, end, TILE, partial(pack, is_whole=False)),
                 )
 
-    def _store_scale(self, job: Job, largest: Value, at: Value) -> Value:
-        scale = at.f.maximum(SMALLEST_SCALE, largest * (1 / self.spec.levels.largest))
+    def _storable(self, scale: Value) -> Value:
+        scale = scale.f.maximum(SMALLEST_SCALE, scale)
         if self.spec.group_size is None:
-            (job.weights.scales + at * 4).store(scale)
             return scale
-        short = at.f.select(scale.equals(scale), scale.view(i32) + 0xFFFF, scale.view(i32)) >> 16
-        (job.weights.scales + at * 2).store(short.to(i16))
-        return (short << 16).view(f32)
+        bits = scale.f.select(scale.equals(scale), scale.view(i32) + 0xFFFF, scale.view(i32))
+        return (bits >> 16 << 16).view(f32)
+
+    def _search(self, peak: Value, first: Value, stride: Value, count: Value, mask: Value) -> Value:
+        """`fit_grid`'s choice for a group of `count` rows."""
+        f, factors, lowest = peak.f, search_factors(self.spec), Variable(peak * 0)
+        with f.loop(0, count) as row:
+            lowest.value = f.minimum(lowest.value, (first + row * stride).load(FLOATS, mask))
+        sign = f.select(peak > 0 - lowest.value, f.value(-1, FLOATS), 1)
+        scales = [self._storable(peak * (1 / self.spec.levels.zero) * x) * sign for x in factors]
+        inverses, errors = [1 / x for x in scales], [Variable(f.value(0, FLOATS)) for _ in factors]
+        with f.loop(0, count) as row:
+            values = (first + row * stride).load(FLOATS, mask)
+            for inverse, error in zip(inverses, errors):
+                steps = values * inverse
+                level = self._clip(steps.apply("roundeven")) * ERROR_RESOLUTION
+                miss = (steps * ERROR_RESOLUTION).apply("roundeven") - level
+                error.value = f.multiply_add(miss, miss, error.value)
+        best, least = scales[0], f.value(math.inf, FLOATS)
+        for scale, factor, error in zip(scales, factors, errors):
+            total = error.value * factor**2
+            best, least = f.select(total < least, scale, best), f.minimum(total, least)
+        return best
+
+    def _clip(self, whole: Value) -> Value:
+        levels = self.spec.levels
+        return whole.f.maximum(
+            whole.f.minimum(whole, levels.largest), self.spec.lowest_code - levels.zero
+        )
 
     def _round(self, job: Job, at: Value, mask: Value | None, inverse: Value) -> Value:
         f, levels = at.f, self.spec.levels
@@ -181,5 +222,4 @@ class Quantize(Kernel):
             whole = (steps + noise).apply("floor")
         else:
             whole = steps.apply("roundeven")
-        whole = f.maximum(f.minimum(whole, levels.largest), -levels.largest)
-        return f.emit("fptosi", whole, INTS) + levels.zero
+        return f.emit("fptosi", self._clip(whole), INTS) + levels.zero

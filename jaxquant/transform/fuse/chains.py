@@ -35,6 +35,7 @@ class Chain:
 
     Attributes:
         positions: Those of its equations, in order.
+        order: How the first result's axes are moved at once, as `vmap` moves those of `w @ x`.
         after: The program of those that come after the clamp.
     """
 
@@ -46,13 +47,15 @@ class Chain:
     residual: Var | None = None
     bounds: Bounds = UNBOUNDED
     after: Captured | None = None
+    order: tuple[int, ...] = ()
 
     def is_by_channel(self, atom: Atom) -> bool:
         """Whether a value that broadcasts to the result is a scalar, or one for each channel."""
         assert self.site
         product, channels = type_of(self.site.eqn.outvars[0]).shape, self.site.output_axes()
         # A chain's reshapes only add and drop axes of size one.
-        sizes = (n if axis in channels else 1 for axis, n in enumerate(product) if n != 1)
+        axes = (axis for axis in self.order or range(len(product)) if product[axis] != 1)
+        sizes = (product[axis] if axis in channels else 1 for axis in axes)
         shape = tuple(1 if n == 1 else next(sizes) for n in type_of(self.result).shape)
         return type_of(atom).size == 1 or type_of(atom).shape == shape
 
@@ -109,6 +112,9 @@ def _absorb(chain: Chain, eqn: JaxprEqn, scope: Scope) -> bool:
         type_of(chain.result).shape,
         type_of(eqn.outvars[0]).shape,
     )
+    if name == "transpose" and len(chain.positions) == 1:
+        chain.order = tuple(map(int, eqn.params["permutation"]))
+        return True
     if name in RESHAPES:
         keeps_order = name != "reshape" or eqn.params["dimensions"] is None
         return keeps_order and [n for n in shape if n != 1] == [n for n in made if n != 1]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import jax
@@ -62,6 +62,7 @@ class Fuser:
     ) -> None:
         self.plan, self.scope, self.weights, self.indices = plan, scope, weights, indices
         self.read, self.kept, self.points = read, kept, plan.static.points(scope)
+        self._norm_of = cache(partial(find_norm, scope, rounded=self.points.rounded))
         chains = find_chains(scope, plan.static.is_layer, set(self.points.rounded))
         fused = filter(None, map(self._fuse, chains))
         self.fused = {position: each for each in fused for position in each.chain.positions}
@@ -83,6 +84,8 @@ class Fuser:
         (weight, *_), kept = self.plan.site_weights(site).values(), static.inputs.get(site)
         if not (self._reads_whole_codes(site) and (form := site.form(weight))):
             return None
+        if chain.order:
+            form = replace(form, y_order=tuple(map(chain.order.index, form.y_order)))
         if kept and (weight.has_basis or not static.is_known_ahead(kept)):
             return None
         source = kept if kept and kept.spec.levels.fits_int8 and not weight.has_adapter else None
@@ -90,7 +93,7 @@ class Fuser:
         # Another reader would need the norm's result in memory anyway.
         is_private = all(position in self.scope.sites for position in self.scope.readers[x])
         can_norm = form.window is None and is_last_axis and is_private
-        norm = find_norm(self.scope, x, self.points.rounded) if can_norm else None
+        norm = self._norm_of(x) if can_norm else None
         return Fused(chain, form, norm, source) if norm or source or chain.positions[1:] else None
 
     def _reads_whole_codes(self, site: Site) -> bool:
@@ -123,7 +126,7 @@ class Fuser:
             output=target.spec if target else None,
         )
         y, coded = self._product(fused, operands, settings, x)
-        shape = type_of(self.scope.eqns[chain.positions[0]].outvars[0]).shape
+        shape = self._shape(chain)
 
         def as_result(y: Array) -> Array:
             return form.from_kernel(y, shape).reshape(type_of(chain.result).shape)
@@ -161,8 +164,8 @@ class Fuser:
         chain, form, grid = fused.chain, fused.form, self._grid(target)
         if chain.site is None:
             return After(grid=grid)
-        shape = type_of(chain.site.eqn.outvars[0]).shape
-        columns = math.prod(shape[axis] for axis in chain.site.output_axes())
+        shape, product_shape = self._shape(chain), type_of(chain.site.eqn.outvars[0]).shape
+        columns = math.prod(product_shape[axis] for axis in chain.site.output_axes())
 
         def whole(var: Var) -> Array:
             return form.to_kernel(self.read(var).reshape(shape), form.y_order)
@@ -175,6 +178,11 @@ class Fuser:
         scale, shift = _fold(links, [self.read(link.term) for link in chain.affine], columns)
         others = tuple(map(whole, chain.after.whole if chain.after else ()))
         return After(scale, shift, residual, others, self._by_channel(chain.after, columns), grid)
+
+    def _shape(self, chain: Chain) -> tuple[int, ...]:
+        """That of its result, with the axes that its form names."""
+        position = chain.positions[1 if chain.order else 0]
+        return type_of(self.scope.eqns[position].outvars[0]).shape
 
     def _by_channel(self, captured: Captured | None, channels: int) -> tuple[Array, ...]:
         return tuple(

@@ -16,7 +16,7 @@ from jaxquant.kernels.cpu.attention import Attention
 from jaxquant.kernels.operands import After, Before, Operands, Settings
 from jaxquant.kernels.program import Program, Step
 from jaxquant.kernels.window import Window
-from jaxquant.native import compiler, ffi
+from jaxquant.native import ffi
 from jaxquant.native.kernel import Kernel
 from tests.helpers import normal
 from tests.kernels.products import FIRST, quantize
@@ -52,7 +52,7 @@ def run_guarded(kernel, results, operands, is_at_end):
     frame = ffi.CallFrame(api=ctypes.addressof(api))
     frame.args.args, frame.rets.rets = table.ctypes.data, table[len(inputs) :].ctypes.data
     kernel.link()
-    handler = compiler.load(kernel.name, kernel.write, "handler")
+    handler = kernel.load()
     ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(handler)(ctypes.byref(frame))
     return outputs
 

@@ -5,6 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
@@ -138,4 +139,16 @@ def test_rotation(data, block):
 def test_transpose(data):
     x = normal(0, *large_shape(data, 1, 8, 8))
     for tuned, plain in tuned_and_plain(backward.TRANSPOSE, x):
+        assert_array_equal(tuned, plain, strict=True)
+
+
+@pytest.mark.parametrize("rotate", [False, True])
+@pytest.mark.parametrize("name", ["int4", "int3", "int8"])
+def test_search(name, rotate):
+    spec, w = jq.Spec(name, group_size=32, search=True, rotate=rotate), normal(0, 2, 200, 90)
+    # Whole numbers make ties, between levels and between the two extremes.
+    w = jnp.concatenate([w * jnp.exp(9 * w[:, :1]), jnp.round(2 * w), 0 * w[..., :3]], axis=2)
+    f = jax.jit(lambda w: jax.tree.leaves(Matrices.quantize(w, spec)))
+    assert "jaxquant_Quantize" in f.lower(w).as_text()
+    for tuned, plain in zip(f(w), jax.export.export(f, platforms=["cpu"])(w).call(w)):
         assert_array_equal(tuned, plain, strict=True)

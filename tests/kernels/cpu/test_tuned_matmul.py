@@ -10,6 +10,7 @@ from jaxquant import Spec
 from jaxquant.arrays.rounding import Grid, grid_for_range
 from jaxquant.kernels import matmul
 from jaxquant.kernels.cpu import isa
+from jaxquant.kernels.cpu.sweep import Sweep
 from jaxquant.native import compiler
 from jaxquant.native.kernel import Kernel
 from tests.helpers import normal, relative_error
@@ -127,7 +128,9 @@ def test_each_instruction_set_compiles(monkeypatch, name, architecture, multiply
     for spec, expected in ((W4, multiply), (Spec("mxfp4"), look_up)):
         f = jax.jit(lambda x, weights: matmul(x, weights, FIRST, A8))
         f.lower(normal(0, 1, 1, 64), quantize(normal(0, 1, 64, 16), spec))
-        assert expected in machine.emit_assembly(compiler.optimize(called.pop().write, machine))
+        assert expected in machine.emit_assembly(
+            compiler.optimize(Sweep(called.pop().product).write, machine)
+        )
 
 
 @pytest.mark.parametrize("spec", [W8, Spec("int4", group_size=32, symmetric=False)], ids=str)
