@@ -19,6 +19,8 @@ llvm.initialize_all_asmprinters()
 llvm.initialize_native_asmparser()
 
 DIGEST_SIZE = hashlib.sha256().digest_size
+# The modules that write kernels, and those that hold the formats and constants which they use.
+KERNEL_SOURCES = ("_compat.py", "native/*.py", "arrays/*.py", "kernels/**/*.py")
 
 # What LLVM uses along with the features that choose a kernel. A virtual machine may hide any.
 _UP_TO_AVX = ("sse3", "ssse3", "sse4.1", "sse4.2", "avx")
@@ -106,7 +108,8 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
 @functools.cache
 def _toolchain() -> str:
     """All that compiled code depends on besides its key: LLVM, the processor and our source."""
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    package = Path(__file__).parents[1]
+    sources = sorted(path for pattern in KERNEL_SOURCES for path in package.glob(pattern))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
     processor = llvm.get_process_triple(), llvm.get_host_cpu_name(), sorted(host_features())
     return f"{llvm.llvm_version_info} {processor} {digest}"

@@ -160,3 +160,17 @@ def test_training_resumes_where_it_stopped(tmp_path):
     jq.save(tmp_path / "file", state)
     for restored in (round_trip(tmp_path, state), jq.load(tmp_path / "file", like=state)):
         assert_identical(step(restored), step(state))
+
+
+def test_weights_with_no_basis_never_restore_as_rotated_ones(tmp_path):
+    params, x = {"kernel": normal(0, 64, 16)}, normal(1, 2, 64)
+    recipe = jq.Recipe(jq.Spec("int8"), jq.Spec("int8", group_size=32))
+    old = jq.quantize_tree(params, recipe)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "old", old)
+        checkpointer.wait_until_finished()
+        with pytest.raises(ValueError, match="basis"):
+            checkpointer.restore(tmp_path / "old", jq.quantize_tree(params, "w8a8"))
+        restored = checkpointer.restore(tmp_path / "old", jq.quantize_tree(params, recipe))
+    then, now = (jq.quantized(lambda p, x: x @ p["kernel"], each) for each in (recipe, "w8a8"))
+    assert_identical(now(restored, x), then(old, x))
