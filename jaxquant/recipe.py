@@ -187,6 +187,12 @@ PRESETS = {
     "nf4": Recipe(Spec("nf4", group_size=64, rotate=True)),
     "mxfp8": Recipe(Spec("mxfp8")),
     **{name: Recipe(Spec(name, rotate=True)) for name in ("mxfp4", "nvfp4")},
+    **{name: Recipe(Spec(name)) for name in ("q4_0", "q8_0", "q4_k")},
+    # What a Hugging Face folder holds as compressed-tensors.
+    "w4-hf": Recipe(Spec("int4", group_size=32, search=True, portable=True)),
+    "w8-hf": Recipe(Spec("int8", portable=True)),
+    "w8a8-hf": Recipe(Spec("int8", portable=True), Spec("int8")),
+    "fp8-hf": Recipe(Spec("fp8_e4m3", portable=True), Spec("fp8_e4m3")),
 }
 
 

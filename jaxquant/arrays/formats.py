@@ -22,6 +22,8 @@ class Format:
         group_size: The one that its specification fixes, if any.
         scale_dtype: Likewise. E8M0 scales are powers of two, and E4M3 ones are multiples of one
             float32 scale for the whole matrix.
+        search: The value of `Spec.search` that it fixes, if any.
+        portable: Whether it is another runtime's own, and so implies `Spec.portable`.
     """
 
     bits: int
@@ -30,6 +32,8 @@ class Format:
     dot_dtype: Any = None
     group_size: int | None = None
     scale_dtype: Any = None
+    search: bool | None = None
+    portable: bool = False
 
     @property
     def fits_int8(self) -> bool:
@@ -53,11 +57,9 @@ class Integer(Format):
     """Evenly spaced levels: `code - zero_point`."""
 
     @classmethod
-    def of(cls, bits: int) -> "Integer":
-        zero = 2 ** (bits - 1)
-        return cls(
-            bits=bits, largest=zero - 1, zero=zero, dot_dtype=jnp.int8 if bits <= 8 else None
-        )
+    def of(cls, bits: int, **fixed: Any) -> "Integer":
+        zero, dot_dtype = 2 ** (bits - 1), jnp.int8 if bits <= 8 else None
+        return cls(bits=bits, largest=zero - 1, zero=zero, dot_dtype=dot_dtype, **fixed)
 
     def encode(self, steps: Array, zero_point: Any, lowest: int, noise: Array | None) -> Array:
         whole = jnp.round(steps) if noise is None else jnp.floor(unfused(steps) + noise)
@@ -68,6 +70,25 @@ class Integer(Format):
 
     def decode(self, codes: Array, zero_point: Any) -> Array:
         return codes.astype(jnp.float32) - zero_point
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blocked(Integer):
+    """GGUF's K-quants: `code * scale - minimum`, so that the zero point lies between two codes.
+
+    Attributes:
+        groups: How many groups make a block, which has a float16 unit for its scales, and another
+            for its minimums.
+        largest_multiple: The most units that a scale or a minimum can be.
+        otherwise: The format of a weight whose depth is not a whole number of blocks.
+    """
+
+    groups: int = 8
+    largest_multiple: int = 63
+    otherwise: str
+
+    def encode(self, steps: Array, zero_point: Any, lowest: int, noise: Array | None) -> Array:
+        return super().encode(unfused(steps) + unfused(zero_point), 0, lowest, noise)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,6 +144,9 @@ def _normal_quantiles() -> tuple[float, ...]:
 E4M3 = Float8(bits=8, largest=448, dot_dtype=jnp.float8_e4m3fn)
 _E2M1 = Table(largest=6, values=tuple(s * m for s in (1, -1) for m in (0, 0.5, 1, 1.5, 2, 3, 4, 6)))
 _MICROSCALING: dict[str, Any] = {"group_size": 32, "scale_dtype": jnp.float8_e8m0fnu}
+_GGUF: dict[str, Any] = {"group_size": 32, "scale_dtype": jnp.float16, "portable": True}
+_K_QUANT = _GGUF | {"scale_dtype": jnp.float32, "search": True}
+_IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 FORMATS: dict[str, Format] = {
     **{f"int{bits}": Integer.of(bits) for bits in (2, 3, 4, 5, 6, 7, 8, 16)},
@@ -132,4 +156,10 @@ FORMATS: dict[str, Format] = {
     "mxfp8": replace(E4M3, **_MICROSCALING),
     "mxfp4": replace(_E2M1, **_MICROSCALING),
     "nvfp4": replace(_E2M1, group_size=16, scale_dtype=jnp.float8_e4m3fn),
+    "q4_0": Integer.of(4, search=True, **_GGUF),
+    "q5_0": Integer.of(5, search=True, **_GGUF),
+    "q8_0": Integer.of(8, search=False, **_GGUF),
+    "q4_k": Blocked.of(4, otherwise="q5_0", **_K_QUANT),
+    "q5_k": Blocked.of(5, otherwise="q8_0", **_K_QUANT),
+    "iq4_nl": Table(largest=113, zero=8, values=_IQ4, **_GGUF),
 }

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxquant.arrays.formats import Blocked
 from jaxquant.arrays.packing import TILED, Packing
 from jaxquant.arrays.rounding import (
     SMALLEST_SCALE,
@@ -37,7 +38,7 @@ class Matrices:
         scale: One for each group of each column, or for each matrix if per tensor. It may be
             negative. Its dtype is the spec's, or a checkpoint's among `SCALE_DTYPES`.
         zero_point: Shaped like `scale`, or None for `spec.levels.zero`. Unsigned integers, or
-            float32 for a checkpoint whose offsets lie between the levels.
+            float32 where the offsets lie between the levels.
         unit: A float32 for each matrix that multiplies E4M3 scales, else None.
     """
 
@@ -71,7 +72,8 @@ class Matrices:
         unit = matrix_scale(scale) if spec.scale_dtype == jnp.float8_e4m3fn else None
         scale = (scale if unit is None else scale / unit).astype(spec.scale_dtype)
         if not spec.symmetric:
-            zero_point = jnp.asarray(grid.zero_point, "u1" if spec.bits <= 8 else "u2").squeeze(2)
+            dtype = "f4" if isinstance(spec.levels, Blocked) else "u1" if spec.bits <= 8 else "u2"
+            zero_point = jnp.asarray(grid.zero_point, dtype).squeeze(2)
         codes = from_groups(codes, 1, w.shape[1]).astype(jnp.int32)
         return cls.pack(codes, scale, zero_point, unit, spec, packing)
 

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxquant.arrays.formats import E4M3, Table
+from jaxquant.arrays.blocks import Units, block_units, on_units, round_up_to_float16
+from jaxquant.arrays.formats import E4M3, Blocked, Table
 from jaxquant.arrays.spec import Spec
 from jaxquant.arrays.tiles import pad_to_multiple
 from jaxquant.ops.numerics import largest_magnitude
@@ -87,14 +88,14 @@ def fit_grid(x: Array, axes: tuple[int, ...], spec: Spec, is_stored: bool = Fals
     if not spec.search:
         return grid_for_range(lower, upper, spec, is_stored)
 
+    units = block_units(lower, upper, spec) if is_stored else None
     best = jnp.ones_like(upper)
     least = jnp.full_like(upper, jnp.inf)
     for factor in search_factors(spec):
-        error = (
-            _error(x, axes, spec, scaled_grid(lower, upper, factor, spec, is_stored)) * factor**2
-        )
+        grid = scaled_grid(lower, upper, factor, spec, is_stored, units)
+        error = _error(x, axes, spec, grid) * (grid.scale / units.scale if units else factor) ** 2
         best, least = jnp.where(error < least, factor, best), jnp.minimum(error, least)
-    return scaled_grid(lower, upper, best, spec, is_stored)
+    return scaled_grid(lower, upper, best, spec, is_stored, units)
 
 
 def search_factors(spec: Spec) -> list[float]:
@@ -102,10 +103,18 @@ def search_factors(spec: Spec) -> list[float]:
     return [spec.levels.zero / (spec.levels.zero + steps) for steps in overshoots]
 
 
-def scaled_grid(lower: Array, upper: Array, factor: Any, spec: Spec, is_stored: bool) -> Grid:
-    """A search's candidate. At a `factor` of one, the extreme is half the codes away from zero."""
+def scaled_grid(
+    lower: Array, upper: Array, factor: Any, spec: Spec, is_stored: bool, units: Units | None = None
+) -> Grid:
+    """A search's candidate. At a `factor` of one, the extreme is half the codes away from zero.
+
+    A weight in a `Blocked` format needs the `units` that `block_units` gives.
+    """
     if not spec.symmetric:
         span = (upper * 0.5 - lower * 0.5) * (1 / spec.levels.zero)
+        if is_stored and isinstance(spec.levels, Blocked):
+            assert units
+            return Grid(*on_units(span * factor, lower, upper, units, spec.levels))
         return _with_zero_point(_storable(span * factor, spec, is_stored), lower, spec)
     # There is one more negative level than positive: a signed scale gives it to the extreme.
     scale = _storable(jnp.maximum(upper, -lower) * (1 / spec.levels.zero) * factor, spec, is_stored)
@@ -180,6 +189,8 @@ def _with_zero_point(scale: Array, lower: Array, spec: Spec) -> Grid:
 
 def _storable(scale: Array, spec: Spec, is_stored: bool) -> Array:
     scale = jnp.where(scale < SMALLEST_SCALE, SMALLEST_SCALE, scale)
+    if is_stored and spec.scale_dtype == jnp.float16:
+        return round_up_to_float16(scale)
     if not is_stored or spec.scale_dtype != jnp.bfloat16:
         return scale
     # Rounds up, so that nothing clips, and by bits, because XLA may drop a cast to bfloat16.

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxquant._errors import unknown
-from jaxquant.arrays.formats import FORMATS, Format, Integer
+from jaxquant.arrays.formats import FORMATS, Blocked, Format, Integer
 from jaxquant.arrays.tiles import pack_depth
 
 
@@ -24,11 +24,14 @@ class Spec:
 
     Attributes:
         format: `"int2"` to `"int8"`, `"int16"`, `"fp8_e4m3"`, `"fp8_e5m2"` or `"nf4"`; or
-            `"mxfp8"`, `"mxfp4"` or `"nvfp4"`, which bring their own group size.
+            `"mxfp8"`, `"mxfp4"` or `"nvfp4"`, which bring their own group size; or GGUF's
+            `"q4_0"`, `"q5_0"`, `"q8_0"`, `"q4_k"`, `"q5_k"` or `"iq4_nl"`, which fix all the rest.
         group_size: Gives each run of this many values along the contracted axes its own scale.
             The last run may be shorter.
         symmetric: If false, a zero point fits the levels to a lopsided range.
         per_tensor: One scale for a whole matrix.
+        portable: Keeps a weight to its codes and scales, which are all that another runtime's
+            file can hold, so that `tune` gives it no basis. GGUF's formats always do.
         search: Tries several scales and keeps the one of least error, using every code. If false,
             the scale is the smallest that clips nothing.
         learn: Trains the range, which then lives in `ranges`: `"range"` by `fake_quant`'s
@@ -43,6 +46,7 @@ class Spec:
     group_size: int | None = None
     symmetric: bool = True
     per_tensor: bool = False
+    portable: bool = False
     search: bool = False
     learn: str | None = None
     rotate: bool = False
@@ -56,6 +60,13 @@ class Spec:
             self.search or self.learn or not self.symmetric
         ):
             raise ValueError(f"{self.format} takes none of search, learn and symmetric=False.")
+        object.__setattr__(self, "portable", self.portable or self.levels.portable)
+        if (search := self.levels.search) is not None:
+            symmetric = not isinstance(self.levels, Blocked)
+            if self.learn or self.search > search or self.symmetric < symmetric:
+                raise ValueError(f"{self.format} fixes search, learn and symmetric itself.")
+            object.__setattr__(self, "search", search)
+            object.__setattr__(self, "symmetric", symmetric)
         if self.search and self.learn:
             raise ValueError(f"search=True contradicts learn={self.learn!r}.")
         if self.rotate and self.learn:
@@ -96,6 +107,13 @@ class Spec:
     def has_whole_packs(self) -> bool:
         """Whether no pack of a weight's codes holds parts of two groups."""
         return (self.group_size or 0) % pack_depth(self.bits) == 0
+
+    def at_depth(self, depth: int) -> "Spec":
+        """The format of a weight with `depth` inputs. A K-quant gives way if it does not fit."""
+        levels = self.levels
+        if isinstance(levels, Blocked) and depth % (levels.groups * (self.group_size or 1)):
+            return Spec(levels.otherwise)
+        return self
 
     def group_length(self, depth: int) -> int:
         """Counts the values that share a scale.

@@ -54,7 +54,7 @@ def store(w: ArrayLike, spec: Spec, layout: Layout, name: str, seed: Array | Non
     if not isinstance(spec, Spec):
         raise TypeError(f"Expected a Spec such as Spec('int8'), got {spec!r}.")
     check_has_values(w, name)
-    w = jnp.asarray(w)
+    w, spec = jnp.asarray(w), spec.at_depth(layout.matrices_shape[1])
     packing = packing_for(platform_of(w), spec)
     if not jnp.issubdtype(w.dtype, jnp.floating) or w.size == 0:
         raise ValueError(f"{name} must be a non-empty float array, got {w.dtype}{list(w.shape)}.")
@@ -63,7 +63,7 @@ def store(w: ArrayLike, spec: Spec, layout: Layout, name: str, seed: Array | Non
     if not isinstance(largest, jax.core.Tracer) and not float(largest) < 2.0**100:
         check_finite(w, name)
         if largest > LARGEST_SCALE or not jnp.isfinite(dequantize(q)).all():
-            raise ValueError(f"{name} holds values too near float32's largest for {spec}.")
+            raise ValueError(f"{name} is too large for {spec}, or too near float32's largest.")
     return split_like(q, w)
 
 
@@ -105,6 +105,7 @@ def _store(
 
 def stored_shapes(w: Any, spec: Spec, layout: Layout) -> QArray:
     """What `store` returns, with only a shape and dtype in each field."""
+    spec = spec.at_depth(layout.matrices_shape[1])
     shape, packing = jax.ShapeDtypeStruct(w.shape, w.dtype), packing_for(platform_of(w), spec)
     return _store.eval_shape(shape, spec, layout, None, None, packing)[0]
 

@@ -203,6 +203,7 @@ def _weight(recipe: Recipe, site: Site, piece: Piece, path: str, leaf: Any) -> W
                 replace(spec, per_tensor=True, group_size=None) if algo is ScaleAlgo.MAX else None
             )
     layout = site.layout(piece, leaf.shape)
+    spec = spec and spec.at_depth(layout.size(Role.CONTRACT))
     weight = Weight(path, spec, activations, layout, False, False, rotates, rotates_inputs)
     return weight.without_basis() if layout.size(Role.CONTRACT) % 2 else weight
 

@@ -47,6 +47,7 @@ def can_quantize(w: Array, seed: Array | None, spec: Spec, packing: Packing) -> 
     # A search's sums of squares are exact in float32 for groups up to this size.
     is_plain &= not spec.search or 0 < (spec.group_size or 0) <= 1024
     fits = is_plain and spec.has_whole_packs and spec.levels.fits_int8 and packing == TILED
+    fits = fits and spec.scale_dtype != jnp.float16
     return fits and w.shape[2] >= TILE and w.size >= SMALLEST_PASS
 
 

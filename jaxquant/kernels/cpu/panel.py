@@ -188,8 +188,9 @@ class IntegerProduct:
 
 
 def _as_digits(levels: Table, most: int) -> tuple[tuple[tuple[int, ...], float], ...]:
-    """Splits a table's levels into signed bytes. E2M1's are exact in one."""
+    """Splits a table's levels into signed bytes. E2M1's and IQ4's are exact in one."""
     rest, unit = np.array(levels.values), levels.largest / 120
+    unit = 1.0 if (rest == rest.round()).all() else unit
     digits: list[tuple[tuple[int, ...], float]] = []
     while len(digits) < most and abs(rest).max() > 1e-9:
         whole = np.round(rest / unit)
