@@ -12,7 +12,7 @@ from jax import Array, lax
 from tqdm import tqdm
 
 from jaxquant.arrays import QArray
-from jaxquant.arrays.formats import Integer
+from jaxquant.arrays.formats import Blocked, Integer
 from jaxquant.arrays.matrices import Matrices, group
 from jaxquant.arrays.rounding import Grid, from_groups
 from jaxquant.ops.derivatives import straight_through
@@ -119,11 +119,11 @@ def _turn(q: QArray, knobs: Knobs) -> tuple[Array, Any]:
     if knobs.moves is not None:
         codes = jnp.clip(codes + knobs.moves, spec.lowest_code, 2**spec.bits - 1)
         codes = straight_through(jnp.round(codes), codes)
-    scale = grid.scale * jnp.exp(knobs.gains * 2.0 ** (4 - spec.bits))
-    digits = jnp.finfo(m.scale.dtype)
-    grid = grid._replace(
-        scale=straight_through(lax.reduce_precision(scale, digits.nexp, digits.nmant), scale)
-    )
+    if not isinstance(spec.levels, Blocked):  # Its scales must stay multiples of their units.
+        scale = grid.scale * jnp.exp(knobs.gains * 2.0 ** (4 - spec.bits))
+        # With float16's own exponent, a subnormal scale would become zero.
+        stored = lax.reduce_precision(scale, 8, jnp.finfo(m.scale.dtype).nmant)
+        grid = grid._replace(scale=straight_through(stored, scale))
     return from_groups(grid.decode(codes, spec), 1, m.depth), grid
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxquant.arrays import Spec
+from jaxquant.arrays.blocks import block_units
 from jaxquant.arrays.formats import Integer
 from jaxquant.arrays.matrices import Matrices, group, shared_axes
 from jaxquant.arrays.rounding import Grid, fit_grid, from_groups, scaled_grid
@@ -52,18 +53,23 @@ def _compensate(
     # earlier row's error it makes up for.
     costs, shares = root.diagonal() ** 2, jnp.triu(root / root.diagonal(), 1).T
     fixed = None if by_group else _search_grid(w, costs[jnp.argsort(order)][:depth], spec)
+    # The units that several groups share are chosen before any of them is rounded.
+    whole = group(w[None], spec)
+    lower, upper = (end(whole, 2, keepdims=True, initial=0) for end in (jnp.min, jnp.max))
+    units = block_units(lower, upper, spec)
+    units = jax.tree.map(lambda unit: unit[0, order[::block] // block], units)
 
     def by_row(part: Array | int) -> Array:
         spread = jnp.broadcast_to(part, group(w[None], spec).shape).astype(jnp.float32)
         return from_groups(spread, 1, depth)[0].at[order].get(mode="clip")
 
     def round_block(errors: Array, step: Any) -> tuple[Array, Any]:
-        start, own, cost, share, grids = step
+        start, own, unit, cost, share, grids = step
         within = lax.dynamic_slice_in_dim(share, start, block, axis=1)
         targets = own + share @ errors
         if by_group:
             extremes = targets.min(0, initial=0), targets.max(0, initial=0)
-            tried = scaled_grid(*extremes, FACTORS[:, None], spec, is_stored=True)
+            tried = scaled_grid(*extremes, FACTORS[:, None], spec, is_stored=True, units=unit)
             tried = Grid(*jnp.broadcast_arrays(*tried))
 
         def round_row(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -84,7 +90,7 @@ def _compensate(
         lambda x: x.reshape(count, block, *x.shape[1:]),
         (costs, shares, fixed and Grid(*map(by_row, fixed))),
     )
-    steps = (jnp.arange(count) * block, rows, *by_block)
+    steps = (jnp.arange(count) * block, rows, units, *by_block)
     _, (values, chosen) = lax.scan(round_block, jnp.zeros_like(lax.collapse(rows, 0, 2)), steps)
     if fixed is None:
         groups = jnp.argsort(order[::block])

@@ -179,7 +179,7 @@ class _Tuner:
             return
         is_first, present = not draft.has_changed(leaf), draft.matrix(leaf, number)
         may_turn = leaf not in self.keeps_basis if is_first else present.basis is not None
-        basis = problem.choose_basis(spec, self.methods) if may_turn else None
+        basis = problem.choose_basis(spec, self.methods) if may_turn and not spec.portable else None
         best = problem.best([present, problem.store(spec, basis, "gptq" in self.methods)])
         if is_first and best.basis:
             draft.set_basis(leaf, best.basis, self.floats[leaf])
