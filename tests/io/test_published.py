@@ -23,6 +23,10 @@ FORMATS = {
     "compressed_act_order": "int4 g16",
     "compressed": "fp8_e4m3 g32, fp8_e4m3 tensor, fp8_e4m3, mxfp4 g32, mxfp8 g32, nvfp4 g16, "
     "int3 g16 asym, int4 g32, int4 g16 asym, int4 g16, int8, int8",
+    "compressed_dense": "int4 g16 asym, int8, fp8_e4m3 tensor",
+    "compressed_presets": "fp8_e4m3, int4 g128",
+    "fp8": "fp8_e4m3 g32, fp8_e4m3 tensor, fp8_e4m3 g32",
+    "mxfp4": "mxfp4 g32",
 }
 
 
@@ -47,6 +51,19 @@ def test_an_act_order_layer_runs_as_a_flax_kernel_and_saves(tmp_path):
     assert "dequantized" not in str(jq.report(apply, kernel, x))
     jq.save(tmp_path / "file", kernel)
     assert_identical(jq.load(tmp_path / "file"), kernel)
+
+
+def test_gpt_oss_experts_run_without_being_dequantized():
+    q = jq.load_pretrained(DATA / "mxfp4", dtype=jnp.float32)["experts.down_proj"]
+    apply, x = jq.quantized(lambda w, x: x @ w, "mxfp4"), normal(0, 2, 3, 64)
+    assert relative_error(apply(q, x), x @ jq.dequantize(q)) < 1e-3
+    assert "dequantized" not in str(jq.report(apply, q, x))
+
+
+def test_dense_weights_that_are_already_rounded_stay_float(tmp_path):
+    copy_checkpoint("compressed_dense", tmp_path, quantization_status="compressed")
+    formats = {name: type(x) is jq.QArray for name, x in jq.load_pretrained(tmp_path).items()}
+    assert formats == dict.fromkeys(("asym.weight", "channel.weight", "fp8.weight"), False)
 
 
 @pytest.fixture
@@ -238,6 +255,7 @@ def test_the_quantizers_own_config_fills_in_config_json(tmp_path):
     [
         ("gptqmodel_gptq", "g_idx", "no g_idx"),
         ("gptqmodel_gptq", "qweight", "not as gptq stores a whole layer"),
+        ("mxfp4", "scales", "'experts.down_proj_scales' is missing"),
         ("compressed_act_order", "g_idx", "fit no supported scheme"),
         ("compressed_act_order", "weight_scale", "not as compressed-tensors stores"),
     ],
@@ -297,6 +315,9 @@ def test_a_bad_shard_is_named(sharded):
         ("compressed", {"transform_config": {"config_groups": {}}}, "transforms"),
         ("compressed", {"config_groups": {"a": {"weights": {"num_bits": "4"}}}}, "bits .* got '4'"),
         ("compressed", {"config_groups": {}}, "fit no supported scheme"),
+        ("compressed", {"config_groups": {"LUTB": ["Linear"]}}, "preset 'LUTB' is not supported"),
+        ("fp8", {"weight_block_size": [2, 32]}, r"'block.weight': its scales should .* \(4, 2\)"),
+        ("fp8", {"weight_block_size": 128}, "two positive integers, got 128"),
     ],
 )
 def test_another_scheme_is_named(tmp_path, name, changes, message):

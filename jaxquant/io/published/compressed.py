@@ -7,7 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant.arrays.formats import FORMATS as NUMBER_FORMATS
 from jaxquant.io.file_weight import FileWeight, refield
+from jaxquant.io.published.compressed_presets import expand
 from jaxquant.io.published.weights import as_bytes, unsigned, weight
 from jaxquant.io.tensors import Tensor
 
@@ -24,7 +26,10 @@ FORMATS = (
     *(f"{kind}-quantized" for kind in ("int", "float", "naive", "pack", "mxfp8")),
     *(f"{kind}-pack-quantized" for kind in ("nvfp4", "mxfp4")),
     "mixed-precision",
+    "dense",
 )
+# From this status on, a weight is used as it is. Before, each call rounds it to its grid.
+SETTLED = ("compressed", "decompressed")
 
 
 def check_config(config: dict[str, Any]) -> None:
@@ -43,8 +48,10 @@ def check_config(config: dict[str, Any]) -> None:
                 raise ValueError(f"the config's {key} must be a whole number, got {value!r}.")
 
 
-def read(layer: dict[str, Tensor], config: dict[str, Any]) -> FileWeight:
+def read(layer: dict[str, Tensor], config: dict[str, Any]) -> FileWeight | Tensor:
     codes = layer.get("weight_packed") or layer["weight"]
+    if _is_dense(codes) and config.get("quantization_status") in SETTLED:
+        return codes
     small = {n: np.array(t.read()) for n, t in layer.items() if t is not codes}
     scale = small["weight_scale"]
     if len(codes.shape) != 2:
@@ -78,7 +85,12 @@ def read(layer: dict[str, Tensor], config: dict[str, Any]) -> FileWeight:
     if "weight_global_scale" in layer and name != "nvfp4":
         raise ValueError(f"{name} with a global scale is not supported.")
 
+    if _is_dense(codes) and not name.startswith(("int", "fp8")):
+        raise ValueError(f"{name} in the dense format is not supported.")
+
     def strings() -> np.ndarray:
+        if _is_dense(codes):
+            return _round_dense(codes.read(), scale, name, options)
         if codes.dtype == np.int8:
             return refield(unsigned(codes.read(), bits), bits, 8)
         return as_bytes(codes.read())
@@ -87,8 +99,39 @@ def read(layer: dict[str, Tensor], config: dict[str, Any]) -> FileWeight:
     return weight(name, (columns, depth), dtype, strings, scale, **options)
 
 
+def _is_dense(codes: Tensor) -> bool:
+    """Whether it holds the float weights in the place of codes."""
+    return codes.dtype.itemsize > 1 and jnp.issubdtype(codes.dtype, jnp.floating)
+
+
+def _round_dense(
+    w: np.ndarray, scale: np.ndarray, format: str, options: dict[str, Any]
+) -> np.ndarray:
+    """The codes that the format's runtime multiplies by. It computes them in the file's dtype."""
+    levels, depth, groups = NUMBER_FORMATS[format], w.shape[1], options["groups"]
+    if groups is None:
+        groups = np.arange(depth) // (options["group_size"] or depth)
+
+    def by_value(grid: np.ndarray) -> np.ndarray:
+        return grid.reshape(len(w) if grid.size > 1 else 1, -1)[:, groups]
+
+    steps = w / by_value(scale).astype(w.dtype if scale.ndim == 0 else scale.dtype)
+    if "zero_point" in options:
+        steps += (by_value(options["zero_point"]).astype(int) - levels.zero).astype(steps.dtype)
+    steps = steps.astype(np.float32)
+    if not format.startswith("int"):
+        return as_bytes(steps.clip(-levels.largest, levels.largest).astype(levels.dot_dtype))
+    codes = np.round(steps.clip(-levels.zero, levels.largest)) + levels.zero
+    return refield(codes.astype(np.uint8), levels.bits, 8)
+
+
 def _groups(config: dict[str, Any]) -> list[dict[str, Any]]:
-    return list((config.get("config_groups") or {}).values())
+    """A group that is only a list of targets has the scheme that its name stands for."""
+    return [
+        each
+        for name, group in (config.get("config_groups") or {}).items()
+        for each in (expand(name) if isinstance(group, list) else [group])
+    ]
 
 
 def _schemes(config: dict[str, Any]) -> list[dict[str, Any]]:
@@ -110,10 +153,10 @@ def _scheme(
         rows, length = _block(scheme)
         grid = math.ceil(columns / (rows or columns)), math.ceil(depth / (length or depth))
         words = math.ceil(depth * bits / (8 * codes.dtype.itemsize))
+        has_width = codes.dtype == np.int8 or codes.shape[1] == words
         return (
-            is_integer == (codes.dtype.kind == "i")
+            (_is_dense(codes) or (is_integer == (codes.dtype.kind == "i") and has_width))
             and bits in (range(2, 9) if is_integer else (4, 8))
-            and (codes.dtype == np.int8 or codes.shape[1] == words)
             and (scale.shape == grid or scale.size == math.prod(grid) == 1)
             and (scheme["symmetric"] or "weight_zero_point" in parts)
             and (
@@ -126,6 +169,8 @@ def _scheme(
     if not (fitting := list(filter(fits, schemes))):
         described = ", ".join(f"{s['type']}{s['num_bits']} by {s['strategy']}" for s in schemes)
         raise ValueError(f"its tensors fit no supported scheme of the config ({described}).")
+    if _is_dense(codes) and len({(s["type"], s["num_bits"]) for s in fitting}) > 1:
+        raise ValueError("it is dense, and its tensors fit schemes of several number formats.")
     # Unpacked integers do not show their width, and the widest loses nothing.
     return max(fitting, key=lambda scheme: scheme["num_bits"])
 

@@ -6,25 +6,47 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxquant.io.file_weight import FileWeight
-from jaxquant.io.published import compressed, gptq
+from jaxquant.io.published import compressed, fp8, gptq, mxfp4
 from jaxquant.io.published.raw_codes import find_raw_codes
 from jaxquant.io.tensors import Tensor, blaming, read_json
 
 Config = dict[str, Any]
+Joined = dict[str, Tensor | FileWeight]
 
 
 class Method(NamedTuple):
-    """How to read one `quant_method`. The first of a layer's `parts` marks it as quantized."""
+    """How to read a `quant_method` whose layers have `parts`. Any of its `marks` shows one."""
 
+    marks: tuple[str, ...]
     parts: tuple[str, ...]
     check: Callable[[Config], None]
-    read: Callable[[dict[str, Tensor], Config], FileWeight]
+    read: Callable[[dict[str, Tensor], Config], FileWeight | Tensor]
+
+    def join(self, tensors: Mapping[str, Tensor], config: Config) -> Joined:
+        self.check(config)
+        joined, leaves = Joined(tensors), {name: name.rpartition(".")[2] for name in tensors}
+        prefixes = {name.removesuffix(part) for name, part in leaves.items() if part in self.marks}
+        for name, part in leaves.items():
+            is_known = part in self.parts or LEAVES_WEIGHT_ALONE.fullmatch(part)
+            if name.removesuffix(part) in prefixes and not is_known:
+                raise ValueError(f"{name!r} is an unknown part of a quantized layer.")
+        for prefix in sorted(prefixes):
+            layer = {p: tensors[prefix + p] for p in self.parts if prefix + p in tensors}
+            for part in layer:
+                del joined[prefix + part]
+            with blaming(f"at {prefix + 'weight'!r}"):
+                joined[prefix + "weight"] = self.read(layer, config)
+        return joined
 
 
-METHODS = {
-    "gptq": Method(gptq.PARTS, gptq.check_gptq, gptq.read_gptq),
-    "awq": Method(gptq.PARTS, gptq.check_awq, gptq.read_awq),
-    "compressed-tensors": Method(compressed.PARTS, compressed.check_config, compressed.read),
+METHODS: dict[str, Callable[[Mapping[str, Tensor], Config], Joined]] = {
+    "gptq": Method(("qweight",), gptq.PARTS, gptq.check_gptq, gptq.read_gptq).join,
+    "awq": Method(("qweight",), gptq.PARTS, gptq.check_awq, gptq.read_awq).join,
+    "compressed-tensors": Method(
+        ("weight_scale",), compressed.PARTS, compressed.check_config, compressed.read
+    ).join,
+    "fp8": Method(fp8.SCALES, fp8.PARTS, fp8.check_config, fp8.read).join,
+    "mxfp4": mxfp4.join,
 }
 SUPPORTED = ", ".join(METHODS)
 # The quantizers' own files, and the method of one that names none.
@@ -33,10 +55,10 @@ OWN_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 LEAVES_WEIGHT_ALONE = re.compile(r"bias|(input|output|act\w*|[qkv]+)_\w*(scale|zero_point)")
 
 
-def join_layers(tensors: Mapping[str, Tensor], folder: Path) -> dict[str, Tensor | FileWeight]:
+def join_layers(tensors: Mapping[str, Tensor], folder: Path) -> Joined:
     """The tensors, with each quantized layer's as `NAME.weight`. No codes are left as numbers."""
     config = _read_config(folder)
-    joined = dict[str, Tensor | FileWeight](tensors) if config is None else _join(tensors, config)
+    joined = Joined(tensors) if config is None else _join(tensors, config)
     if evidence := find_raw_codes({n: x for n, x in joined.items() if isinstance(x, Tensor)}):
         if config is None:
             cause = f"no config.json beside it says how. The supported methods are {SUPPORTED}"
@@ -46,24 +68,10 @@ def join_layers(tensors: Mapping[str, Tensor], folder: Path) -> dict[str, Tensor
     return joined
 
 
-def _join(tensors: Mapping[str, Tensor], config: Config) -> dict[str, Tensor | FileWeight]:
+def _join(tensors: Mapping[str, Tensor], config: Config) -> Joined:
     if (name := _method_name(config)) not in METHODS:
         raise ValueError(f"the quant_method {name!r} is not supported, only {SUPPORTED}.")
-    (parts, check, read), joined = METHODS[name], dict[str, Tensor | FileWeight](tensors)
-    check(config)
-    prefixes = {n.removesuffix(parts[0]) for n in tensors if n.rpartition(".")[2] == parts[0]}
-    for name in tensors:
-        part = name.rpartition(".")[2]
-        is_known = part in parts or LEAVES_WEIGHT_ALONE.fullmatch(part)
-        if name.removesuffix(part) in prefixes and not is_known:
-            raise ValueError(f"{name!r} is an unknown part of a quantized layer.")
-    for prefix in sorted(prefixes):
-        layer = {part: tensors[prefix + part] for part in parts if prefix + part in tensors}
-        for part in layer:
-            del joined[prefix + part]
-        with blaming(f"at {prefix + 'weight'!r}"):
-            joined[prefix + "weight"] = read(layer, config)
-    return dict(sorted(joined.items()))
+    return dict(sorted(METHODS[name](tensors, config).items()))
 
 
 def _read_config(folder: Path) -> Config | None:

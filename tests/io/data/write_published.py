@@ -8,6 +8,10 @@ dependencies of the tests. Run `python write_published.py NAME...` where they ar
     autoawq      autoawq 0.2.9
     compressed   compressed-tensors 0.21.0
     act_order    compressed-tensors 0.11.0, since later versions dropped g_idx
+    dense        compressed-tensors 0.21.0
+    presets      compressed-tensors 0.21.0
+    fp8          transformers 5.27.1
+    mxfp4        transformers 5.27.1
 """
 
 import copy
@@ -167,6 +171,76 @@ def compressed():
 def act_order():
     weights = {"num_bits": 4, "strategy": "group", "group_size": GROUP, "actorder": "group"}
     compress("compressed_act_order", {"layer": {"weights": weights}}, "pack-quantized")
+
+
+def calibrated(groups, inputs):
+    """Layers whose grids clip their weights a little, and the weights that their calls use."""
+    from compressed_tensors import quantization as ct
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    model = torch.nn.ModuleDict({n: linear(size, 6).bfloat16() for n, size in inputs.items()})
+    config = ct.QuantizationConfig(config_groups=copy.deepcopy(groups))
+    ct.apply_quantization_config(model, config)
+    expected = {}
+    for name, layer in model.items():
+        if (weights := layer.quantization_scheme.weights) is None:
+            continue
+        blocks = layer.weight.reshape(*layer.weight_scale.shape, -1) * 0.9
+        scale, zero = calculate_qparams(blocks.amin(-1), blocks.amax(-1), weights)
+        layer.weight_scale.data, layer.weight_zero_point.data = scale.bfloat16(), zero
+        expected[name] = ct.forward_quantize(layer, layer.weight, "weight", weights).detach()
+    return model, expected, {"quant_method": "compressed-tensors", "config_groups": groups}
+
+
+def dense():
+    schemes = {
+        "asym": {"num_bits": 4, "strategy": "group", "group_size": GROUP, "symmetric": False},
+        "channel": {"num_bits": 8, "strategy": "channel"},
+        "fp8": {"num_bits": 8, "strategy": "tensor", "type": "float"},
+    }
+    usual = {"type": "int", "symmetric": True}
+    groups = {n: {"targets": [n], "weights": usual | scheme} for n, scheme in schemes.items()}
+    model, expected, config = calibrated(groups, dict.fromkeys(groups, INPUTS))
+    config |= {"format": "dense", "quantization_status": "frozen"}
+    write("compressed_dense", dict(model), expected, config)
+
+
+def presets():
+    from compressed_tensors.compressors import compress_module
+
+    groups = {"W4A16": ["int4"], "FP8_DYNAMIC": ["fp8"], "UNQUANTIZED": ["plain"]}
+    model, expected, config = calibrated(groups, {"int4": 256, "fp8": INPUTS, "plain": 8})
+    for name in expected:
+        compress_module(model[name])
+    config |= {"format": "mixed-precision", "quantization_status": "compressed"}
+    write("compressed_presets", dict(model), expected, config)
+
+
+def parameters(**tensors):
+    return torch.nn.ParameterDict({n: torch.nn.Parameter(t, False) for n, t in tensors.items()})
+
+
+def fp8():
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    layers, expected = {}, {}
+    exponents = torch.randint(115, 130, (2, 2), dtype=torch.uint8)
+    for name, scale in (("block", torch.rand(2, 2)), ("power", exponents), ("one", torch.rand(()))):
+        codes = (torch.randn(8, INPUTS) * 100).to(torch.float8_e4m3fn)
+        layers[name] = parameters(weight=codes, weight_scale_inv=scale)
+        expected[name] = Fp8Dequantize(None)._dequantize_one(codes, scale, torch.float32)
+    write("fp8", layers, expected, {"quant_method": "fp8", "weight_block_size": [4, 32]})
+
+
+def mxfp4():
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    blocks = torch.randint(256, (2, 5, 2, 16), dtype=torch.uint8)
+    scales = torch.randint(115, 130, (2, 5, 2), dtype=torch.uint8)
+    layers = {"experts": parameters(down_proj_blocks=blocks, down_proj_scales=scales)}
+    folder = write("mxfp4", layers, {}, {"quant_method": "mxfp4"})
+    values = convert_moe_packed_tensors(blocks, scales).float().numpy()
+    np.savez_compressed(folder / "expected.npz", **{"experts.down_proj": values})
 
 
 if __name__ == "__main__":
