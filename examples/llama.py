@@ -11,11 +11,12 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax.traverse_util import unflatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
 from huggingface_hub import snapshot_download
 from jax import Array, lax
 
 from jaxquant import KVCache, QArray, load_pretrained
+from jaxquant.io import transpose
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -198,6 +199,17 @@ def load(folder: Path) -> tuple[Llama, dict[str, Any]]:
             kind = "scale" if tensor.ndim == 1 else "embedding" if "embed" in path[-1] else "kernel"
         params[*path, kind] = (tensor.T if kind == "kernel" else tensor).astype(jnp.float32)
     return Llama(config), {"params": unflatten_dict(params)}
+
+
+def to_checkpoint(variables: dict[str, Any]) -> dict[str, Any]:
+    """Float or stored variables under Hugging Face's names, as `jq.save_pretrained` takes them."""
+    tensors = {}
+    for (*path, kind), tensor in flatten_dict(variables["params"]).items():
+        layer = ".".join(path).replace("layers_", "layers.")
+        layer = layer if layer == "lm_head" else f"model.{layer}"
+        name = f"{layer}.{'bias' if kind == 'bias' else 'weight'}"
+        tensors[name] = transpose(tensor) if kind == "kernel" else tensor
+    return tensors
 
 
 def read_json(path: Path) -> dict[str, Any]:

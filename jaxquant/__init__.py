@@ -16,7 +16,7 @@ from jaxquant.tree import dequantize_tree, quantize_tree, repack
 if TYPE_CHECKING:
     from jaxquant import io, linen, nnx
     from jaxquant import plots as plots
-    from jaxquant.io import load, load_pretrained, quantize_file, save
+    from jaxquant.io import load, load_pretrained, quantize_file, save, save_pretrained
     from jaxquant.onnx import export_onnx as export_onnx
     from jaxquant.tuning.calibrate import calibrate
     from jaxquant.tuning.measure import report
@@ -58,6 +58,7 @@ __all__ = [
     "repack",
     "report",
     "save",
+    "save_pretrained",
     "scale_algo",
     "search",
     "tune",
@@ -67,7 +68,7 @@ __all__ = [
 
 # These modules, and the packages that they need, load when one of their names is first used.
 _LAZY_MODULES = {
-    "io": ("load", "load_pretrained", "quantize_file", "save"),
+    "io": ("load", "load_pretrained", "quantize_file", "save", "save_pretrained"),
     "linen": (),
     "nnx": (),
     "onnx": ("export_onnx",),

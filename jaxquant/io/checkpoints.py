@@ -30,14 +30,14 @@ def load_pretrained(
 ) -> dict[str, Any]:
     """Loads a published checkpoint, float or quantized.
 
-    It reads float, GPTQ, AWQ and compressed-tensors safetensors, and GGUF. Codes and scales are
-    the file's own. Matrices are `[output, input]`, as in PyTorch; see `transpose`.
+    It reads GGUF, and safetensors that are float, GPTQ, AWQ, compressed-tensors, FP8 or MXFP4.
+    Codes and scales are the file's own. Matrices are `[output, input]`; see `transpose`.
 
     Args:
         path: A file, an index of shards, or a folder. `config.json` is read from beside it.
         dtype: Of float tensors, and of what stored weights stand for. By default the file's.
-        sharding: As for `load`.
-        others_as_float: Dequantizes GGUF tensors of other types, such as Q6_K, in place of raising.
+        sharding: Where each tensor goes, as for `load`.
+        others_as_float: Dequantizes GGUF tensors of other types, such as Q2_K, in place of raising.
 
     Returns:
         The tensors by name, with each quantized layer's as one `QArray` called `NAME.weight`.
@@ -45,10 +45,12 @@ def load_pretrained(
     Raises:
         ValueError: If the checkpoint is incomplete, or is quantized in any other way.
 
-    Example:
-        ```py
-        weights = jq.load_pretrained("Some-Model-GPTQ", dtype=jnp.float32)
-        ```
+    >>> import tempfile
+    >>> from safetensors.numpy import save_file
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save_file({"fc.bias": np.ones(2, np.float16)}, Path(folder, "model.safetensors"))
+    ...     load_pretrained(folder, dtype=jnp.float32)
+    {'fc.bias': Array([1., 1.], dtype=float32)}
     """
 
     @functools.cache  # A tied weight stays one.
@@ -86,6 +88,10 @@ def transpose(w: Any) -> Any:
     return dataclasses.replace(w, item_layout=layout, unsplit=w.unsplit[::-1])
 
 
+def is_gguf(path: PathLike) -> bool:
+    return Path(path).suffix.lower() == ".gguf"
+
+
 @contextlib.contextmanager
 def open_checkpoint(path: PathLike, verb: str, others_as_float: bool = False) -> Iterator[Any]:
     """Its tree, with a `Tensor` for each array and a `FileWeight` for each quantized weight.
@@ -94,7 +100,7 @@ def open_checkpoint(path: PathLike, verb: str, others_as_float: bool = False) ->
     """
     path = Path(path)
     with blaming(f"Cannot {verb} {path}"), contextlib.ExitStack() as stack:
-        if path.suffix.lower() == ".gguf":
+        if is_gguf(path):
             from jaxquant.io.published import gguf  # Its package loads on first use.
 
             yield gguf.read(path, others_as_float)

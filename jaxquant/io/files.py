@@ -25,10 +25,17 @@ def save(path: PathLike, tree: Any) -> None:
         tree: Stored weights, arrays, ranges, recipes, scalars and the containers around them. Of a
             module or any other custom pytree, the file keeps the children and not the class.
 
-    Example:
-        ```py
-        jq.save("model.safetensors", {"params": qparams, "step": 7})
-        ```
+    Returns:
+        None.
+
+    >>> import tempfile
+    >>> import jaxquant as jq
+    >>> import numpy as np
+    >>> qparams = jq.quantize_tree({"kernel": np.ones((64, 32), np.float32)}, "w8")
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(f"{folder}/model.safetensors", {"params": qparams, "step": 7})
+    ...     load(f"{folder}/model.safetensors")
+    {'params': {'kernel': QArray(int8, shape=(64, 32), dtype=float32)}, 'step': 7}
     """
     with tqdm(desc="Saving", unit=" arrays", delay=2, leave=False) as progress:
         encoder = Encoder(progress)
@@ -54,10 +61,12 @@ def load(path: PathLike, like: Any = None, *, sharding: Any = None) -> Any:
     Raises:
         ValueError: If the file is damaged, foreign or newer, or does not fit `like`.
 
-    Example:
-        ```py
-        state = jq.load("state.safetensors", like=nnx.state(model))
-        ```
+    >>> import collections, tempfile
+    >>> State = collections.namedtuple("State", "step")
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(path := f"{folder}/state.safetensors", State(7))
+    ...     load(path), load(path, like=State(0))
+    ({'step': 7}, State(step=7))
     """
     with blaming(f"Cannot load {path}"), open_tensors(path) as (tensors, metadata):
         return materialize(decode(tensors, metadata), like, sharding)

@@ -4,28 +4,25 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
+from jaxquant.kernels.cpu.panel import IntegerProduct
 from tests.helpers import normal, relative_error
+from tests.io.gguf_files import read_values, write
 
-Kind = gguf.GGMLQuantizationType
-
-
-def write(path, kinds, shape=(20, 64)):
-    """Returns each tensor as the `gguf` package dequantizes it."""
-    w, expected = np.array(normal(0, *shape)), {}
-    # Blocks that are zero, constant, too flat for a float16 scale, and far from zero.
-    w[..., 0, :32], w[..., 0, 32:] = 0, 0.5
-    w[..., 1, :32], w[..., 1, 32:] = 1e-3 + 1e-8 * w[..., 1, :32], 3 + 0.1 * w[..., 1, 32:]
-    writer = gguf.GGUFWriter(path, "test")
-    writer.add_array("list", [11, 22, 33])
-    for kind in kinds:
-        data = gguf.quantize(w, Kind[kind])
-        writer.add_tensor(kind, data, raw_dtype=Kind[kind])
-        expected[kind] = gguf.dequantize(data, Kind[kind])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return expected
+FORMATS = {
+    "Q4_0": "int4 g32",
+    "Q4_1": "int4 g32 asym",
+    "Q5_0": "int5 g32",
+    "Q5_1": "int5 g32 asym",
+    "Q8_0": "int8 g32",
+    "IQ4_NL": "iq4_nl g32",
+    "Q4_K": "q4_k g32 asym",
+    "Q5_K": "q5_k g32 asym",
+    "Q6_K": "int6 g16",
+    "IQ4_XS": "iq4_nl g32",
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+}
 
 
 @pytest.fixture
@@ -33,31 +30,46 @@ def path(tmp_path):
     return tmp_path / "model.gguf"
 
 
-@pytest.mark.parametrize("shape", [(20, 64), (2, 3, 64)])
+@pytest.mark.parametrize("shape", [(20, 512), (2, 3, 256)])
 def test_tensors_are_what_the_package_dequantizes(path, shape):
-    expected = write(path, ["Q4_0", "Q4_1", "Q8_0", "F32", "F16", "BF16"], shape)
+    expected = write(path, FORMATS, shape)
     loaded = jq.load_pretrained(path)
-    formats = [str(getattr(x, "spec", x.dtype)) for x in loaded.values()]
-    assert formats == ["int4 g32", "int4 g32 asym", "int8 g32", "float32", "float16", "bfloat16"]
+    assert {kind: str(getattr(x, "spec", x.dtype)) for kind, x in loaded.items()} == FORMATS
     for kind, values in jax.jit(jq.dequantize_tree)(loaded).items():
-        # Q4_1's minimum becomes a float32 zero point.
-        tolerance = 1e-6 if kind == "Q4_1" else 0
-        np.testing.assert_allclose(np.float32(values), expected[kind], 0, tolerance)
+        # A minimum becomes a float32 zero point.
+        tolerance = 1e-6 if "asym" in FORMATS[kind] else 0
+        np.testing.assert_allclose(np.float32(values), expected[kind], 0, tolerance, err_msg=kind)
 
 
-def test_they_run_on_the_kernels(path):
-    expected, x = write(path, ["Q4_0", "Q4_1", "Q8_0"]), normal(1, 2, 64)
+def test_they_run_on_the_kernels_at_little_more_than_their_size(path):
+    expected, x = write(path, list(FORMATS)[:-3], (32, 512)), normal(1, 2, 512)
     apply = jq.quantized(lambda tree, x: {kind: x @ w.T for kind, w in tree.items()}, "w4")
-    for kind, y in apply(jq.load_pretrained(path), x).items():
+    loaded = jq.load_pretrained(path)
+    for kind, y in jax.jit(apply)(loaded, x).items():
         assert relative_error(y, x @ expected[kind].T) < 1e-3
+    for tensor in gguf.GGUFReader(path).tensors:
+        q = loaded[tensor.name]
+        assert IntegerProduct.choose(q.matrices(), None, precise=False, static=False)
+        assert q.nbytes <= 1.5 * tensor.n_bytes
+
+
+def test_every_type_is_written_back_with_its_values(path, tmp_path):
+    expected = write(path, [*FORMATS, "Q2_K"], (20, 512))
+    weights = jq.load_pretrained(path, others_as_float=True)
+    del weights["Q2_K"]
+    jq.save_pretrained(tmp_path / "copy.gguf", weights, like=path)
+    for name, (kind, values) in read_values(tmp_path / "copy.gguf").items():
+        assert kind == name
+        np.testing.assert_array_equal(values, expected.pop(name), name)
+    assert not expected
 
 
 def test_another_type_is_named_or_dequantized_on_request(path):
-    expected = write(path, ["Q5_0"])
-    with pytest.raises(ValueError, match=r"model\.gguf: .*GGUF's Q5_0 is not supported"):
+    expected = write(path, ["Q2_K"], (2, 256))
+    with pytest.raises(ValueError, match=r"model\.gguf: .*GGUF's Q2_K is not supported"):
         jq.load_pretrained(path)
     loaded = jq.load_pretrained(path, others_as_float=True)
-    np.testing.assert_array_equal(loaded["Q5_0"], expected["Q5_0"])
+    np.testing.assert_array_equal(loaded["Q2_K"], expected["Q2_K"])
 
 
 def word(number):

@@ -1,1 +1,1 @@
-"""Readers of the quantized checkpoints that other tools write. None of them rounds again."""
+"""Readers and writers of other tools' quantized checkpoints. None of them rounds again."""

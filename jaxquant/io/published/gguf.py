@@ -1,4 +1,4 @@
-"""GGUF files. A block is 32 inputs of one output: float16 parameters, and then its codes."""
+"""Reads GGUF files. A block holds consecutive inputs of one output, with their scales."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._compat import open_gguf
+from jaxquant.arrays.formats import FORMATS
 from jaxquant.io.file_weight import FileWeight, refield
-from jaxquant.io.published.weights import unsigned, weight
+from jaxquant.io.published.gguf_types import TYPES, BlockType
+from jaxquant.io.published.weights import weight
 from jaxquant.io.tensors import Tensor, blaming
-
-BLOCK = 32
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -32,51 +32,57 @@ class _Dequantized(Tensor):
 
 
 def read(path: Path, others_as_float: bool) -> dict[str, Tensor | FileWeight]:
-    reader = open_gguf(path)
-    if reader.byte_order != "I":
-        raise ValueError("GGUF files of the other byte order are not supported.")
-    if (split := reader.get_field("split.count")) and split.contents() > 1:
-        raise ValueError("it is one part of a split GGUF file. Merge them with llama-gguf-split.")
     tensors = {}
-    for tensor in reader.tensors:
+    for tensor in open_file(path).tensors:
         with blaming(f"at {tensor.name!r}"):
             tensors[tensor.name] = _tensor(tensor, others_as_float)
     return tensors
 
 
+def open_file(path: Path) -> gguf.GGUFReader:
+    reader = open_gguf(path)
+    if reader.byte_order != "I":
+        raise ValueError("GGUF files of the other byte order are not supported.")
+    if (split := reader.get_field("split.count")) and split.contents() > 1:
+        raise ValueError("it is one part of a split GGUF file. Merge them with llama-gguf-split.")
+    return reader
+
+
+def shape_of(tensor: gguf.ReaderTensor) -> tuple[int, ...]:
+    """The file lists the fastest axis first."""
+    return tuple(tensor.shape.tolist()[::-1])
+
+
 def _tensor(tensor: gguf.ReaderTensor, others_as_float: bool) -> Tensor | FileWeight:
-    kind, data = tensor.tensor_type, np.asarray(tensor.data)
-    shape = tuple(tensor.shape.tolist()[::-1])
+    kind, data, shape = tensor.tensor_type, np.asarray(tensor.data), shape_of(tensor)
     if data.dtype != np.uint8 or kind.name == "BF16":
         return Tensor.of(data.view(jnp.bfloat16) if kind.name == "BF16" else data)
-    if kind.name in ("Q4_0", "Q4_1", "Q8_0"):
-        blocks = data.reshape(*shape[:-1], -1, gguf.GGML_QUANT_SIZES[kind][1])
-        return _weight(kind.name, shape, blocks)
+    if block_type := TYPES.get(kind.name):
+        return _weight(block_type, shape, data.view(block_type.record))
     if not others_as_float:
         raise ValueError(
-            f"GGUF's {kind.name} is not supported, only Q4_0, Q4_1 and Q8_0. "
+            f"GGUF's {kind.name} is not supported, only {', '.join(TYPES)}. "
             "others_as_float=True dequantizes such tensors."
         )
     values = partial(gguf.dequantize, data, kind)
     return _Dequantized(shape, np.dtype(np.float32), values, stored=tensor)
 
 
-def _weight(kind: str, shape: tuple[int, ...], blocks: np.ndarray) -> FileWeight:
-    bits, header = (8 if kind == "Q8_0" else 4), (4 if kind == "Q4_1" else 2)
-    parameters, codes = blocks[..., :header].view(np.float16), blocks[..., header:]
-    scale, zero_point = parameters[..., 0], None
-    if kind == "Q4_1":
-        # Values are `code * scale + minimum`. With no scale, they become `(0 + minimum) * 1`.
-        scale = np.where(scale == 0, np.float16(1), scale)
-        zero_point = -parameters[..., 1].astype(np.float32) / scale
+def _weight(kind: BlockType, shape: tuple[int, ...], blocks: np.ndarray) -> FileWeight:
+    (scale, minimum), zero_point, is_flat = kind.read_scales(blocks), None, None
+    if minimum is not None:
+        # A group with no scale is its minimum alone, which codes of zero give with any scale.
+        is_flat = scale == 0
+        scale = np.where(is_flat, np.finfo(np.float16).smallest_subnormal, scale)
+        zero_point = minimum.astype(np.float32) / scale
 
     def strings() -> np.ndarray:
-        if bits == 8:
-            return unsigned(codes).reshape(*shape[:-1], -1)
-        pairs = codes if zero_point is None else codes * (parameters[..., :1] != 0)
-        # Low nibbles hold the first half of a block, and high ones the second.
-        return refield(np.concatenate([pairs & 15, pairs >> 4], -1).reshape(shape), 4, 8)
+        codes = kind.read_codes(blocks)
+        if is_flat is not None:
+            codes.reshape(*is_flat.shape, -1)[is_flat] = 0
+        return refield(codes.reshape(shape), FORMATS[kind.format].bits, 8)
 
+    size = kind.group_size
     return weight(
-        f"int{bits}", shape, np.float32, strings, scale, group_size=BLOCK, zero_point=zero_point
+        kind.format, shape, np.float32, strings, scale, group_size=size, zero_point=zero_point
     )

@@ -33,7 +33,8 @@ def weight(
     """
     layout = Layout.from_axes(shape, -1, range(len(shape) - 2))
     (count, depth, columns), bits = layout.matrices_shape, FORMATS[format].bits
-    if zero_point is not None and (zero_point == FORMATS[format].zero).all():
+    is_whole = zero_point is not None and zero_point.dtype.kind != "f"
+    if is_whole and np.all(zero_point == FORMATS[format].zero):
         zero_point = None
     per_tensor = scale.size == 1 < columns
     spec = Spec(format, group_size=group_size, symmetric=zero_point is None, per_tensor=per_tensor)
