@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import math
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,8 +11,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from jaxquant.io.checkpoints import open_checkpoint
-from jaxquant.io.conversion import convert_file
+from jaxquant.io.checkpoints import is_gguf, open_checkpoint
+from jaxquant.io.conversion import convert_checkpoint, quantize_checkpoint
 from jaxquant.io.file_weight import FileWeight
 from jaxquant.io.nodes import walk
 from jaxquant.io.tensors import Tensor
@@ -19,18 +20,22 @@ from jaxquant.naming import describe
 from jaxquant.recipe import PRESETS, Recipe, Rule, as_recipe
 
 CHECKPOINT = "a safetensors file, an index or folder of them, or a GGUF file"
+TARGET = "NAME.gguf, a folder NAME/ for compressed-tensors, or else a jaxquant safetensors file"
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("jaxquant", description="Quantize and inspect checkpoints.")
+    parser = argparse.ArgumentParser(
+        "jaxquant", description="Quantize, convert and inspect checkpoints."
+    )
     commands = parser.add_subparsers(required=True)
 
     quantize = commands.add_parser("quantize", help="quantize weights, one tensor at a time")
     quantize.set_defaults(run=_quantize)
-    quantize.add_argument("source", type=Path, help=CHECKPOINT)
-    quantize.add_argument("target", type=Path, help="the safetensors file to write")
+    _add_paths(quantize)
     quantize.add_argument(
-        "-r", "--recipe", default="w4", help=f"one of {', '.join(PRESETS)} (default: %(default)s)"
+        "-r",
+        "--recipe",
+        help=f"one of {', '.join(PRESETS)} (default: q4_0, w4-hf or w4, by target)",
     )
     quantize.add_argument(
         "--skip",
@@ -54,6 +59,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         help="matching matrices are [input, output], as GPT-2's '*.c_*' are; may be repeated",
     )
 
+    convert = commands.add_parser("convert", help="change the file format, and round nothing")
+    convert.set_defaults(run=_convert)
+    _add_paths(convert)
+
     inspect = commands.add_parser("inspect", help="list tensors with their formats and sizes")
     inspect.set_defaults(run=_inspect)
     inspect.add_argument("source", type=Path, help=CHECKPOINT)
@@ -65,13 +74,40 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(f"jaxquant: {error}")
 
 
+def _add_paths(command: argparse.ArgumentParser) -> None:
+    command.add_argument("source", type=Path, help=CHECKPOINT)
+    command.add_argument("target", help=TARGET)
+    command.add_argument(
+        "--like",
+        type=Path,
+        metavar="CHECKPOINT",
+        help="the model in the target's format, which gives all but the weights (default: source)",
+    )
+
+
+def _like(options: argparse.Namespace) -> Path | None:
+    is_folder = options.target.endswith(("/", os.sep)) or os.path.isdir(options.target)
+    return options.like or (options.source if is_folder else None)
+
+
+def _convert(options: argparse.Namespace) -> None:
+    convert_checkpoint(options.source, options.target, _like(options))
+    _report(Path(options.target))
+
+
+def _report(target: Path) -> None:
+    files = list(target.iterdir()) if target.is_dir() else [target]
+    print(f"Wrote {target}: {_size(sum(file.stat().st_size for file in files))}")
+
+
 def _quantize(options: argparse.Namespace) -> None:
-    preset = as_recipe(options.recipe)
+    target, like = Path(options.target), _like(options)
+    preset = as_recipe(options.recipe or ("q4_0" if is_gguf(target) else "w4-hf" if like else "w4"))
     rules = [Rule(pattern, None) for pattern in options.skip]
     rules += [Rule(pattern, preset.weights) for pattern in options.include]
     recipe = dataclasses.replace(preset, rules=rules)
-    plan = convert_file(options.source, options.target, recipe, None, options.input_first)
-    print(f"Wrote {options.target}: {_size(options.target.stat().st_size)}")
+    plan = quantize_checkpoint(options.source, target, recipe, None, options.input_first, like)
+    _report(target)
     if plan.left_float:
         print("Left float, unless --include names them:", *describe(plan.left_float), sep="\n  ")
 

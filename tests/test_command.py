@@ -1,9 +1,14 @@
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 import jaxquant as jq
 from jaxquant.__main__ import main
+from tests.helpers import normal
+from tests.io.gguf_files import read_values, write_floats
 
 
 def test_quantize_and_then_inspect(tmp_path, capsys):
@@ -55,3 +60,54 @@ def test_inspect_counts_a_tied_weight_once_and_shows_recipes(tmp_path, capsys):
 def test_an_error_is_one_message(arguments, message):
     with pytest.raises(SystemExit, match=f"^jaxquant: .*{message}"):
         main(arguments)
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    """A float Llama, as the folder `float` and as `float.gguf`."""
+    monkeypatch.chdir(tmp_path)
+    table, key = (np.asarray(normal(rows, rows, 64)) for rows in (3, 8))
+    (tmp_path / "float").mkdir()
+    tensors = {"model.embed_tokens.weight": table, "model.layers.0.self_attn.k_proj.weight": key}
+    save_file(tensors, "float/model.safetensors")
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = {"model_type": "llama", "num_hidden_layers": 1} | heads
+    (tmp_path / "float/config.json").write_text(json.dumps(config))
+    paired = key[[0, 2, 1, 3, 4, 6, 5, 7]]
+    write_floats("float.gguf", {"token_embd.weight": table, "blk.0.attn_k.weight": paired}, "llama")
+
+
+def test_every_way_to_a_gguf_file_gives_the_same_bytes(model):
+    for line in [
+        "quantize float.gguf a.gguf",
+        "quantize float b.gguf --like float.gguf",
+        "convert a.gguf ours.safetensors",
+        "convert ours.safetensors c.gguf --like float.gguf",
+        "convert a.gguf folder --like float",
+        "convert folder d.gguf --like float.gguf",
+    ]:
+        main(line.split())
+    assert [kind for kind, _ in read_values("a.gguf").values()] == ["Q4_0", "Q4_0"]
+    assert len({Path(f"{name}.gguf").read_bytes() for name in "abcd"}) == 1
+
+
+def test_a_folder_is_written_with_the_activations_of_the_recipe(model):
+    main(["quantize", "float", "out/", "-r", "w8a8-hf", "--skip", "*embed*"])
+    scheme = json.loads(Path("out/config.json").read_text())["quantization_config"]
+    assert scheme["format"] == "int-quantized"
+    assert scheme["config_groups"]["group_0"]["input_activations"]["strategy"] == "token"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("quantize float out.gguf", "like= must be the float model as a GGUF file"),
+        ("quantize float.gguf out.gguf -r w8", "'token_embd.weight'.*'q8_0'"),
+        ("quantize float float/", "part of the source"),
+        ("convert float.gguf out/", "like= must be the float model's folder"),
+    ],
+)
+def test_a_target_that_cannot_be_written(model, line, message):
+    with pytest.raises(SystemExit, match=f"^jaxquant: .*{message}"):
+        main(line.split())
+    assert sorted(file.name for file in Path().iterdir()) == ["float", "float.gguf"]

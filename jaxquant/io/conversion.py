@@ -1,4 +1,4 @@
-"""Quantizes a checkpoint on disk, without ever holding its float weights."""
+"""Quantizes or converts a checkpoint on disk, without ever holding its float weights."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -8,13 +8,14 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from jaxquant.arrays import Layout, QArray
+from jaxquant.arrays import Layout, QArray, Spec
 from jaxquant.arrays.storing import store, stored_shapes
 from jaxquant.arrays.tiles import TILE
-from jaxquant.io.checkpoints import open_checkpoint
+from jaxquant.io.checkpoints import is_gguf, open_checkpoint
 from jaxquant.io.file_weight import BY_COLUMN, FileWeight, part_shapes, to_file_weight
 from jaxquant.io.files import save
 from jaxquant.io.nodes import map_leaves, walk
+from jaxquant.io.publishing import check_like, save_pretrained
 from jaxquant.io.shards import find_shards
 from jaxquant.io.tensors import PathLike, Tensor
 from jaxquant.recipe import Recipe, Rule, as_recipe
@@ -31,6 +32,7 @@ def quantize_file(
     *,
     contract_axes: ContractAxes = None,
     input_first: str | Iterable[str] = (),
+    like: PathLike | None = None,
 ) -> None:
     """Saves `quantize_tree` of a checkpoint, holding only the result and one float tensor.
 
@@ -38,29 +40,49 @@ def quantize_file(
 
     Args:
         source: Anything that `load` or `load_pretrained` reads.
-        target: The file to write, which `load` reads.
+        target: The file to write, which `load` reads. If its name ends in `.gguf`, or given
+            `like`, it is written by `save_pretrained`.
         recipe: A `Recipe`, or the name of a preset.
         contract_axes: As for `quantize_tree`.
         input_first: Patterns for the matrices of a PyTorch checkpoint that are `[input, output]`.
+        like: As for `save_pretrained`. For a GGUF target it is `source` by default.
 
-    Example:
-        ```py
-        jq.quantize_file("gpt2", "gpt2-w8.safetensors", "w8", input_first="*.c_*")
-        ```
+    Returns:
+        None.
+
+    Raises:
+        ValueError: If the source has no float weight, or the target cannot hold the recipe.
+
+    >>> import tempfile
+    >>> import jaxquant as jq
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     source, target = Path(folder, "float.safetensors"), Path(folder, "w8.safetensors")
+    ...     jq.save(source, {"fc.weight": np.ones((8, 64), np.float32)})
+    ...     quantize_file(source, target, "w8")
+    ...     jq.load(target)
+    {'fc.weight': QArray(int8, shape=(8, 64), dtype=float32)}
     """
     patterns = [input_first] if isinstance(input_first, str) else list(input_first)
-    convert_file(source, target, as_recipe(recipe), contract_axes, patterns).warn()
+    quantize_checkpoint(source, target, as_recipe(recipe), contract_axes, patterns, like).warn()
 
 
-def convert_file(
+def convert_checkpoint(source: PathLike, target: PathLike, like: PathLike | None) -> None:
+    """Writes a checkpoint in another format, with the same codes and scales."""
+    like = _check_target(source, target, like)
+    with open_checkpoint(source, "convert") as tree:
+        _write(target, tree, like, None)
+
+
+def quantize_checkpoint(
     source: PathLike,
     target: PathLike,
     recipe: Recipe,
     contract_axes: ContractAxes,
     input_first: Sequence[str],
+    like: PathLike | None,
 ) -> TreePlan:
     """`quantize_file`, which returns what it did in place of a warning."""
-    _check_target(source, target)
+    like = _check_target(source, target, like)
     with open_checkpoint(source, "quantize") as tree:
         paths, leaves = [], []
         for path, leaf in walk(tree):
@@ -73,8 +95,17 @@ def convert_file(
         if not plan.formats:
             raise ValueError("it has no float weight that the recipe quantizes.")
         results = iter(_quantize_leaves(leaves, plan))
-        save(target, map_leaves(lambda *_: next(results), tree))
+        _write(target, map_leaves(lambda *_: next(results), tree), like, recipe.activations)
     return plan
+
+
+def _write(target: PathLike, tree: Any, like: Path | None, activations: Spec | None) -> None:
+    if like is None:
+        save(target, tree)
+    else:
+        save_pretrained(
+            target, tree, like=like, activations=None if is_gguf(target) else activations
+        )
 
 
 def _abstract(leaf: object) -> object:
@@ -96,13 +127,25 @@ def _quantize_leaves(leaves: Sequence[Any], plan: TreePlan) -> list[Any]:
     return [done[keys[i]] if i in keys else leaf for i, leaf in enumerate(leaves)]
 
 
-def _check_target(source: PathLike, target: PathLike) -> None:
-    """Refuses at the start what would fail at the end, or destroy the float weights."""
+def _check_target(source: PathLike, target: PathLike, like: PathLike | None) -> Path | None:
+    """Refuses at the start what would fail at the end, or destroy the source.
+
+    Returns:
+        What `save_pretrained` takes as `like`, or None if the target is a file of our own.
+    """
     source, target = Path(source), Path(target)
-    if target.is_dir() or not target.parent.is_dir():
-        raise ValueError(f"Cannot write {target}: it must be a file in a folder that exists.")
-    if target.exists() and any(map(target.samefile, find_shards(source)[0])):
-        raise ValueError(f"Cannot write {target}: it is part of the source.")
+    template = Path(like) if like else source if is_gguf(target) else None
+    is_folder = template is not None and not is_gguf(target)
+    if (target.is_dir() and not is_folder) or not target.parent.is_dir():
+        kind = "a folder" if is_folder else "a file"
+        raise ValueError(f"Cannot write {target}: it must be {kind} in a folder that exists.")
+    if target.exists():
+        shards = find_shards(source)[0]
+        if any(map(target.samefile, (*shards, *(shard.parent for shard in shards)))):
+            raise ValueError(f"Cannot write {target}: it is part of the source.")
+    if template:
+        check_like(target, template)
+    return template
 
 
 def _quantize(tensor: Tensor, plan: QArray, path: str) -> FileWeight:
