@@ -77,7 +77,8 @@ def model(tmp_path, monkeypatch):
     write_floats("float.gguf", {"token_embd.weight": table, "blk.0.attn_k.weight": paired}, "llama")
 
 
-def test_every_way_to_a_gguf_file_gives_the_same_bytes(model):
+@pytest.mark.filterwarnings("ignore:The rounded values")
+def test_every_way_to_a_gguf_file_gives_the_same_weights(model):
     for line in [
         "quantize float.gguf a.gguf",
         "quantize float b.gguf --like float.gguf",
@@ -88,13 +89,19 @@ def test_every_way_to_a_gguf_file_gives_the_same_bytes(model):
     ]:
         main(line.split())
     assert [kind for kind, _ in read_values("a.gguf").values()] == ["Q4_0", "Q4_0"]
-    assert len({Path(f"{name}.gguf").read_bytes() for name in "abcd"}) == 1
+    assert len({Path(f"{name}.gguf").read_bytes() for name in "abc"}) == 1
+    # A folder holds the embedding as floats.
+    assert [kind for kind, _ in read_values("d.gguf").values()] == ["F32", "Q4_0"]
+    for (_, direct), (_, back) in zip(*(read_values(f"{name}.gguf").values() for name in "ad")):
+        np.testing.assert_array_equal(back, direct)
 
 
 def test_a_folder_is_written_with_the_activations_of_the_recipe(model):
-    main(["quantize", "float", "out/", "-r", "w8a8-hf", "--skip", "*embed*"])
+    main(["quantize", "float", "out/", "-r", "w8a8-hf"])
     scheme = json.loads(Path("out/config.json").read_text())["quantization_config"]
     assert scheme["format"] == "int-quantized"
+    tables = (jq.load_pretrained(name)["model.embed_tokens.weight"] for name in ("float", "out"))
+    np.testing.assert_array_equal(*tables)
     assert scheme["config_groups"]["group_0"]["input_activations"]["strategy"] == "token"
 
 

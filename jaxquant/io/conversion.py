@@ -15,6 +15,7 @@ from jaxquant.io.checkpoints import is_gguf, open_checkpoint
 from jaxquant.io.file_weight import BY_COLUMN, FileWeight, part_shapes, to_file_weight
 from jaxquant.io.files import save
 from jaxquant.io.nodes import map_leaves, walk
+from jaxquant.io.published.compressed_writer import float_tables
 from jaxquant.io.publishing import check_like, save_pretrained
 from jaxquant.io.shards import find_shards
 from jaxquant.io.tensors import PathLike, Tensor
@@ -92,6 +93,9 @@ def quantize_checkpoint(
         abstract = list(map(_abstract, leaves))
         is_bare = isinstance(tree, Tensor)
         plan = plan_tree(paths, abstract, recipe, contract_axes, input_first, is_bare)
+        if like and not is_gguf(target):
+            for name in float_tables(paths, like):
+                plan.formats.pop(paths.index(name), None)
         if not plan.formats:
             raise ValueError("it has no float weight that the recipe quantizes.")
         results = iter(_quantize_leaves(leaves, plan))

@@ -2,7 +2,9 @@
 
 import json
 import math
+import re
 import shutil
+import warnings
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -28,6 +30,7 @@ TENSORS, CONFIG, HEAD = "model.safetensors", "config.json", "lm_head.weight"
 # The files of a folder that hold its weights or list them, and so are not copied.
 WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".ot"}
 WEIGHT_SUFFIXES |= {".gguf", ".onnx", ".onnx_data", ".tflite"}
+EMBEDDING = re.compile(r"(^|\.)(embed_(?!out)\w+|\w*embeddings?|wte|wpe|shared)\.weight$")
 ACTIVATIONS = {Spec("int8"): "int", Spec("fp8_e4m3"): "float"}
 
 
@@ -59,8 +62,8 @@ def write(
         weights = from_gguf(weights, originals, config)
     check_shapes(weights, {name: x.shape for name, x in originals.items()})
     tensors = {name: weights.get(name) or Outgoing(name, x) for name, x in originals.items()}
-    if table := _tied_table(tensors, config):
-        tensors[HEAD], config["tie_word_embeddings"] = weights.get(HEAD, table), False
+    tables = sorted(name for name in float_tables(tensors, like) if tensors[name].is_stored)
+    tensors |= {name: tensors[name].dequantized() for name in tables}
 
     arrays, targets = dict[str, np.ndarray](), defaultdict[Scheme, list[str]](list)
     for name, w in tqdm(tensors.items(), "Writing", unit=" tensors", delay=2, leave=False):
@@ -80,6 +83,12 @@ def write(
             holder.pop(key, None)
     config["quantization_config"] = _config(targets, floats, activations)
     _write_folder(path, like, arrays, config)
+    if tables:
+        warnings.warn(
+            f"The rounded values of {', '.join(tables)} were written as floats, since transformers "
+            "cannot load a packed embedding. A rule that leaves it float is more accurate.",
+            stacklevel=3,
+        )
 
 
 def _check_target(path: Path) -> None:
@@ -90,21 +99,10 @@ def _check_target(path: Path) -> None:
             raise ValueError(f"it holds {file.name} of another checkpoint. Name a new folder.")
 
 
-def _tied_table(tensors: Mapping[str, Outgoing], config: Mapping[str, Any]) -> Outgoing | None:
-    """The embedding, if it or its tied head is quantized: transformers can tie only floats."""
-    rows = (config.get("text_config") or config).get("vocab_size")
-    tables = [w for w in tensors.values() if len(w.shape) == 2 and w.shape[0] == rows]
-    stored = [w for w in tables if w.is_stored]
-    if not (stored and config.get("tie_word_embeddings", HEAD not in tensors)):
-        return None
-    embeddings = [w for w in tables if w is not tensors.get(HEAD)]
-    is_causal = any(name.endswith("ForCausalLM") for name in config.get("architectures") or ())
-    if not is_causal or len(embeddings) != 1:
-        raise ValueError(
-            f"{stored[0].name!r} may be tied to an output head whose name is unknown. Leave it "
-            "float, with a rule whose format is None."
-        )
-    return embeddings[0]
+def float_tables(names: Collection[str], like: Path) -> set[str]:
+    """The embeddings, and a head that is tied to one. transformers cannot load them packed."""
+    is_tied = read_json(like / CONFIG).get("tie_word_embeddings")
+    return {name for name in names if EMBEDDING.search(name) or (is_tied and name == HEAD)}
 
 
 def _layer(
@@ -112,7 +110,7 @@ def _layer(
 ) -> tuple[Scheme, dict[str, np.ndarray]]:
     if len(w.shape) != 2 or not name.endswith(".weight"):
         raise ValueError(
-            "compressed-tensors holds only the matrices of linear layers and embeddings. Leave it "
+            "compressed-tensors holds only the matrices of linear layers. Leave it "
             "float, with a rule whose format is None."
         )
     try:

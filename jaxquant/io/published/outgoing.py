@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._errors import suggestion
-from jaxquant.arrays import Layout, QArray, Spec
+from jaxquant.arrays import Layout, QArray, Spec, dequantize
 from jaxquant.io.file_weight import FileWeight, to_file_weight
+from jaxquant.io.loading import materialize
 from jaxquant.io.tensors import Tensor
 
 
@@ -54,6 +55,10 @@ class Outgoing:
 
     def reordered(self, order: np.ndarray | None) -> "Outgoing":
         return dataclasses.replace(self, order=order)
+
+    def dequantized(self) -> "Outgoing":
+        q = self.source if isinstance(self.source, QArray) else materialize(self.source, None, None)
+        return dataclasses.replace(self, source=Tensor.of(dequantize(q)))
 
     def values(self, wanted: np.dtype) -> np.ndarray:
         """A plain tensor, in the `wanted` dtype if that changes no value, or else in its own."""
