@@ -105,3 +105,11 @@ def test_generate_prints_size_and_divergence(checkpoint, capsys):
     generate.main(["--model", str(checkpoint), "--recipe=w8a8", "--prompt=HELLO", "--tokens=4"])
     name, _, kl, *_ = capsys.readouterr().out.splitlines()[-1].split()
     assert name == "w8a8" and 0 < float(kl) < 0.01
+
+
+def test_variables_go_back_under_the_names_of_their_checkpoint(checkpoint):
+    edit(checkpoint, attention_bias=True)
+    tensors = llama.to_checkpoint(llama.load(checkpoint)[1])
+    jax.tree.map(
+        np.testing.assert_array_equal, tensors, load_file(checkpoint / "model.safetensors")
+    )
