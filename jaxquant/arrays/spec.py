@@ -69,6 +69,10 @@ class Spec:
             object.__setattr__(self, "symmetric", symmetric)
         if self.search and self.learn:
             raise ValueError(f"search=True contradicts learn={self.learn!r}.")
+        if self.rotate and self.portable:
+            raise ValueError(
+                f"rotate=True needs a basis, which a portable {self.format} cannot have."
+            )
         if self.rotate and self.learn:
             raise ValueError(f"rotate=True moves the range that learn={self.learn!r} trains.")
         if fixed := self.levels.group_size:
@@ -109,7 +113,15 @@ class Spec:
         return (self.group_size or 0) % pack_depth(self.bits) == 0
 
     def at_depth(self, depth: int) -> "Spec":
-        """The format of a weight with `depth` inputs. A K-quant gives way if it does not fit."""
+        """Gives the format in which a weight of some depth is stored.
+
+        Args:
+            depth: How many values the weight's product sums over.
+
+        Returns:
+            This spec, unless it is `q4_k` or `q5_k` and `depth` is no multiple of 256. Those give
+            way to `q5_0` and `q8_0`.
+        """
         levels = self.levels
         if isinstance(levels, Blocked) and depth % (levels.groups * (self.group_size or 1)):
             return Spec(levels.otherwise)

@@ -47,3 +47,5 @@ def test_a_format_fixes_the_other_arguments():
     for options in ({"symmetric": False}, {"search": True}, {"learn": "step"}):
         with pytest.raises(ValueError, match="q8_0 fixes"):
             jq.Spec("q8_0", **options)
+    with pytest.raises(ValueError, match="portable q8_0 cannot have"):
+        jq.Spec("q8_0", rotate=True)
