@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
 from jaxquant.arrays.balancing import choose_basis
+from jaxquant.arrays.basis import Basis
 from jaxquant.arrays.devices import (
     float_spec,
     known_sharding,
@@ -49,8 +50,18 @@ def quantize(w: ArrayLike, spec: Spec, contract_axes: Axes = 0, *, stack_axes: A
     return store(w, spec, Layout.from_axes(jnp.shape(w), contract_axes, stack_axes), "The array")
 
 
-def store(w: ArrayLike, spec: Spec, layout: Layout, name: str, seed: Array | None = None) -> QArray:
-    """`quantize` for any layout. Errors call the weight `name`. A `seed` rounds stochastically."""
+def store(
+    w: ArrayLike,
+    spec: Spec,
+    layout: Layout,
+    name: str,
+    seed: Array | None = None,
+    basis: Basis | None = None,
+) -> QArray:
+    """`quantize` for any layout. Errors call the weight `name`. A `seed` rounds stochastically.
+
+    If `w` is only some of a weight's columns, `basis` is that of the whole.
+    """
     if not isinstance(spec, Spec):
         raise TypeError(f"Expected a Spec such as Spec('int8'), got {spec!r}.")
     check_has_values(w, name)
@@ -58,7 +69,7 @@ def store(w: ArrayLike, spec: Spec, layout: Layout, name: str, seed: Array | Non
     packing = packing_for(platform_of(w), spec)
     if not jnp.issubdtype(w.dtype, jnp.floating) or w.size == 0:
         raise ValueError(f"{name} must be a non-empty float array, got {w.dtype}{list(w.shape)}.")
-    q, largest = _store(w, spec, layout, seed, known_sharding(w), packing)
+    q, largest = _store(w, spec, layout, seed, known_sharding(w), packing, basis)
     # The scales tell of any trouble, which spares ordinary weights a second pass.
     if not isinstance(largest, jax.core.Tracer) and not float(largest) < 2.0**100:
         check_finite(w, name)
@@ -89,10 +100,11 @@ def _store(
     seed: Array | None,
     sharding: NamedSharding | None,
     packing: Packing,
+    given: Basis | None = None,
 ) -> tuple[QArray, Array]:
     def pack(w: Array, seed: Array | None) -> QArray:
         values = layout.to_matrices(jax.lax.stop_gradient(w)).astype(jnp.float32)
-        basis = choose_basis(values, spec) if spec.rotate else None
+        basis = given or (choose_basis(values, spec) if spec.rotate else None)
         values = basis.to_stored(values) if basis else values
         return QArray.of(Matrices.quantize(values, spec, seed, packing), layout, w.dtype, basis)
 

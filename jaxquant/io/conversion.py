@@ -9,6 +9,8 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxquant.arrays import Layout, QArray, Spec
+from jaxquant.arrays.balancing import basis_of, measure_rows
+from jaxquant.arrays.basis import Basis
 from jaxquant.arrays.storing import store, stored_shapes
 from jaxquant.arrays.tiles import TILE
 from jaxquant.io.checkpoints import is_gguf, open_checkpoint
@@ -48,20 +50,19 @@ def quantize_file(
         input_first: Patterns for the matrices of a PyTorch checkpoint that are `[input, output]`.
         like: As for `save_pretrained`. For a GGUF target it is `source` by default.
 
-    Returns:
-        None.
-
     Raises:
         ValueError: If the source has no float weight, or the target cannot hold the recipe.
 
-    >>> import tempfile
-    >>> import jaxquant as jq
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     source, target = Path(folder, "float.safetensors"), Path(folder, "w8.safetensors")
-    ...     jq.save(source, {"fc.weight": np.ones((8, 64), np.float32)})
-    ...     quantize_file(source, target, "w8")
-    ...     jq.load(target)
-    {'fc.weight': QArray(int8, shape=(8, 64), dtype=float32)}
+    Examples:
+        >>> import tempfile
+        >>> import numpy as np
+        >>> import jaxquant as jq
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     source, target = f"{folder}/float.safetensors", f"{folder}/w8.safetensors"
+        ...     jq.save(source, {"fc.weight": np.ones((8, 64), np.float32)})
+        ...     jq.quantize_file(source, target, "w8")
+        ...     jq.load(target)
+        {'fc.weight': QArray(int8, shape=(8, 64), dtype=float32)}
     """
     patterns = [input_first] if isinstance(input_first, str) else list(input_first)
     quantize_checkpoint(source, target, as_recipe(recipe), contract_axes, patterns, like).warn()
@@ -153,22 +154,37 @@ def _check_target(source: PathLike, target: PathLike, like: PathLike | None) -> 
 
 
 def _quantize(tensor: Tensor, plan: QArray, path: str) -> FileWeight:
-    # Columns share nothing, unless the format has a scale for the whole matrix.
+    # Columns share only their basis, unless the format has a scale for the whole matrix.
     _, depth, columns = plan.layout.matrices_shape
     is_whole = plan.spec.per_tensor or plan.unit is not None
     step = columns if is_whole else max(CHUNK // depth // TILE, 1) * TILE
     # A last chunk narrower than a tile would not be padded, so it joins the one before.
     cuts = range(step, columns - TILE + 1, step)
     shapes, values = part_shapes(plan.spec, plan.layout), tensor.read()
-    parts: dict[str, np.ndarray] = {}
+    parts, subject = dict[str, np.ndarray](), f"the weight {path!r}"
     for number, matrix in enumerate(plan.layout.to_matrices(values)):  # type: ignore[arg-type]
+        basis = _basis(matrix, plan.spec) if plan.basis else None
         for start, chunk in zip((0, *cuts), np.split(matrix.T, cuts)):
             layout = Layout.from_axes(chunk.shape, 1)
-            q = store(np.array(chunk, order="C"), plan.spec, layout, f"the weight {path!r}")
+            q = store(np.array(chunk, order="C"), plan.spec, layout, subject, basis=basis)
             for name, part in to_file_weight(q).parts.items():
                 if name not in parts:
                     parts[name] = np.empty(shapes[name], part.dtype)
                 at = (number, slice(start, start + len(chunk))) if name in BY_COLUMN else number
                 parts[name][at] = part.read()[0]
     tensors = {name: Tensor.of(part) for name, part in parts.items()}
-    return FileWeight(plan.spec, plan.item_layout, plan.dtype, tensors, plan.leading)
+    block = plan.basis.block if plan.basis else None
+    return FileWeight(plan.spec, plan.item_layout, plan.dtype, tensors, plan.leading, block)
+
+
+def _basis(matrix: np.ndarray, spec: Spec) -> Basis:
+    """The basis of a whole `[depth, column]`, from a few of its rows at a time."""
+    depth, columns = matrix.shape
+    step = max(CHUNK // columns, 1)
+    chunks = (matrix[None, i : i + step].astype(np.float32) for i in range(0, depth, step))
+    rows = [jax.block_until_ready(_measure_rows(chunk, depth)) for chunk in chunks]
+    return _basis_of(jax.tree.map(lambda *parts: np.concatenate(parts, 1), *rows), spec)
+
+
+_measure_rows = jax.jit(measure_rows, static_argnums=1)
+_basis_of = jax.jit(basis_of, static_argnums=1)

@@ -29,6 +29,12 @@ def test_chunks_give_what_the_whole_weight_gives(convert, monkeypatch, recipe):
     assert_identical(convert(tree, recipe, jq.save), jq.quantize_tree(tree, recipe))
 
 
+def test_chunks_share_the_basis_of_the_whole_weight(convert, monkeypatch):
+    monkeypatch.setattr(conversion, "CHUNK", 2**14)
+    tree = {"embedding": normal(0, 2048, 32) * normal(1, 32) + 1}
+    assert_identical(convert(tree, "w4"), jq.quantize_tree(tree, "w4"))
+
+
 def test_pytorch_layouts_are_those_that_convert_finds(convert):
     def model(p, x):
         x = jax.lax.conv(x, p["conv.weight"], (1, 1), "VALID").reshape(1, 4) + p["token"]
