@@ -65,9 +65,7 @@ def main() -> None:
         for folder, ours in expected.items():
             theirs = np.load(f"{folder}.npy")
             error = np.linalg.norm(theirs - ours) / np.linalg.norm(ours)
-            print(
-                f"{folder.name:24} relative error {error:.1e}, KL {measure.kl_divergence(ours, theirs):.4f}"
-            )
+            print(f"{folder.name:24} relative error {error:.1e}")
             rounds_inputs = folder.name in args.presets and jq.preset(folder.name).activations
             wrong += [folder.name] * (not rounds_inputs and not error < TOLERANCE)
     if wrong:

@@ -45,12 +45,15 @@ def load_pretrained(
     Raises:
         ValueError: If the checkpoint is incomplete, or is quantized in any other way.
 
-    >>> import tempfile
-    >>> from safetensors.numpy import save_file
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     save_file({"fc.bias": np.ones(2, np.float16)}, Path(folder, "model.safetensors"))
-    ...     load_pretrained(folder, dtype=jnp.float32)
-    {'fc.bias': Array([1., 1.], dtype=float32)}
+    Examples:
+        >>> import tempfile
+        >>> import numpy as np
+        >>> import jaxquant as jq
+        >>> from safetensors.numpy import save_file
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save_file({"fc.bias": np.ones(2, np.float16)}, f"{folder}/model.safetensors")
+        ...     jq.load_pretrained(folder, dtype=np.float32)
+        {'fc.bias': Array([1., 1.], dtype=float32)}
     """
 
     @functools.cache  # A tied weight stays one.
@@ -77,8 +80,11 @@ def transpose(w: Any) -> Any:
     Returns:
         Its transpose. A stored one shares its arrays with `w`.
 
-    >>> transpose(jnp.ones((2, 3))).shape
-    (3, 2)
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxquant as jq
+        >>> jq.io.transpose(jq.quantize(jnp.ones((8, 64)), jq.Spec("int8"), contract_axes=1))
+        QArray(int8, shape=(64, 8), dtype=float32)
     """
     if w.ndim != 2 or (isinstance(w, QArray) and (len(w.layout.runs) > 2 or w.leading)):
         raise ValueError(f"Expected one matrix, got the shape {w.shape}.")

@@ -25,17 +25,15 @@ def save(path: PathLike, tree: Any) -> None:
         tree: Stored weights, arrays, ranges, recipes, scalars and the containers around them. Of a
             module or any other custom pytree, the file keeps the children and not the class.
 
-    Returns:
-        None.
-
-    >>> import tempfile
-    >>> import jaxquant as jq
-    >>> import numpy as np
-    >>> qparams = jq.quantize_tree({"kernel": np.ones((64, 32), np.float32)}, "w8")
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     save(f"{folder}/model.safetensors", {"params": qparams, "step": 7})
-    ...     load(f"{folder}/model.safetensors")
-    {'params': {'kernel': QArray(int8, shape=(64, 32), dtype=float32)}, 'step': 7}
+    Examples:
+        >>> import tempfile
+        >>> import jaxquant as jq
+        >>> import numpy as np
+        >>> qparams = jq.quantize_tree({"kernel": np.ones((64, 32), np.float32)}, "w8")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     jq.save(f"{folder}/model.safetensors", {"params": qparams, "step": 7})
+        ...     jq.load(f"{folder}/model.safetensors")
+        {'params': {'kernel': QArray(int8, shape=(64, 32), dtype=float32)}, 'step': 7}
     """
     with tqdm(desc="Saving", unit=" arrays", delay=2, leave=False) as progress:
         encoder = Encoder(progress)
@@ -61,12 +59,14 @@ def load(path: PathLike, like: Any = None, *, sharding: Any = None) -> Any:
     Raises:
         ValueError: If the file is damaged, foreign or newer, or does not fit `like`.
 
-    >>> import collections, tempfile
-    >>> State = collections.namedtuple("State", "step")
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     save(path := f"{folder}/state.safetensors", State(7))
-    ...     load(path), load(path, like=State(0))
-    ({'step': 7}, State(step=7))
+    Examples:
+        >>> import collections, tempfile
+        >>> import jaxquant as jq
+        >>> State = collections.namedtuple("State", "step")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     jq.save(path := f"{folder}/state.safetensors", State(7))
+        ...     jq.load(path), jq.load(path, like=State(0))
+        ({'step': 7}, State(step=7))
     """
     with blaming(f"Cannot load {path}"), open_tensors(path) as (tensors, metadata):
         return materialize(decode(tensors, metadata), like, sharding)

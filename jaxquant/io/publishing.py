@@ -37,23 +37,22 @@ def save_pretrained(
         activations: For a folder, how the runtime rounds each token's inputs to a layer:
             `Spec("int8")` or `Spec("fp8_e4m3")`. By default they stay float.
 
-    Returns:
-        None.
-
     Raises:
         ValueError: If the format cannot hold a weight exactly, or a weight does not fit `like`.
 
-    >>> import tempfile
-    >>> import numpy as np
-    >>> from safetensors.numpy import save_file
-    >>> import jaxquant as jq
-    >>> with tempfile.TemporaryDirectory() as scratch:
-    ...     like, folder = Path(scratch), Path(scratch, "int4")
-    ...     save_file({"fc.weight": np.ones((8, 64), "f4")}, like / "model.safetensors")
-    ...     _ = (like / "config.json").write_text("{}")
-    ...     save_pretrained(folder, jq.quantize_tree(jq.load_pretrained(like), "w4-hf"), like=like)
-    ...     print(jq.load_pretrained(folder)["fc.weight"].spec)
-    int4 g32
+    Examples:
+        >>> import pathlib, tempfile
+        >>> import numpy as np
+        >>> from safetensors.numpy import save_file
+        >>> import jaxquant as jq
+        >>> with tempfile.TemporaryDirectory() as scratch:
+        ...     like, folder = pathlib.Path(scratch), f"{scratch}/int4"
+        ...     save_file({"fc.weight": np.ones((8, 64), "f4")}, like / "model.safetensors")
+        ...     _ = (like / "config.json").write_text("{}")
+        ...     weights = jq.quantize_tree(jq.load_pretrained(like), "w4-hf")
+        ...     jq.save_pretrained(folder, weights, like=like)
+        ...     print(jq.load_pretrained(folder)["fc.weight"].spec)
+        int4 g32
     """
     path, like, outgoing = Path(path), Path(like), _outgoing(weights)
     check_like(path, like)
