@@ -17,7 +17,7 @@ from tqdm import tqdm
 import jaxquant as jq
 from examples import llama, measure
 
-PRESETS = ["w4-hf", "w8-hf", "w8a8-hf", "fp8-hf"]
+PRESETS = ["hf-w4", "hf-w8", "hf-w8a8", "hf-fp8"]
 TEXT = "A quantized model is useful only where it runs, so this checks the file in its runtime."
 # With float activations, only the order of float32 sums differs.
 TOLERANCE = 1e-4

@@ -35,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     quantize.add_argument(
         "-r",
         "--recipe",
-        help=f"one of {', '.join(PRESETS)} (default: q4_0, w4-hf or w4, by target)",
+        help=f"one of {', '.join(PRESETS)} (default: q4_0, hf-w4 or w4, by target)",
     )
     quantize.add_argument(
         "--skip",
@@ -102,7 +102,7 @@ def _report(target: Path) -> None:
 
 def _quantize(options: argparse.Namespace) -> None:
     target, like = Path(options.target), _like(options)
-    preset = as_recipe(options.recipe or ("q4_0" if is_gguf(target) else "w4-hf" if like else "w4"))
+    preset = as_recipe(options.recipe or ("q4_0" if is_gguf(target) else "hf-w4" if like else "w4"))
     rules = [Rule(pattern, None) for pattern in options.skip]
     rules += [Rule(pattern, preset.weights) for pattern in options.include]
     recipe = dataclasses.replace(preset, rules=rules)

@@ -189,10 +189,10 @@ PRESETS = {
     **{name: Recipe(Spec(name, rotate=True)) for name in ("mxfp4", "nvfp4")},
     **{name: Recipe(Spec(name)) for name in ("q4_0", "q8_0", "q4_k")},
     # What a Hugging Face folder holds as compressed-tensors.
-    "w4-hf": Recipe(Spec("int4", group_size=32, search=True, portable=True)),
-    "w8-hf": Recipe(Spec("int8", portable=True)),
-    "w8a8-hf": Recipe(Spec("int8", portable=True), Spec("int8")),
-    "fp8-hf": Recipe(Spec("fp8_e4m3", portable=True), Spec("fp8_e4m3")),
+    "hf-w4": Recipe(Spec("int4", group_size=32, search=True, portable=True)),
+    "hf-w8": Recipe(Spec("int8", portable=True)),
+    "hf-w8a8": Recipe(Spec("int8", portable=True), Spec("int8")),
+    "hf-fp8": Recipe(Spec("fp8_e4m3", portable=True), Spec("fp8_e4m3")),
 }
 
 

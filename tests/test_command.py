@@ -97,7 +97,7 @@ def test_every_way_to_a_gguf_file_gives_the_same_weights(model):
 
 
 def test_a_folder_is_written_with_the_activations_of_the_recipe(model):
-    main(["quantize", "float", "out/", "-r", "w8a8-hf"])
+    main(["quantize", "float", "out/", "-r", "hf-w8a8"])
     scheme = json.loads(Path("out/config.json").read_text())["quantization_config"]
     assert scheme["format"] == "int-quantized"
     tables = (jq.load_pretrained(name)["model.embed_tokens.weight"] for name in ("float", "out"))

@@ -24,7 +24,7 @@ def save_pretrained(
     """Saves weights as a GGUF file for llama.cpp, or a compressed-tensors folder for vLLM.
 
     It is the inverse of `load_pretrained`, and rounds nothing: the file has the weights' own codes
-    and scales. The presets `q4_0`, `q4_k` and `q8_0` fit GGUF, and those whose names end in `-hf`
+    and scales. The presets `q4_0`, `q4_k` and `q8_0` fit GGUF, and those that start with `hf-`
     fit compressed-tensors. If it fails, whatever was at `path` is unharmed.
 
     Args:
@@ -49,7 +49,7 @@ def save_pretrained(
         ...     like, folder = pathlib.Path(scratch), f"{scratch}/int4"
         ...     save_file({"fc.weight": np.ones((8, 64), "f4")}, like / "model.safetensors")
         ...     _ = (like / "config.json").write_text("{}")
-        ...     weights = jq.quantize_tree(jq.load_pretrained(like), "w4-hf")
+        ...     weights = jq.quantize_tree(jq.load_pretrained(like), "hf-w4")
         ...     jq.save_pretrained(folder, weights, like=like)
         ...     print(jq.load_pretrained(folder)["fc.weight"].spec)
         int4 g32

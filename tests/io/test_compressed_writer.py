@@ -71,7 +71,7 @@ def test_tensors_are_those_of_the_formats_own_tool(tmp_path, layers, activations
             assert ours[layer][key].items() <= theirs[layer][key].items()
 
 
-@pytest.mark.parametrize("preset", ["w4-hf", "w8a8-hf", "fp8-hf"])
+@pytest.mark.parametrize("preset", ["hf-w4", "hf-w8a8", "hf-fp8"])
 def test_a_tied_model_comes_back_with_its_values_and_its_files(tmp_path, like, preset):
     weights, folder = jq.quantize_tree(FLOATS, preset), tmp_path / "out"
     with pytest.warns(UserWarning, match=r"embed_tokens\.weight were written as floats"):
@@ -85,7 +85,7 @@ def test_a_tied_model_comes_back_with_its_values_and_its_files(tmp_path, like, p
 
 
 def test_tuning_stays_within_the_preset(tmp_path, like):
-    apply = jq.quantized(lambda p, x: x @ p[LAYER].T, "w4-hf")
+    apply = jq.quantized(lambda p, x: x @ p[LAYER].T, "hf-w4")
     tuned = jq.tune(apply, FLOATS, normal(3, 1, 200, 8) @ normal(4, 8, 64))
     jq.save_pretrained(tmp_path / "out", tuned, like=like)
     config = config_of(tmp_path / "out")
@@ -96,10 +96,10 @@ def test_tuning_stays_within_the_preset(tmp_path, like):
 @pytest.mark.parametrize(
     ("spec", "activations", "message"),
     [
-        (jq.Spec("nf4"), None, "fc.weight.*nf4.*'w4-hf'"),
+        (jq.Spec("nf4"), None, "fc.weight.*nf4.*'hf-w4'"),
         (jq.Spec("int4", group_size=48), None, "fc.weight.*groups of 48 do not divide"),
         (jq.Spec("int8"), jq.Spec("fp8_e4m3"), "fc.weight.*does not go with"),
-        (jq.Spec("int8"), jq.Spec("int8", group_size=32), "not int8 g32.*'w8a8-hf'"),
+        (jq.Spec("int8"), jq.Spec("int8", group_size=32), "not int8 g32.*'hf-w8a8'"),
         (None, None, "none of the weights is quantized"),
     ],
 )
@@ -115,12 +115,12 @@ def test_a_failed_write_leaves_the_old_folder_unharmed(tmp_path, like, monkeypat
         raise OSError(28, "No space left on device")
 
     folder = tmp_path / "out"
-    jq.save_pretrained(folder, jq.quantize_tree({LAYER: FLOATS[LAYER]}, "w8-hf"), like=like)
+    jq.save_pretrained(folder, jq.quantize_tree({LAYER: FLOATS[LAYER]}, "hf-w8"), like=like)
     before = {file: file.read_bytes() for file in folder.iterdir()}
     monkeypatch.setattr(shutil, "copyfile", fail)
     for target in (folder, tmp_path / "new"):
         with pytest.raises(OSError, match="No space"):
-            jq.save_pretrained(target, jq.quantize_tree({LAYER: FLOATS[LAYER]}, "w4-hf"), like=like)
+            jq.save_pretrained(target, jq.quantize_tree({LAYER: FLOATS[LAYER]}, "hf-w4"), like=like)
     assert {file: file.read_bytes() for file in folder.iterdir()} == before
     assert not (tmp_path / "new").exists()
 
@@ -129,5 +129,5 @@ def test_a_folder_with_another_checkpoint_is_refused(tmp_path, like):
     shutil.copytree(like, tmp_path / "copy")
     with pytest.raises(ValueError, match=r"holds model-1\.safetensors of another checkpoint"):
         jq.save_pretrained(
-            tmp_path / "copy", jq.quantize_tree({LAYER: FLOATS[LAYER]}, "w8-hf"), like=like
+            tmp_path / "copy", jq.quantize_tree({LAYER: FLOATS[LAYER]}, "hf-w8"), like=like
         )

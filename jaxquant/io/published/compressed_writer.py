@@ -23,8 +23,8 @@ from jaxquant.io.published.outgoing import CannotHold, Outgoing, Rows, check_sha
 from jaxquant.io.tensors import Tensor, blaming, read_json, write_tensors
 
 ADVICE = (
-    "For compressed-tensors, quantize the float weights with the preset 'w4-hf', 'w8-hf', "
-    "'w8a8-hf' or 'fp8-hf'."
+    "For compressed-tensors, quantize the float weights with the preset 'hf-w4', 'hf-w8', "
+    "'hf-w8a8' or 'hf-fp8'."
 )
 TENSORS, CONFIG, HEAD = "model.safetensors", "config.json", "lm_head.weight"
 # The files of a folder that hold its weights or list them, and so are not copied.
