@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import gguf
 from tqdm import tqdm
 
 import jaxquant as jq
@@ -17,6 +18,10 @@ from examples import llama, measure
 TUNING_WINDOWS = 32
 # What llama-quantize calls each preset.
 TYPES = {"q4_0": "Q4_0", "q4_k": "Q4_K_M", "q8_0": "Q8_0"}
+TABLE_FLAGS = {
+    "token_embd.weight": "--token-embedding-type",
+    "output.weight": "--output-tensor-type",
+}
 
 
 def run(program: str, *arguments: object) -> str:
@@ -25,6 +30,18 @@ def run(program: str, *arguments: object) -> str:
     if result.returncode:
         raise RuntimeError(f"{' '.join(command)} failed:\n{result.stderr[-2000:]}")
     return result.stdout + result.stderr
+
+
+def same_types(float_gguf: Path, preset: str) -> list[str]:
+    """Flags that give each matrix the preset's type. `--pure` fails if a K-quant does not fit."""
+    flags = []
+    for tensor in gguf.GGUFReader(float_gguf).tensors:
+        kind = jq.Spec(preset).at_depth(int(tensor.shape[0])).format
+        if flag := TABLE_FLAGS.get(tensor.name):
+            flags += [flag, kind]
+        elif len(tensor.shape) > 1:
+            flags += ["--tensor-type", f"^{re.escape(tensor.name)}$={kind}"]
+    return flags
 
 
 def compare(args: argparse.Namespace, scratch: Path) -> None:
@@ -43,8 +60,11 @@ def compare(args: argparse.Namespace, scratch: Path) -> None:
 
     apply, kind = jq.quantized(model.apply, args.preset), TYPES[args.preset]
     files = {}
-    for name, flags in ((f"{kind}, --pure", ["--pure"]), (kind, [])):
-        files[f"llama-quantize {name}"] = file = scratch / f"{kind}{''.join(flags)}.gguf"
+    for name, flags in (
+        ("same types", same_types(args.float_gguf, args.preset)),
+        ("usual mix", []),
+    ):
+        files[f"llama-quantize {kind}, {name}"] = file = scratch / f"{kind} {name}.gguf"
         run("quantize", "--imatrix", matrix, *flags, args.float_gguf, file, kind)
     files[f"jq.tune, {args.preset}"] = file = scratch / f"tuned-{args.preset}.gguf"
     weights = llama.to_checkpoint(jq.tune(apply, params, batches))
@@ -53,7 +73,7 @@ def compare(args: argparse.Namespace, scratch: Path) -> None:
     for name, file in tqdm(files.items(), "Measuring KL", leave=False):
         report = run("perplexity", "-m", file, *scoring, "--kl-divergence")
         (divergence,) = re.findall(r"Mean +KLD: +(\S+ ± +\S+)", report)
-        tqdm.write(f"{name:32} {file.stat().st_size / 1e6:6.1f} MB   KL {divergence}")
+        tqdm.write(f"{name:36} {file.stat().st_size / 1e6:6.1f} MB   KL {divergence}")
 
 
 def main() -> None:
