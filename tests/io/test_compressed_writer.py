@@ -13,11 +13,12 @@ from safetensors.numpy import save_file
 import jaxquant as jq
 from jaxquant.io.tensors import open_tensors
 from tests.helpers import normal
+from tests.io.trees import assert_identical
 
 DATA = Path(__file__).parent / "data"
 TABLE, LAYER, NORM = "model.embed_tokens.weight", "model.fc.weight", "model.norm.weight"
 FLOATS = {TABLE: normal(0, 10, 64), LAYER: normal(1, 6, 64), NORM: normal(2, 64)}
-CONFIG = {"vocab_size": 10, "tie_word_embeddings": True}
+CONFIG = {"rope_theta": 100.0, "tie_word_embeddings": True}
 
 
 @pytest.fixture
@@ -90,7 +91,7 @@ def test_tuning_stays_within_the_preset(tmp_path, like):
     jq.save_pretrained(tmp_path / "out", tuned, like=like)
     config = config_of(tmp_path / "out")
     assert config.pop("quantization_config")["ignore"] == ["lm_head", "model.embed_tokens"]
-    assert config == CONFIG
+    assert json.dumps(config) == json.dumps(CONFIG)
 
 
 @pytest.mark.parametrize(
@@ -108,6 +109,18 @@ def test_a_refusal_makes_no_folder(tmp_path, like, spec, activations, message):
     with pytest.raises(ValueError, match=message):
         jq.save_pretrained(tmp_path / "out", weights, like=like, activations=activations)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("name", ["autoawq", "fp8"])
+def test_another_scheme_converts_without_its_activation_scales(tmp_path, name):
+    source = shutil.copytree(DATA / name, tmp_path / "source")
+    weights = jq.load_pretrained(source)
+    with open_tensors(DATA / name / "model.safetensors") as (tensors, _):
+        arrays = {key: x.read() for key, x in tensors.items()}
+    arrays[min(weights).replace("weight", "input_scale")] = np.ones(1, "f4")
+    save_file(arrays, source / "model.safetensors")
+    jq.save_pretrained(tmp_path / "out", {}, like=source)
+    assert_identical(jq.load_pretrained(tmp_path / "out"), weights)
 
 
 def test_a_failed_write_leaves_the_old_folder_unharmed(tmp_path, like, monkeypatch):

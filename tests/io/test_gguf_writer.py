@@ -72,6 +72,11 @@ def test_a_tuned_model_is_written_whole(path, like, preset):
     assert check_file(path, like, tuned)[0] == preset.upper()
 
 
+def test_longer_groups_are_written_if_float16_holds_their_scales(path, like):
+    w = jq.quantize(normal(0, 32, 512), jq.Spec("int4", group_size=128), 1)
+    assert check_file(path, like, {"a.weight": w})[0] == "Q4_0"
+
+
 def test_like_gives_the_metadata_and_the_other_tensors(path, like):
     w = jq.quantize(FLOATS["a.weight"], jq.Spec("q8_0"), 1)
     jq.save_pretrained(path, {"a.weight": w, "a.bias": np.ones(32, "f2")}, like=like)

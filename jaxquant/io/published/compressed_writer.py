@@ -1,5 +1,6 @@
 """Writes a Hugging Face folder in the compressed-tensors format, for transformers and vLLM."""
 
+import itertools
 import json
 import math
 import re
@@ -31,6 +32,8 @@ TENSORS, CONFIG, HEAD = "model.safetensors", "config.json", "lm_head.weight"
 WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".ot"}
 WEIGHT_SUFFIXES |= {".gguf", ".onnx", ".onnx_data", ".tflite"}
 EMBEDDING = re.compile(r"(^|\.)(embed_(?!out)\w+|\w*embeddings?|wte|wpe|shared)\.weight$")
+# What a layer of a quantized source may hold of its activations. The new config has no use for it.
+STATIC_GRIDS = ("input_scale", "input_zero_point", "output_scale", "output_zero_point")
 ACTIVATIONS = {Spec("int8"): "int", Spec("fp8_e4m3"): "float"}
 
 
@@ -55,7 +58,7 @@ def write(
     if activations is not None and activations not in ACTIVATIONS:
         raise ValueError(f"activations may be int8 or fp8_e4m3, but not {activations}. {ADVICE}")
     _check_target(path)
-    config = read_json(like / CONFIG)
+    config = json.loads((like / CONFIG).read_bytes())  # `read_json` would turn 1.0 into 1.
     if "token_embd.weight" in weights.keys() - originals.keys():
         from jaxquant.io.published.gguf_names import from_gguf  # Its package loads on first use.
 
@@ -76,6 +79,9 @@ def write(
         arrays |= {f"{layer}.{part}": array for part, array in parts.items()}
     if not targets:
         raise ValueError(f"none of the weights is quantized. {ADVICE}")
+    for layers in targets.values():
+        for layer, part in itertools.product(layers, STATIC_GRIDS):
+            arrays.pop(f"{layer}.{part}", None)
     floats = {name for name, w in tensors.items() if len(w.shape) == 2 and not w.is_stored}
     floats |= {HEAD} - tensors.keys()
     for holder in (config, config.get("text_config") or {}):
