@@ -23,7 +23,8 @@ def test_scales_round_up_to_every_float16():
 
 @pytest.mark.parametrize(("name", "error"), [("q4_0", 0.085), ("q8_0", 0.006), ("q4_k", 0.08)])
 def test_error_zeros_and_overflow(name, error):
-    w, spec = np.array(normal(0, 512, 20)) * 0.005, jq.Spec(name)
+    # Enough weights for the CPU kernels, with values small enough for subnormal scales.
+    w, spec = np.array(normal(0, 512, 70)) * 0.005, jq.Spec(name)
     w[:, 3] = w[32:64, 4] = 0
     values = np.asarray(jq.dequantize(jq.quantize(w, spec)))
     assert relative_error(values, w) < error
