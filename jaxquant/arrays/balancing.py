@@ -4,7 +4,7 @@ Training keeps a layer's outputs in bounds, so the inputs that are loudest meet 
 weights. Scaling each row to one typical size therefore quiets those inputs, and gives their weights
 finer steps. A rotation then spreads what outliers are left on either side.
 
-Like rounding, it works on integers, so that training and `convert` get the same basis.
+Like rounding, it sums integers, so that training and `convert` get the same basis.
 """
 
 import math
@@ -26,6 +26,8 @@ LARGEST_BLOCK, LARGEST_GROUPED_BLOCK = 256, 64
 DROPPED_BITS, OCTAVE = 19, 16
 # No row is scaled by more than two to this power.
 MOST_OCTAVES = 5
+# Nor is its size taken to be more than two to this power below its mean magnitude.
+FLOOR_OCTAVES = 2
 # A matrix with this many columns, and this many for each row, is taken for a vocabulary.
 TABLE_COLUMNS, TABLE_RATIO = 2048, 12
 # Its rows are compared on this many columns for each row, in chunks whose sums are exact.
@@ -65,10 +67,10 @@ def measure_rows(w: Array, depth: int) -> Rows:
     """For some or all of the `depth` rows of each matrix."""
     columns = w.shape[2]
     if columns < max(TABLE_COLUMNS, TABLE_RATIO * depth):
-        return Rows(_mean_of(_logarithm(w), w != 0), None, None)
+        return Rows(_typical_size(w), None, None)
     mean = _row_means(w)
     w = w - mean[..., None].astype(jnp.float32)
-    size, count = _mean_of(_logarithm(w), w != 0), max(SAMPLES_PER_ROW * depth, TABLE_COLUMNS)
+    size, count = _typical_size(w), max(SAMPLES_PER_ROW * depth, TABLE_COLUMNS)
     steps = (
         w[..., :: columns // count]
         * (8 / jnp.maximum(_exponential(size), SMALLEST_SCALE * 8))[..., None]
@@ -80,7 +82,7 @@ def basis_of(rows: Rows, spec: Spec) -> Basis:
     size, depth = rows.size, rows.size.shape[1]
     if rows.sample is not None:
         size = jnp.where(size > 0, jnp.maximum(size + _unpredictable_share(rows.sample), 1), 0)
-    typical, limit = _mean_of(size, size > 0)[:, None], MOST_OCTAVES * OCTAVE
+    typical, limit = _typical_size(_exponential(size))[:, None], MOST_OCTAVES * OCTAVE
     factors = _exponential(_logarithm(jnp.float32(1)) + jnp.clip(size - typical, -limit, limit))
     scale = (factors * _random_signs(depth)).astype(jnp.bfloat16)
     return Basis(scale, None, block_for(spec, depth), rows.mean)
@@ -115,14 +117,19 @@ def _exponential(logarithm: Array) -> Array:
     return lax.bitcast_convert_type(logarithm << DROPPED_BITS, jnp.float32)
 
 
-def _mean_of(logarithms: Array, counted: Array) -> Array:
-    """Along the last axis. Those that are not `counted` must be zero."""
-    terms, zero = (logarithms.astype(jnp.uint32), counted.astype(jnp.uint32)), jnp.uint32(0)
-    # As two sums, XLA on a CPU would write their terms out.
-    total, count = lax.reduce(
-        terms, (zero, zero), partial(jax.tree.map, lax.add), (counted.ndim - 1,)
-    )
-    return (total // jnp.maximum(count, 1)).astype(jnp.int32)
+def _typical_size(x: Array) -> Array:
+    """The logarithm of the geometric mean along the last axis, in which zeros do not count.
+
+    A few outliers hardly move it. But if most values are negligible, the arithmetic mean sets a
+    floor. Only five bits of that float sum are kept, so its order all but never matters.
+    """
+    sizes, starts = _logarithm(x).astype(jnp.uint32), (jnp.uint32(0), jnp.uint32(0), jnp.float32(0))
+    terms = sizes, (sizes > 0).astype(jnp.uint32), abs(x) * 2.0 ** -x.shape[-1].bit_length()
+    # As three reductions, XLA on a CPU would write their terms out.
+    total, count, share = lax.reduce(terms, starts, partial(jax.tree.map, lax.add), (x.ndim - 1,))
+    mean = (total // jnp.maximum(count, 1)).astype(jnp.int32)
+    floor = share * (2.0 ** (x.shape[-1].bit_length() - FLOOR_OCTAVES) / x.shape[-1])
+    return jnp.maximum(mean, _logarithm(floor))
 
 
 def _row_means(w: Array) -> Array:

@@ -9,6 +9,7 @@ from jax import Array
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
+from jaxquant._compat import standard_promotion
 from jaxquant.arrays.balancing import choose_basis
 from jaxquant.arrays.basis import Basis
 from jaxquant.arrays.devices import (
@@ -93,6 +94,7 @@ def check_finite(w: Array, name: str) -> None:
 
 
 @partial(jax.jit, static_argnums=(1, 2, 4, 5))
+@standard_promotion()
 def _store(
     w: Array,
     spec: Spec,
@@ -144,6 +146,7 @@ def dequantize(q: QArray) -> Array:
 
 
 @jax.jit
+@standard_promotion()
 def _dequantize(q: QArray) -> Array:
     def unpack(q: QArray) -> Array:
         values = q.matrices().dequantize()

@@ -54,6 +54,15 @@ def test_a_vocabulary_loses_its_mean_and_spares_inputs_that_its_rows_cancel():
     assert_close(apply(w, ids), apply(q, ids), 1e-4)
 
 
+def test_rows_of_mostly_negligible_weights_do_not_drown_the_others():
+    w, is_sparse = (
+        normal(1, 192, 48),
+        (jnp.arange(192)[:, None] % 8 == 0) & (normal(2, 192, 48) < 1),
+    )
+    w, x = jnp.where(is_sparse, 1e-6 * w, w), normal(0, 16, 192)
+    assert error("w4", w, x) < 2.5 * error(unrotated("w4"), w, x)
+
+
 def test_zeros_and_dead_rows_stay_finite():
     w = W.at[:64].set(0).at[:, 3].set(0) * (normal(2, 192, 48) > 0)
     assert error("w8a8", w, X) < 0.02

@@ -73,7 +73,7 @@ def test_stored_and_fused_is_the_model_that_was_trained(recipe):
         assert sum("Convolution" in call or "Matmul" in call for call in calls) == 7
         assert " convolution(" not in text and "reduce-window(" not in text
         # The depthwise layer hands on codes alone.
-        assert any("= (u8[3,5,5,16]" in call for call in calls)
+        assert any("= (u8[1,3,5,5,16]" in call for call in calls)
 
 
 @pytest.mark.parametrize("recipe", ["w8a8-static", "w8a8-full"])
