@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
+from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
 
 # The version of XLA's foreign function interface whose structs `native.ffi` describes.
@@ -88,8 +89,17 @@ def can_partition(context: mlir.LoweringRuleContext) -> bool:
     devices, backend = context.module_context.axis_context, context.module_context.backend
     if isinstance(devices, mlir.SPMDAxisContext) or backend is None:
         return False
-    has_rules = getattr(jax.config, "jax_use_shardy_partitioner", True)
-    return has_rules and devices.num_devices <= backend.device_count()
+    return uses_shardy() and devices.num_devices <= backend.device_count()
+
+
+def uses_shardy() -> bool:
+    return getattr(jax.config, "jax_use_shardy_partitioner", True)
+
+
+def backward_sharding_barrier(x: Any) -> Any:
+    """For a lowering rule: `x`, split as its users want it and not as it was made."""
+    backward = mlir.ir.IntegerAttr.get(mlir.ir.IntegerType.get_signless(32), 2)
+    return sdy.propagation_barrier(x, backward)
 
 
 def with_devices(context: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:

@@ -1,5 +1,6 @@
 """A change of the contracted axis's basis, in which a matrix rounds better."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import jax
@@ -107,7 +108,13 @@ def _hadamard(x: Array, block: int) -> list[Array]:
     return [y.reshape(x.shape) * block**-0.5]
 
 
-def _hadamard_down(w: Array, factors: Array | None, block: int) -> list[Array]:
+def _sums_down(blocks: Array) -> Array:
+    return jnp.einsum("jk,mbkc->mbjc", hadamard_signs(blocks.shape[2]), blocks, precision="highest")
+
+
+def _hadamard_down(
+    w: Array, factors: Array | None, block: int, sums: Callable[[Array], Array] = _sums_down
+) -> list[Array]:
     """Rotates down the columns of `[matrix, depth, column]`.
 
     Given `factors` for the rows, it applies those and rounds each block to integers first, whose
@@ -122,8 +129,7 @@ def _hadamard_down(w: Array, factors: Array | None, block: int) -> list[Array]:
             lax.bitcast_convert_type(e << 23, "f4") for e in (exponent, 254 - exponent)
         )
         blocks = jnp.round(blocks * inverse)
-    sums = jnp.einsum("jk,mbkc->mbjc", hadamard_signs(block), blocks, precision="highest")
-    return [(sums * (step * block**-0.5)).reshape(w.shape)]
+    return [(sums(blocks) * (step * block**-0.5)).reshape(w.shape)]
 
 
 HADAMARD = Operation("hadamard", _hadamard)

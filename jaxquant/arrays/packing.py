@@ -159,10 +159,11 @@ def packing_for(platform: str, spec: Spec) -> Packing:
 
 
 def platform_of(x: Any = None) -> str:
-    """The platform that an array is on. If that is not known, the one that new arrays go to."""
+    """The platform that an array is on. If that is not known, the one that is being traced for."""
     sharding = None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
     if sharding is None or isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
-        device = jax.default_device.value or jax.default_backend()
+        target = jax.sharding.get_abstract_mesh().abstract_device
+        device = target or jax.default_device.value or jax.default_backend()
     else:
         device = next(iter(sharding.device_set))
     name = getattr(device, "platform", device)

@@ -6,12 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from jaxquant._compat import standard_promotion
 from jaxquant.arrays import Spec
 from jaxquant.arrays.matrices import Matrices
-from jaxquant.arrays.packing import packing_for, platform_of
+from jaxquant.arrays.packing import TILED, Packing
 from jaxquant.arrays.rounding import fit_grid, uniform_noise
 from jaxquant.kernels.product import matmul
 from jaxquant.native.primitive import Operation, vary_together
@@ -41,25 +42,35 @@ def _product(x: Array, w: Array | Matrices, seed: Array, spec: Spec) -> Array:
 @standard_promotion()
 def _backward(spec: Spec, saved: tuple[Any, ...], g: Array) -> tuple[Array, Array | None, None]:
     x, w, seed = saved
-    index, is_stored = jnp.arange(len(g)), isinstance(w, Matrices)
-    packing = packing_for(platform_of(), spec)
-    # E5M2 has the range that gradients need; weights and activations want E4M3's precision.
-    other = replace(spec, format="fp8_e4m3") if spec.format == "fp8_e5m2" else spec
+    is_stored = isinstance(w, Matrices)
+
+    def rounded(a: Array, gradient: Array, seed: Array) -> Array:
+        return ROUNDED_PRODUCT(*lax.stop_gradient((a, gradient)), seed, spec=spec)[0]
+
     # The gradient takes the weights' place in both, so that `w` is neither packed nor transposed.
-    values, by_row = w.dequantize(after=g) if is_stored else w, _transpose(g)
-    dx = _transpose(matmul(values, Matrices.quantize(by_row, spec, seed, packing), index, other))
+    values = w.dequantize(after=g) if is_stored else w
+    dx = _transpose(rounded(values, _transpose(g), seed))
     # The float products are there only for derivatives of a higher order.
     dx = straight_through(dx, g @ values.mT)
     if is_stored:
         return dx, None, None
-    dw = matmul(_transpose(x), Matrices.quantize(g, spec, ~seed, packing), index, other)
-    return dx, straight_through(dw, x.mT @ g), None
+    return dx, straight_through(rounded(_transpose(x), g, ~seed), x.mT @ g), None
+
+
+def _rounded_product(
+    a: Array, g: Array, seed: Array, spec: Spec, packing: Packing = TILED
+) -> list[Array]:
+    """`a[b] @ g[b]`, with both rounded. It is a primitive so that lowering picks the packing."""
+    # E5M2 has the range that gradients need; weights and activations want E4M3's precision.
+    other = replace(spec, format="fp8_e4m3") if spec.format == "fp8_e5m2" else spec
+    return [matmul(a, Matrices.quantize(g, spec, seed, packing), np.arange(len(g)), other)]
 
 
 def _transpose(x: Array) -> Array:
     return TRANSPOSE(x)[0]
 
 
+ROUNDED_PRODUCT = Operation("rounded_product", _rounded_product)
 TRANSPOSE = Operation("transpose_matrices", lambda x: [x.mT])
 _product.defvjp(lambda x, w, seed, spec: (_float_product(x, w), (x, w, seed)), _backward)
 

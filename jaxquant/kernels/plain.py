@@ -57,7 +57,7 @@ def prepare(operands: Operands, settings: Settings) -> tuple[Operands, Settings]
     if settings.norm:
         x = settings.norm(as_floats(x), *(by_channel(term, 3) for term in terms))
     if basis:
-        x = _chosen(basis, operands, settings).inputs(as_floats(x))
+        x = chosen(basis, operands, settings).inputs(as_floats(x))
     return operands._replace(x=x, before=Before(grid=grid)), replace(settings, norm=None)
 
 
@@ -96,8 +96,8 @@ def multiply(operands: Operands, settings: Settings) -> Array:
 
 def transposed(g: Array, weights: Matrices, matrix: Array, settings: Settings) -> list[Array]:
     """`g[b] @ weights[matrix[b]].T`: the gradient of a matmul's inputs."""
-    chosen = chosen_weights(Operands(g, weights, matrix), settings)
-    values = chosen.dequantize(after=g).astype(g.dtype)
+    own = chosen_weights(Operands(g, weights, matrix), settings)
+    values = own.dequantize(after=g).astype(g.dtype)
     return [jnp.einsum("bmn,bkn->bmk", g, values)]
 
 
@@ -125,30 +125,12 @@ def dequantized_product(operands: Operands, settings: Settings) -> Array:
     return contract(x, weights.dequantize(), settings, jnp.float32)
 
 
-def float_product(operands: Operands, settings: Settings, dtype: Any) -> Array:
-    """One product in `dtype`, into which XLA can fuse the reading of untiled codes."""
-    x, weights = (
-        rounded_inputs(operands, settings).astype(dtype),
-        chosen_weights(operands, settings),
-    )
-    if weights.spec.bits > 8 or weights.has_float_zero_point:  # Their levels need float32.
-        return contract(x, weights.dequantize().astype(dtype), settings, jnp.float32)
-    (scale, zero_point), spec = weights.grid(), weights.spec
-    levels = to_groups(weights.levels(dtype), 1, spec.group_length(weights.depth))
-    if not spec.symmetric:
-        levels -= jnp.asarray(zero_point - spec.levels.zero, dtype)
-    if weights.is_grouped:
-        levels *= scale.astype(dtype)
-    y = contract(x, from_groups(levels, 1, weights.depth), settings, jnp.float32)
-    return y if weights.is_grouped else y * by_channel(scale[:, 0, 0], y.ndim)
-
-
 def chosen_weights(operands: Operands, settings: Settings) -> Matrices:
     assert operands.weights
-    return _chosen(operands.weights, operands, settings)
+    return chosen(operands.weights, operands, settings)
 
 
-def _chosen(stack: Stack, operands: Operands, settings: Settings) -> Stack:
+def chosen(stack: Stack, operands: Operands, settings: Settings) -> Stack:
     """Each batch's own. If that is all of them in order, XLA must not see a gather."""
     is_all = (
         settings.in_order and operands.weights and operands.weights.count == len(operands.matrix)
@@ -196,6 +178,10 @@ class Side(NamedTuple):
         offset = None if spec.symmetric else zero_point.astype(jnp.int32) - spec.levels.zero
         return cls(levels, grid.scale, offset)
 
+    @classmethod
+    def of_weights(cls, weights: Matrices) -> "Side":
+        return cls.of(weights.levels(weights.spec.levels.dot_dtype), weights.grid(), weights.spec)
+
 
 def narrow_sides(operands: Operands, settings: Settings) -> tuple[Side, Side]:
     """Inputs with grids `[batch, row, group, 1]`, and weights with `[batch, group, 1, column]`."""
@@ -204,7 +190,7 @@ def narrow_sides(operands: Operands, settings: Settings) -> tuple[Side, Side]:
     assert spec
     levels = spec.levels.as_levels(codes, spec.levels.dot_dtype)
     x = Side.of(from_groups(levels, 2, math.prod(shape[2:])).reshape(shape), grid, spec)
-    return x, Side.of(weights.levels(weights.spec.levels.dot_dtype), weights.grid(), weights.spec)
+    return x, Side.of_weights(weights)
 
 
 def narrow_product(operands: Operands, settings: Settings) -> Array:

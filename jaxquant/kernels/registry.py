@@ -16,8 +16,9 @@ from jaxquant import _compat
 from jaxquant.arrays.basis import HADAMARD, HADAMARD_DOWN
 from jaxquant.arrays.matrices import DEQUANTIZE, QUANTIZE
 from jaxquant.kernels.attention import ATTENTION
-from jaxquant.kernels.backward import TRANSPOSE
+from jaxquant.kernels.backward import ROUNDED_PRODUCT, TRANSPOSE
 from jaxquant.kernels.product import PRODUCT, TRANSPOSED_PRODUCT
+from jaxquant.kernels.ragged import RAGGED_PRODUCT
 from jaxquant.native.primitive import Operation, on_leaves
 from jaxquant.ops.fake_quant import ROUND, ROUTE
 from jaxquant.ops.numerics import DIVIDE
@@ -34,6 +35,8 @@ class Feature(enum.Flag):
     ONE_DEVICE = enum.auto()
     # It also runs in this process, so it can call code that we have loaded.
     NATIVE_CODE = enum.auto()
+    # XLA spreads it over devices, as Shardy decides.
+    SHARDY = enum.auto()
     # XLA spreads it over devices, and can ask us how while it compiles.
     PARTITIONING = enum.auto()
 
@@ -94,11 +97,11 @@ def _can_load_code() -> bool:
 
 
 def _offered(context: mlir.LoweringRuleContext) -> Feature:
-    if _compat.is_exporting(context):
-        return Feature.NONE
     if _compat.is_for_one_device(context):
-        return on_one_device()
-    return Feature.PARTITIONING if _compat.can_partition(context) else Feature.NONE
+        return Feature.NONE if _compat.is_exporting(context) else on_one_device()
+    can_ask = _compat.can_partition(context) and not _compat.is_exporting(context)
+    offered = Feature.SHARDY if _compat.uses_shardy() else Feature.NONE
+    return offered | Feature.PARTITIONING if can_ask else offered
 
 
 def _lower(
@@ -110,7 +113,7 @@ def _lower(
 
 
 for _operation in (
-    *(PRODUCT, TRANSPOSED_PRODUCT, ATTENTION, TRANSPOSE),
+    *(PRODUCT, TRANSPOSED_PRODUCT, RAGGED_PRODUCT, ROUNDED_PRODUCT, ATTENTION, TRANSPOSE),
     *(QUANTIZE, DEQUANTIZE, HADAMARD, HADAMARD_DOWN, ROUND, ROUTE, DIVIDE),
 ):
     for _platform in FOLDERS:

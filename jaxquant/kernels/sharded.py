@@ -1,19 +1,23 @@
-"""A matmul with tiled weights, in a program that XLA spreads over devices.
+"""Products in a program that XLA spreads over devices.
 
 Left alone, XLA cannot use a tuned kernel, and it dequantizes weights before it gathers them. So
-each device multiplies by its own codes, however XLA splits the operands.
+with tiled weights each device multiplies by its own codes, however XLA splits the operands. Where
+the product is XLA's own, it is only told to move the codes.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.custom_partitioning import custom_partitioning
+from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from jaxquant._compat import backward_sharding_barrier
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.packing import TILED
 from jaxquant.arrays.rounding import Grid, fit_grid
@@ -21,8 +25,9 @@ from jaxquant.arrays.sharding import can_split_depth, cuts_groups, device_count,
 from jaxquant.arrays.tiles import QUAD, pad_to_multiple
 from jaxquant.kernels import plain
 from jaxquant.kernels.operands import FLOAT32, Before, Coded, Operands, Settings, as_floats
-from jaxquant.kernels.product import PRODUCT
+from jaxquant.kernels.product import PRODUCT, TRANSPOSED_PRODUCT
 from jaxquant.kernels.registry import Feature, Implementation
+from jaxquant.native.primitive import Operation
 from jaxquant.ops.numerics import largest_magnitude
 
 
@@ -101,7 +106,7 @@ def _on_shard(
 def _transposed_on_shard(
     split: _Split, settings: Settings, g: Array, weights: Matrices, _: None
 ) -> Array:
-    (dx,) = plain.transposed(lax.collapse(g, 2), *split.own(g, weights), settings)
+    (dx,) = TRANSPOSED_PRODUCT(lax.collapse(g, 2), *split.own(g, weights), settings=settings)
     return lax.psum(dx, split.tiles)
 
 
@@ -173,3 +178,45 @@ BY_SHARD = Implementation(
     Feature.PARTITIONING,
 )
 TRANSPOSED_BY_SHARD = Implementation("by shard", _can_split, _transposed, Feature.PARTITIONING)
+
+_AS_NEEDED = Operation("split_as_needed", lambda x: [x])
+mlir.register_lowering(_AS_NEEDED.primitive, lambda _, x, tree: [backward_sharding_barrier(x)])
+
+
+def _with_moved_codes(
+    run: Callable[[Operands, Settings], Any], operands: Operands, settings: Settings, flip: bool
+) -> list[Array]:
+    """The weights' arrays are split anew, as `run` needs them, before it decodes them.
+
+    That alone would lose tensor parallelism. So the result is split as that of a float product
+    with the weights as they lie, which is never computed.
+    """
+    if operands.weights is None:
+        return run(operands, settings)
+    weights, basis = plain.chosen_weights(operands, settings), operands.before.basis
+    held = weights, basis and plain.chosen(basis, operands, settings)
+    moved, basis = jax.tree.map(lambda part: _AS_NEEDED(part)[0], held)
+    own = operands._replace(weights=moved, before=operands.before._replace(basis=basis))
+    y, *others = run(own, replace(settings, in_order=True))
+    x, w = as_floats(operands.x).astype(jnp.bfloat16), weights.levels(jnp.bfloat16)
+    guide = plain.contract(x, w.mT if flip else w, settings, x.dtype)
+    # The compiler sees that this is a constant only once it has split the arrays.
+    (is_real,) = _AS_NEEDED(jnp.array(True))
+    return [jnp.where(is_real, y, guide.astype(y.dtype)), *others]
+
+
+def gathering_codes(*products: Implementation) -> list[Implementation]:
+    """These products, after a form of each for several devices."""
+    runs = (partial(_with_moved_codes, each.run, flip=False) for each in products)
+    spread = (each._replace(run=run, needs=Feature.SHARDY) for each, run in zip(products, runs))
+    return [*spread, *products]
+
+
+def transposed_gathering_codes(product: Implementation) -> Implementation:
+    def on_operands(operands: Operands, settings: Settings) -> Any:
+        return product.run(*operands[:3], settings)
+
+    def run(g: Array, weights: Matrices, matrix: Array, settings: Settings) -> list[Array]:
+        return _with_moved_codes(on_operands, Operands(g, weights, matrix), settings, flip=True)
+
+    return product._replace(run=run, needs=Feature.SHARDY)

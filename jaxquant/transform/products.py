@@ -13,6 +13,8 @@ from jaxquant.arrays.packing import packing_for, platform_of
 from jaxquant.kernels import registry
 from jaxquant.kernels.operands import UNBOUNDED
 from jaxquant.kernels.product import PRODUCT
+from jaxquant.kernels.ragged import RAGGED_PRODUCT
+from jaxquant.native.primitive import in_plain_jax
 from jaxquant.transform.nesting import is_quantized_call
 from jaxquant.transform.plan import Plan
 from jaxquant.transform.run import run
@@ -41,7 +43,7 @@ def _products(eqns: Iterable[JaxprEqn], outer: Label = None) -> Iterator[tuple[J
     """Since JAX 0.12 an inlined `jit` stays in the jaxpr, and bears the label of what it holds."""
     for eqn in eqns:
         label = label_of(eqn) or outer
-        if eqn.primitive is PRODUCT.primitive:
+        if eqn.primitive in (PRODUCT.primitive, RAGGED_PRODUCT.primitive):
             yield eqn, label
         elif not is_quantized_call(eqn):
             for jaxpr in jaxprs_in_params(eqn.params):
@@ -50,6 +52,13 @@ def _products(eqns: Iterable[JaxprEqn], outer: Label = None) -> Iterator[tuple[J
 
 def _phrase(eqn: JaxprEqn, is_fused: bool, platform: str) -> str:
     types, settings = list(map(type_of, eqn.invars)), eqn.params["settings"]
+    offered = registry.on_one_device()
+    if eqn.primitive is RAGGED_PRODUCT.primitive:
+        chosen = registry.choose(RAGGED_PRODUCT, platform, offered, *types, **eqn.params)
+        if chosen.run is not RAGGED_PRODUCT.definition:
+            return f"ragged matmul ({chosen.name})"
+        ((inner, _),) = _products(jax.make_jaxpr(in_plain_jax(eqn))(*types).eqns)
+        return _phrase(inner, is_fused, platform)
     (operands,) = eqn.params["tree"].unflatten(types)
     after, weights = operands.after, operands.weights
     parts = {
@@ -60,7 +69,7 @@ def _phrase(eqn: JaxprEqn, is_fused: bool, platform: str) -> str:
         "clamp": settings.bounds != UNBOUNDED,
         "elementwise": settings.program,
     }
-    name = registry.choose(PRODUCT, platform, registry.on_one_device(), *types, **eqn.params).name
+    name = registry.choose(PRODUCT, platform, offered, *types, **eqn.params).name
     phrase = f"{' + '.join(filter(parts.get, parts))}{', fused' * is_fused} ({name})"
     if weights.packing == packing_for(platform, weights.spec):
         return phrase

@@ -54,4 +54,4 @@ def test_an_amd_gpu_gets_no_nvidia_kernel(monkeypatch, params):
     amd = SimpleNamespace(platform="gpu", compute_capability="gfx942")
     monkeypatch.setattr(jax, "local_devices", lambda: [amd])
     monkeypatch.setattr(products, "platform_of", lambda x: "cuda")
-    assert str(jq.report(jq.quantized(MODEL.apply, "w4"), params, X)).count("float product") == 3
+    assert str(jq.report(jq.quantized(MODEL.apply, "w4"), params, X)).count("one pass over") == 3

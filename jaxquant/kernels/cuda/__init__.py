@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxquant.kernels import sharded
+from jaxquant.kernels import sharded, xla
 from jaxquant.kernels.cuda import products
 from jaxquant.kernels.product import PRODUCT, TRANSPOSED_PRODUCT
 from jaxquant.kernels.registry import Implementation, Implementations
@@ -12,9 +12,11 @@ from jaxquant.ops.numerics import DIVIDE
 
 
 def implementations() -> Implementations:
+    shared = xla.implementations(products.float_dtype)
     return {
+        **shared,
         PRODUCT: [sharded.BY_SHARD, *products.IMPLEMENTATIONS],
-        TRANSPOSED_PRODUCT: [sharded.TRANSPOSED_BY_SHARD],
+        TRANSPOSED_PRODUCT: [sharded.TRANSPOSED_BY_SHARD, *shared[TRANSPOSED_PRODUCT]],
         DIVIDE: [Implementation("float64", lambda a, b: a.dtype == jnp.float32, _divide)],
     }
 

@@ -116,7 +116,7 @@ def multiply(x: Array, weights: Matrices, index: Array, dtype: Any, interpret: A
         partial(_block, decoder, blocking, grid),
         out_type=result,
         scratch_types=[
-            plgpu.SMEM((WARPGROUPS, SIDE, SIDE), result.dtype, transforms=_swizzled(result.dtype)),
+            plgpu.SMEM((WARPGROUPS, SIDE, SIDE), result.dtype, transforms=swizzled(result.dtype)),
             plgpu.SMEM((WARPGROUPS, THREADS), jnp.uint32),
         ],
         # Only a grid's first axis may be longer than 65,535.
@@ -195,7 +195,7 @@ def _block(
     x_spec = plgpu.BlockSpec(
         (None, blocking.rows, blocking.step),
         lambda s: (batch, row_block, split * steps + s),
-        transforms=_swizzled(x.dtype),
+        transforms=swizzled(x.dtype),
     )
     specs, operands = [x_spec, *map(weight_spec, weights)], [x, *weights.values()]
     stage_bytes = sum(
@@ -214,5 +214,7 @@ def _block(
     )(*operands)
 
 
-def _swizzled(dtype: Any) -> tuple[Any, ...]:
-    return plgpu.TilingTransform((8, 128 // dtype.itemsize)), plgpu.SwizzleTransform(128)
+def swizzled(dtype: Any) -> tuple[Any, ...]:
+    """How lines of 64 values lie in shared memory, so that no two threads wait for one bank."""
+    span = min(SIDE * dtype.itemsize, 128)
+    return plgpu.TilingTransform((8, span // dtype.itemsize)), plgpu.SwizzleTransform(span)

@@ -3,15 +3,16 @@
 import os
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxquant.arrays.packing import TILED
 from jaxquant.arrays.tiles import pad_to_multiple
-from jaxquant.kernels import plain
+from jaxquant.kernels import plain, sharded, xla
 from jaxquant.kernels.cuda.few_rows import FewRows
 from jaxquant.kernels.cuda.reader import STEP, TileReader
 from jaxquant.kernels.cuda.unpack import Unpack
-from jaxquant.kernels.operands import Operands, Settings
+from jaxquant.kernels.operands import Operands, Settings, leading
 from jaxquant.kernels.registry import Feature, Implementation
 from jaxquant.kernels.window import unfold
 
@@ -41,10 +42,14 @@ def _few_rows(operands: Operands, settings: Settings) -> Array:
     return kernel(x, weights, operands.matrix)
 
 
+def _may_use_mosaic(settings: Settings) -> bool:
+    """Its kernels have not run on a GPU, so they must be asked for. They compile with no device."""
+    return os.environ.get("JAXQUANT_KERNEL") == "mosaic" and settings.window is None
+
+
 def _takes_mosaic(operands: Operands, settings: Settings) -> bool:
-    """It has not run on a GPU, so it must be asked for. It needs no device to compile."""
-    weights, is_asked = operands.weights, os.environ.get("JAXQUANT_KERNEL") == "mosaic"
-    if not (is_asked and weights and weights.packing == TILED) or settings.window:
+    weights = operands.weights
+    if not (_may_use_mosaic(settings) and weights and weights.packing == TILED):
         return False
     from jaxquant.kernels.cuda import grouped  # Mosaic loads on first use.
 
@@ -82,19 +87,41 @@ def _narrow(operands: Operands, settings: Settings) -> Array:
     if window := settings.window:
         pixels = unfold(lax.collapse(x.levels, 0, 2), window)
         x = x._replace(levels=pixels.reshape(*x.levels.shape[:2], *pixels.shape[1:]))
-    # Left alone, XLA rounds inside a slower product of its own.
-    x = x._replace(levels=lax.optimization_barrier(x.levels))
-    return plain.whole_product(x, w, None, settings.operand_dtype)
+    # Left alone, XLA rounds inside a slower product of its own, and scales its sums in a pass more.
+    x, scale = lax.optimization_barrier((x, w.scale))
+    return plain.whole_product(x, w._replace(scale=scale), None, settings.operand_dtype)
 
 
-def _in_float(operands: Operands, settings: Settings) -> Array:
-    return plain.float_product(operands, settings, settings.operand_dtype)
+def _rounds_in_one_pass(operands: Operands, settings: Settings) -> bool:
+    if not (_may_use_mosaic(settings) and xla.has_bfloat16_rotation(operands, settings)):
+        return False
+    from jaxquant.kernels.cuda import rotating
+
+    is_dynamic = _is_narrow(operands, settings) and operands.before.grid is None
+    return is_dynamic and rotating.takes(operands.x.shape, settings.activations)
 
 
+def _after_one_pass(operands: Operands, settings: Settings) -> list[Array]:
+    from jaxquant.kernels.cuda import rotating
+
+    levels, scale = rotating.rotate_and_round(*xla.before_rotation(operands, settings))
+    w = plain.Side.of_weights(plain.chosen_weights(operands, settings))
+    y = plain.whole_product(plain.Side(levels, leading(scale, 4), None), w, None)
+    return plain.finish(y, operands.after, settings)
+
+
+def float_dtype(settings: Settings) -> np.dtype:
+    return settings.operand_dtype
+
+
+_NARROW = Implementation("8-bit product", _is_narrow, xla.around(_narrow))
 IMPLEMENTATIONS = [
-    Implementation("few rows", _has_few_rows, plain.around(_few_rows), Feature.NATIVE_CODE),
-    Implementation("mosaic", _takes_mosaic, plain.around(_mosaic), Feature.NATIVE_CODE),
-    Implementation("8-bit product", _is_narrow, plain.around(_narrow)),
-    Implementation("unpacked to floats", _has_reader, plain.around(_unpacked), Feature.NATIVE_CODE),
-    Implementation("float product", lambda o, settings: o.weights, plain.around(_in_float)),
+    Implementation("few rows", _has_few_rows, xla.around(_few_rows), Feature.NATIVE_CODE),
+    Implementation(
+        "mosaic rounding, 8-bit product", _rounds_in_one_pass, _after_one_pass, Feature.NATIVE_CODE
+    ),
+    Implementation("mosaic", _takes_mosaic, xla.around(_mosaic), Feature.NATIVE_CODE),
+    *sharded.gathering_codes(_NARROW),
+    Implementation(xla.ONE_PASS, _has_reader, xla.around(_unpacked), Feature.NATIVE_CODE),
+    *sharded.gathering_codes(*xla.float_products(float_dtype)),
 ]

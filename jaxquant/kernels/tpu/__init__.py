@@ -1,27 +1,24 @@
 """Products on TPUs. Each is one of XLA's own over the whole depth, in 8 bits or in bfloat16."""
 
-from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 
-from jaxquant.kernels import plain
-from jaxquant.kernels.operands import Operands, Settings
+from jaxquant.kernels import plain, sharded, xla
+from jaxquant.kernels.operands import Settings
 from jaxquant.kernels.product import PRODUCT
 from jaxquant.kernels.registry import Implementation, Implementations
 
 
 def implementations() -> Implementations:
-    narrow = plain.around(plain.narrow_product)
-    # A matrix unit cannot rescale its sums part of the way down, so groups are scaled before.
-    scaled = plain.around(partial(plain.float_product, dtype=jnp.bfloat16))
-    return {
-        PRODUCT: [
-            Implementation("8-bit product", plain.is_one_narrow_product, narrow),
-            Implementation("bfloat16 product", _may_use_bfloat16, scaled),
-        ]
-    }
+    narrow = xla.around(plain.narrow_product)
+    products = sharded.gathering_codes(
+        Implementation("8-bit product", plain.is_one_narrow_product, narrow),
+        *xla.float_products(_float_dtype),
+    )
+    return {**xla.implementations(_float_dtype), PRODUCT: products}
 
 
-def _may_use_bfloat16(operands: Operands, settings: Settings) -> bool:
-    """A TPU multiplies float32 so too, unless it is asked for more."""
-    return operands.weights is not None and not settings.precise
+def _float_dtype(settings: Settings) -> Any:
+    """A TPU multiplies float32 as bfloat16 too, unless it is asked for more."""
+    return settings.operand_dtype if settings.precise else jnp.bfloat16

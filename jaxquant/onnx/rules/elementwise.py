@@ -187,5 +187,5 @@ def _where(condition: Value, x: Value, y: Value) -> Node:
 
 
 RULES["divide"] = lambda eqn, x, y: [_divide(eqn, x, y)]
-for name in ("attention", "fake_quant", "hadamard"):
+for name in ("attention", "fake_quant", "hadamard", "quantized_ragged_product"):
     RULES[name] = lambda eqn, *operands: trace(in_plain_jax(eqn), *operands)

@@ -4,17 +4,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from jaxquant._compat import type_of
 from jaxquant.arrays import Role
+from jaxquant.arrays.basis import Basis
 from jaxquant.arrays.rounding import fake_quantize_rows, saturate
-from jaxquant.kernels import matmul
+from jaxquant.kernels.operands import Settings
+from jaxquant.kernels.product import kernel_dtype
+from jaxquant.kernels.ragged import RAGGED_PRODUCT, group_of
 from jaxquant.ops.derivatives import straight_through
 from jaxquant.transform.placement import Placement
 from jaxquant.transform.sites.base import Context, Site, Weight, bind, labelled
-from jaxquant.transform.sites.block import round_in_basis
 from jaxquant.transform.views import Piece
 
 
@@ -46,41 +49,28 @@ class RaggedSite(Site):
             if spec := weight.without_basis().activations:
                 x = straight_through(saturate(fake_quantize_rows(exact, spec, grid), x.dtype), x)
             return bind(self.eqn, (x, w, sizes))
-        rows, groups, places = _blocks(jnp.asarray(sizes, jnp.int32), len(x))
-
-        def by_row(blocks: Array) -> Array:
-            return lax.collapse(blocks, 0, 2).at[places].get(mode="fill", fill_value=0)
-
-        stack = jnp.asarray(placement.by_role[Role.STACK][:, Role.STACK])
-        q, matrix = (
-            context.codes[piece.leaf],
-            stack[groups] + placement.first_matrix(context.indices),
-        )
-        basis, inputs = q.flat_basis(), exact[rows]
+        q, counts = context.codes[piece.leaf], jnp.asarray(sizes, jnp.int32)
+        stack = placement.by_role[Role.STACK][:, Role.STACK]
+        matrix = jnp.asarray(stack) + placement.first_matrix(context.indices)
+        # Each row is a batch of its own, in its group's basis.
+        basis = lax.stop_gradient(q.flat_basis() or Basis()).take(matrix[group_of(counts, len(x))])
+        if spec and grid and q.basis:  # A static range holds only in the model's own basis.
+            exact, spec, grid = fake_quantize_rows(exact, spec, grid), None, None
+            x = straight_through(saturate(exact, x.dtype), x)
+        inputs = basis.inputs(exact[:, None])[:, 0] if q.basis else exact
         if spec:
-            rounded = round_in_basis(inputs, spec, grid, basis and basis.take(matrix))
-            x = straight_through(saturate(by_row(rounded), x.dtype), x)
-        y = bind(self.eqn, (x, w, sizes))
+            rounded = basis.from_inputs(fake_quantize_rows(inputs, spec, grid)[:, None])[:, 0]
+            x = straight_through(saturate(rounded, x.dtype), x)
+        settings = Settings(
+            activations=spec,
+            precise=self.is_precise,
+            operand_dtype=kernel_dtype(x.dtype),
+            in_order=not placement.picks and np.array_equal(stack, range(q.matrices().count)),
+        )
         with labelled(piece.leaf):
-            products = matmul(
-                inputs, q.matrices(), matrix, spec, self.is_precise, grid, basis=basis
-            )
-        return straight_through(by_row(products).astype(y.dtype), y)
-
-
-def _blocks(sizes: Array, count: int) -> tuple[Array, Array, Array]:
-    """Cuts `count` rows into equal blocks, each within one group.
-
-    Returns each block's rows and group, and each row's place, or one past all if it has no group.
-    """
-    length = max(count // (2 * len(sizes)), 1)
-    total = min(count, count // length + len(sizes))
-    blocks = -(-sizes // length)
-    ends, block_ends = sizes.cumsum(), blocks.cumsum()
-    # How far each group's rows move.
-    shifts = (block_ends - blocks) * length - (ends - sizes)
-    groups = jnp.searchsorted(block_ends[:-1], jnp.arange(total), "right", method="compare_all")
-    rows = jnp.arange(total * length).reshape(total, length) - shifts[groups, None]
-    numbers = jnp.arange(count)
-    places = numbers + shifts[jnp.searchsorted(ends[:-1], numbers, "right", method="compare_all")]
-    return rows.clip(0, count - 1), groups, jnp.where(numbers < ends[-1], places, total * length)
+            held = lax.stop_gradient((q.matrices(), matrix, counts, grid))
+            (products,) = RAGGED_PRODUCT(inputs, *held, settings=settings)
+        products = basis.with_mean(products[:, None], exact[:, None])[:, 0]
+        is_in_group = jnp.arange(len(x))[:, None] < counts.sum()
+        y = bind(self.eqn, (x, w, sizes))
+        return straight_through(jnp.where(is_in_group, products, 0).astype(y.dtype), y)

@@ -1,20 +1,15 @@
 import dataclasses
-import importlib
-import re
-import uuid
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxquant import Spec
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.kernels.cuda.grouped import MULTIPROCESSORS, Blocking, multiply, takes
 from tests.helpers import normal, relative_error
-from tests.kernels.cuda.h100 import compile_for_h100
 
 W4, MXFP8 = Spec("int4", group_size=32, search=True), Spec("mxfp8")
 SPECS = [
@@ -55,14 +50,7 @@ def product(x, weights, index):
 
 
 @pytest.fixture
-def run():
-    """`multiply` on a Hopper GPU if there is one, or else interpreted, where races raise."""
-    if getattr(jax.devices()[0], "compute_capability", None) == "9.0":
-        return jax.jit(multiply, static_argnums=3)
-    if jax.__version_info__ < (0, 12, 1) or jax.default_backend() != "cpu":
-        pytest.skip("needs a Hopper GPU, or the Mosaic GPU interpreter of JAX 0.12.1 on a CPU")
-    params = importlib.import_module("jax._src.pallas.mosaic_gpu.interpret.params")
-    interpret = params.InterpretGPUParams(detect_races=True)
+def run(interpret):
     return jax.jit(partial(multiply, interpret=interpret), static_argnums=3)
 
 
@@ -155,29 +143,16 @@ def test_it_lowers_with_no_cuda_plugin(spec):
 
 
 @pytest.fixture
-def assemble(monkeypatch, tmp_path):
-    """Compiles for an H100, checks what ptxas reports, and gives the bytes of scratch memory."""
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
-    # A kernel that was compiled before comes from a cache, with no report, unless it is renamed.
-    kernel, name = plgpu.kernel, {"kernel_name": f"kernel_{uuid.uuid4().hex}"}
-    monkeypatch.setattr(plgpu, "kernel", lambda body, **options: kernel(body, **options | name))
-
-    def scratch_bytes(weights, rows, dtype):
-        compiled = compile_for_h100(partial(multiply, dtype=dtype), *operand_types(weights, rows))
-        (report,) = (path.read_text() for path in tmp_path.glob("*.ptxas"))
-        assert re.findall(r"(\d+) bytes spill", report) == ["0", "0"]
-        # It warns so when it makes each `wgmma` wait, or ignores the sharing out of registers.
-        assert "Performance Loss" not in report
-        return compiled.memory_analysis().temp_size_in_bytes
-
-    return scratch_bytes
+def scratch_bytes(assemble):
+    return lambda weights, rows, dtype: assemble(
+        partial(multiply, dtype=dtype), *operand_types(weights, rows)
+    )
 
 
 @pytest.mark.parametrize("spec", SPECS, ids=str)
-def test_on_an_h100_nothing_is_copied_or_spilled(assemble, spec):
+def test_on_an_h100_nothing_is_copied_or_spilled(scratch_bytes, spec):
     # A copy of one matrix's scales alone would take 16 kB or more.
-    assert assemble(abstract(spec, 4096, 4096, count=3), 256, jnp.bfloat16) < 4096
+    assert scratch_bytes(abstract(spec, 4096, 4096, count=3), 256, jnp.bfloat16) < 4096
 
 
 @pytest.mark.parametrize(
@@ -192,5 +167,7 @@ def test_on_an_h100_nothing_is_copied_or_spilled(assemble, spec):
     ],
     ids=str,
 )
-def test_other_shapes_take_less_scratch_than_8_bit_weights(assemble, spec, rows, depth, columns):
-    assert assemble(abstract(spec, depth, columns), rows, jnp.float32) < depth * columns
+def test_other_shapes_take_less_scratch_than_8_bit_weights(
+    scratch_bytes, spec, rows, depth, columns
+):
+    assert scratch_bytes(abstract(spec, depth, columns), rows, jnp.float32) < depth * columns
