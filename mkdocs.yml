@@ -21,6 +21,7 @@ nav:
   - files.md
   - onnx.md
   - sharding.md
+  - accelerators.md
   - operators.md
   - benchmarks.md
   - moving.md

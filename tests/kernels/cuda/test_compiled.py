@@ -54,7 +54,7 @@ def test_with_no_driver_or_switch_groups_cost_one_bfloat16_copy(preset, rows):
 def test_the_gradient_through_stored_weights_keeps_no_floats(preset, copies):
     apply, q = stored(lambda w, x: jnp.tanh(x @ w[0]) @ w[1], preset, "cuda", [W, W], X)
     step = jax.grad(lambda q, x: (apply(q, x) ** 2).sum(), 1)
-    assert scratch(compile_for_h100(step, q, X)) < (2 * copies + 1) * W.size
+    assert scratch(compile_for_h100(step, q, bfloat16(16, WIDTH))) < (2 * copies + 1) * W.size
 
 
 @pytest.mark.parametrize("preset", ["w8", "w4", "w8a8", "w8a8-static", "fp8"])
