@@ -301,3 +301,12 @@ def test_gguf_reads_arrays_through_the_method_that_checks_their_length(tmp_path)
         _compat.open_gguf(gguf_file(tmp_path / "long", 1000))
     # It was refused before any element was read.
     assert raised.traceback[-2].name == "_get_field_parts"
+
+
+def test_a_barrier_keeps_a_sharding_from_spreading_forward():
+    barrier, split = Primitive("barrier"), NamedSharding(mesh(), P("a"))
+    barrier.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(barrier, lambda _, x: [_compat.backward_sharding_barrier(x)])
+    x = jax.device_put(X, split)
+    assert _compat.uses_shardy() and not jax.jit(lambda x: 2 * x)(x).is_fully_replicated
+    assert jax.jit(lambda x: 2 * barrier.bind(x))(x).is_fully_replicated

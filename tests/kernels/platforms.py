@@ -45,10 +45,13 @@ def training_step(preset, gradients):
     return jax.grad(lambda w, x: (apply(w, x, rounding_key=jax.random.key(0)) ** 2).sum(), (0, 1))
 
 
-def compile_as(platform, fn, *args, **options):
-    """`fn` for the local devices, with a platform's implementations. None takes the definitions."""
+def run_as(platform, fn, *args, **options):
+    """The result and the program, here, with a platform's forms or else the definitions."""
+    # With its library of products, JAX 0.10 cannot run some bfloat16 ones on a CPU.
+    flags = {"xla_cpu_experimental_ynn_fusion_type": ""}
+    jitted = jax.jit(lambda *args: fn(*args), compiler_options=flags, **options)
     with mock.patch.dict(registry.FOLDERS, dict.fromkeys(registry.FOLDERS, platform)):
-        return jax.jit(lambda *args: fn(*args), **options).lower(*args).compile()
+        return jitted(*args), jitted.lower(*args).compile()
 
 
 def lowered(platform, fn, *args):

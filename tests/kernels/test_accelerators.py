@@ -16,7 +16,7 @@ from jaxquant import Recipe, Spec
 from jaxquant.arrays.basis import HADAMARD, HADAMARD_DOWN
 from jaxquant.transform import products
 from tests.helpers import normal, relative_error
-from tests.kernels.platforms import compile_as, convolve, matmul, stored, training_step
+from tests.kernels.platforms import convolve, matmul, run_as, stored, training_step
 
 pytestmark = pytest.mark.parametrize(
     "platform", ["cuda"] if jax.default_backend() == "gpu" else ["cuda", "tpu"]
@@ -35,7 +35,7 @@ half = partial(normal, dtype=jnp.bfloat16)
 
 
 def with_definition(platform, fn, *args):
-    return [compile_as(each, fn, *args)(*args) for each in (platform, None)]
+    return [run_as(each, fn, *args)[0] for each in (platform, None)]
 
 
 def check(platform, fn, recipe, w, x, tolerance=BFLOAT16):
@@ -130,9 +130,9 @@ def sharded_call(platform, recipe, w_spec, x_spec, differentiate=False):
     apply = jq.quantized(matmul, recipe)
     q = jq.repack(jq.convert(apply, w, x), platform)
     fn = jax.grad(lambda q, x: jnp.tanh(apply(q, x) / 16).sum(), 1) if differentiate else apply
-    program = compile_as(platform, fn, q, x, out_shardings=on(x_spec) if x_spec == P("a") else None)
-    whole = jax.device_put((q, x), jax.devices()[0])
-    assert relative_error(program(q, x), compile_as(platform, fn, *whole)(*whole)) < BFLOAT16
+    y, program = run_as(platform, fn, q, x, out_shardings=on(x_spec) if x_spec == P("a") else None)
+    expected, _ = run_as(platform, fn, *jax.device_put((q, x), jax.devices()[0]))
+    assert relative_error(y, expected) < BFLOAT16
     return program
 
 

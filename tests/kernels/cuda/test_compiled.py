@@ -34,6 +34,9 @@ def test_no_preset_copies_its_weight(monkeypatch, preset):
     assert scratch(compiled(matmul, preset, W, X)) < W.size
 
 
+@pytest.mark.skipif(
+    jax.__version_info__ < (0, 12), reason="older XLA scales the sums in a pass more"
+)
 def test_w8a8_is_one_pass_over_the_inputs_and_one_product(monkeypatch):
     monkeypatch.setenv("JAXQUANT_KERNEL", "mosaic")
     x = bfloat16(4096, WIDTH)
