@@ -67,12 +67,16 @@ def _is_read_in_place(weights: Matrices) -> bool:
 
 def _values(weights: Matrices, dtype: Any) -> tuple[Array, Array | None]:
     """`[matrix, depth, column]` in `dtype`, and any scales `[matrix, column]` still to apply."""
-    if weights.spec.bits > 8 or weights.has_float_zero_point:  # Their levels need float32.
+    if weights.spec.bits > 8:  # Their levels need float32.
         return weights.dequantize().astype(dtype), None
     (scale, zero_point), spec = weights.grid(), weights.spec
     levels = to_groups(_levels(weights, dtype), 1, spec.group_length(weights.depth))
     if not spec.symmetric:
-        levels -= jnp.asarray(zero_point - spec.levels.zero, dtype)
+        offset = jnp.asarray(zero_point - spec.levels.zero)
+        # Rounding a zero point that lies between the levels would move its whole group.
+        is_rounded = weights.has_float_zero_point and dtype == jnp.bfloat16
+        for term in bfloat16_terms(offset, 2) if is_rounded else [offset.astype(dtype)]:
+            levels -= term
     if not weights.is_grouped:
         return from_groups(levels, 1, weights.depth), scale[:, 0, 0]
     # A matrix unit cannot rescale its sums part of the way down.

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.parametrize(
 BFLOAT16 = 2**-7.5
 ZERO_POINTS = Spec("int8", symmetric=False)
 RECIPES = [
-    *("w8", "w4", "w8a8", "w4a8", "w8a8-static", "fp8", "nf4", "mxfp8", "nvfp4"),
+    *("w8", "w4", "w8a8", "w4a8", "w8a8-static", "fp8", "nf4", "mxfp8", "nvfp4", "q4_k"),
     pytest.param(Recipe(ZERO_POINTS, ZERO_POINTS), id="zero points"),
     pytest.param(Recipe(Spec("int4", group_size=48, symmetric=False)), id="partial group"),
     pytest.param(Recipe(Spec("int3", per_tensor=True)), id="int3"),
@@ -46,7 +46,7 @@ def check(platform, fn, recipe, w, x, tolerance=BFLOAT16):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_batch_of_matmuls(platform, recipe):
-    check(platform, matmul, recipe, half(0, 2, 128, 24), half(1, 2, 5, 128))
+    check(platform, matmul, recipe, half(0, 2, 256, 24), half(1, 2, 5, 256))
 
 
 @pytest.mark.parametrize("recipe", ["w4", "w8a8"])
