@@ -13,7 +13,7 @@ import jaxquant as jq
 from benchmarks import gpt2
 from examples import llama, measure
 from jaxquant.recipe import PRESETS
-from jaxquant.tuning.tune import DEFAULT_METHODS
+from jaxquant.tuning.tune import METHODS
 
 
 def main() -> None:
@@ -21,7 +21,7 @@ def main() -> None:
     parser.add_argument("tune_on", type=Path, help="a UTF-8 file")
     parser.add_argument("texts", type=Path, nargs="+", help="UTF-8 files to measure KL on")
     parser.add_argument("--model", default=llama.DEFAULT_MODEL, help="a Llama or a GPT-2")
-    parser.add_argument("--methods", nargs="+", default=DEFAULT_METHODS)
+    parser.add_argument("--methods", nargs="+", default=METHODS)
     parser.add_argument("--layers-only", action="store_true", help="w4, with float embeddings")
     parser.add_argument("--windows", type=int, default=32, help="how many of each text to measure")
     args = parser.parse_args()

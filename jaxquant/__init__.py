@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from jaxquant import plots as plots
     from jaxquant.io import load, load_pretrained, quantize_file, save, save_pretrained
     from jaxquant.onnx import export_onnx as export_onnx
+    from jaxquant.tuning.batches import Batch
     from jaxquant.tuning.calibrate import calibrate
     from jaxquant.tuning.measure import report
     from jaxquant.tuning.search import search
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 # Without those that need an extra.
 __all__ = [
+    "Batch",
     "KVCache",
     "Observer",
     "QArray",
@@ -73,7 +75,7 @@ _LAZY_MODULES = {
     "nnx": (),
     "onnx": ("export_onnx",),
     "plots": (),
-    "tuning": ("calibrate", "report", "search", "tune"),
+    "tuning": ("Batch", "calibrate", "report", "search", "tune"),
 }
 
 

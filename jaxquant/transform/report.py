@@ -14,7 +14,10 @@ Table = list[tuple[str, ...]]
 
 @dataclass(frozen=True)
 class Row:
-    """One float or stored leaf. `nbytes` is what it holds once converted."""
+    """One float or stored leaf. `nbytes` is what it holds once converted.
+
+    `plain` says why it is only plainly rounded, in a report that was given `stored` weights.
+    """
 
     path: str
     shape: tuple[int, ...]
@@ -23,6 +26,7 @@ class Row:
     weights: Spec | None
     activations: Spec | None
     note: str
+    plain: str | None = None
 
 
 @dataclass(frozen=True)
@@ -74,8 +78,8 @@ class Report:
         ranges: For each static or learned range, its name, format and bounds.
         float_products: Messages about the matmuls that have no weight to quantize.
         sites: If it was made with data, each layer's measured error, the worst first.
-        divergence: If it was made with data, the whole output's error: the KL divergence for
-            logits, and else the relative squared error.
+        divergence: If it was made with data, the whole output's error.
+        metric: What that error is: `"KL divergence"` or `"relative squared error"`.
         notes: Messages about what a scale table leaves float.
 
     Examples:
@@ -92,6 +96,7 @@ class Report:
     sites: tuple[SiteRow, ...] = ()
     divergence: float | None = None
     notes: tuple[str, ...] = ()
+    metric: str | None = None
 
     @property
     def nbytes(self) -> int:
@@ -126,7 +131,7 @@ class Report:
             f"{self.nbytes:,} bytes, {self.bits_per_weight:.2f} bits a weight."
         ]
         if self.divergence is not None:
-            notes.append(f"The output's divergence from float is {self.divergence:.3g}.")
+            notes.append(f"The output's {self.metric} from float is {self.divergence:.3g}.")
         return [table for table in tables if len(table) > 1], [
             *notes,
             *self.notes,
@@ -144,7 +149,8 @@ def _site_cells(row: SiteRow) -> tuple[str, ...]:
 
 
 def _weight_cells(row: Row) -> tuple[str, ...]:
-    return row.path, "x".join(map(str, row.shape)), *_formats(row), row.note
+    use = "; ".join(filter(None, (row.note, row.plain)))
+    return row.path, "x".join(map(str, row.shape)), *_formats(row), use
 
 
 def _range_cells(row: RangeRow) -> tuple[str, ...]:

@@ -3,19 +3,23 @@
 from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn, Literal
 
 from jaxquant._compat import type_of
-from jaxquant.transform.control import Checkpoint, Construct, Scan
+from jaxquant.transform.control import Checkpoint, Cond, Scan, ShardMap, While
 from jaxquant.transform.fuse.capture import RESHAPES
 from jaxquant.transform.fuse.chains import follow_site
-from jaxquant.transform.scope import Scope, variables
+from jaxquant.transform.scope import Atom, Scope, variables
 from jaxquant.transform.sites import Site
 from jaxquant.transform.sites.base import evaluate
+
+# The positions that scans, slices and gathers have reached in their weights.
+Indices = dict[Hashable, Any]
 
 
 @dataclass(frozen=True)
@@ -50,24 +54,51 @@ class Pause:
     is_fixed: bool
     residual: Array | None
     bias: Callable[[], tuple[Leaf, int] | None]
-    indices: dict[Hashable, Any]
+    indices: Indices
 
 
 Steps = Generator[Pause, Array, list[Any]]
+Body = Callable[[list[Any]], Steps]
 
 
-def entered_sites(scope: Scope, repeats: tuple[Hashable, ...] = ()) -> list[tuple[Site, tuple]]:
-    """The sites at which `steps` pauses, each with the keys of the scans around it."""
-    found = [(site, repeats) for site in scope.sites.values()]
+class Surroundings(NamedTuple):
+    """The constructs around a site.
+
+    Attributes:
+        scans: Their keys.
+        is_conditional: Whether one is a `cond` or a `while_loop`, so that data decides its turns.
+    """
+
+    scans: tuple[Hashable, ...] = ()
+    is_conditional: bool = False
+
+
+def entered_sites(scope: Scope, outer: Surroundings | None = None) -> dict[Site, Surroundings]:
+    """The sites at which `steps` can pause."""
+    outer = outer or Surroundings()
+    found = dict.fromkeys(scope.sites.values(), outer)
     for construct, scopes, _ in scope.constructs.values():
-        if _is_entered(construct):
-            inner = (*repeats, construct.key) if isinstance(construct, Scan) else repeats
-            found += entered_sites(scopes[0], inner)
+        inner = Surroundings(
+            (*outer.scans, construct.key) if isinstance(construct, Scan) else outer.scans,
+            outer.is_conditional or construct.may_diverge,
+        )
+        for body in () if isinstance(construct, ShardMap) else scopes:
+            found |= entered_sites(body, inner)
     return found
 
 
-def steps(scope: Scope, inputs: Sequence[Any], indices: dict, keeps_results: bool = True) -> Steps:
-    """Calls are inlined and scans unrolled. Other constructs run whole, with no pause."""
+def steps(
+    scope: Scope,
+    inputs: Sequence[Any],
+    indices: Indices,
+    keeps_results: bool = True,
+    follows_data: bool = False,
+) -> Steps:
+    """Calls are inlined and scans unrolled. Other constructs run whole, with no pause.
+
+    If it `follows_data`, it enters `cond` and `while_loop` too, whose conditions must be concrete.
+    """
+    enter = partial(steps, indices=indices, follows_data=follows_data)
     jaxpr, consts = scope.jaxpr, scope.consts
     # What depends on weights alone is held as a function, so that no batch keeps its own copy.
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs]))
@@ -75,7 +106,7 @@ def steps(scope: Scope, inputs: Sequence[Any], indices: dict, keeps_results: boo
         values[var] = _as_shared(x) if len(scope.readers[var]) > 1 else x
     leaves = {var: x for var, x in values.items() if isinstance(x, Leaf)}
 
-    def held(var: Any) -> Any:
+    def held(var: Atom) -> Any:
         return var.val if isinstance(var, Literal) else values[var]
 
     for position, eqn in enumerate(jaxpr.eqns):
@@ -90,9 +121,14 @@ def steps(scope: Scope, inputs: Sequence[Any], indices: dict, keeps_results: boo
             operand, bias = partial(_force_one, operands), partial(_bias, position, scope, leaves)
             results = [(yield Pause(site, operand, is_fixed, residual, bias, indices))]
         elif isinstance(construct, Scan):
-            results = yield from _unroll(construct, scopes[0], operands, indices)
-        elif construct and _is_entered(construct):
-            results = yield from steps(scopes[0], operands, indices)
+            results = yield from _unroll(construct, partial(enter, scopes[0]), operands, indices)
+        elif construct and (construct.is_inlined or isinstance(construct, Checkpoint)):
+            results = yield from enter(scopes[0], operands)
+        elif follows_data and isinstance(construct, Cond):
+            results = yield from enter(scopes[int(_force(operands[0]))], operands[1:])
+        elif follows_data and isinstance(construct, While):
+            test, body = (partial(enter, inner) for inner in scopes)
+            results = yield from _repeat(construct, test, body, operands)
         elif any(map(callable, operands)) and not any(map(scope.is_data, eqn.invars)):
             results = [partial(_result, eqn, operands, i) for i in range(len(eqn.outvars))]
         else:
@@ -104,25 +140,42 @@ def steps(scope: Scope, inputs: Sequence[Any], indices: dict, keeps_results: boo
     return [held(var) for var in jaxpr.outvars] if keeps_results else []
 
 
-def _unroll(scan: Scan, body: Scope, operands: list[Any], indices: dict) -> Steps:
+def _unroll(scan: Scan, body: Body, operands: list[Any], indices: Indices) -> Steps:
     end, order = scan.consts + scan.carried, -1 if scan.params["reverse"] else 1
     carry, ys = list(map(_force, operands[scan.consts : end])), []
     consts = list(map(_as_shared, operands[: scan.consts]))
     for step in range(scan.params["length"])[::order]:
         indices[scan.key] = step
         xs = [_layer(x, step) for x in operands[end:]]
-        results = yield from steps(body, [*consts, *carry, *xs], indices)
+        results = yield from body([*consts, *carry, *xs])
         carry = list(map(_force, results[: scan.carried]))
         ys.append(list(map(_force, results[scan.carried :])))
     return carry + [jnp.stack(parts[::order]) for parts in zip(*ys)]
 
 
+def _repeat(loop: While, test: Body, body: Body, operands: list[Any]) -> Steps:
+    first, operands = loop.params["cond_nconsts"], list(map(_as_shared, operands))
+    carry = operands[loop.consts :]
+    while True:
+        (goes_on,) = map(_force, (yield from test([*operands[:first], *carry])))
+        if not np.any(goes_on):
+            return carry
+        after = yield from body([*operands[first : loop.consts], *carry])
+        carry = [
+            old if new is old else _where_unfinished(goes_on, _force(new), old)
+            for new, old in zip(after, carry)
+        ]
+
+
+def _where_unfinished(goes_on: Array, new: Array, old: Any) -> Array:
+    """Under `vmap`, the examples that have finished keep their values."""
+    if np.all(goes_on):
+        return new
+    return jnp.where(jnp.expand_dims(goes_on, range(goes_on.ndim, new.ndim)), new, _force(old))
+
+
 def _as_shared(value: Any) -> Any:
     return replace(value, is_shared=True) if isinstance(value, Leaf) else value
-
-
-def _is_entered(construct: Construct) -> bool:
-    return construct.is_inlined or isinstance(construct, Checkpoint | Scan)
 
 
 def _added_to(scope: Scope, result: Any) -> Any:
@@ -151,11 +204,11 @@ def _bias(position: int, scope: Scope, leaves: dict[Any, Leaf]) -> tuple[Leaf, i
     return None
 
 
-def _evaluate(eqn: Any, operands: list[Any]) -> Sequence[Any]:
+def _evaluate(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
     return evaluate(eqn, list(map(_force, operands)))
 
 
-def _result(eqn: Any, operands: list[Any], number: int) -> Any:
+def _result(eqn: JaxprEqn, operands: list[Any], number: int) -> Any:
     return _evaluate(eqn, operands)[number]
 
 

@@ -1,7 +1,7 @@
 """Ranges during a call: which one each site uses, and what the sites see."""
 
 import functools
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -34,6 +34,7 @@ class Controls(NamedTuple):
     Attributes:
         starts_ranges: Whether a site that has no range yet gets an empty one, or is an error.
         may_be_unset: Whether the ranges may be those of Linen's `init`, of which none is set.
+        without_padding: Puts NaN in the place of a value's padding, which then sets no range.
     """
 
     ranges: Ranges | None = None
@@ -43,6 +44,7 @@ class Controls(NamedTuple):
     calibrating: bool = False
     starts_ranges: bool = False
     may_be_unset: bool = False
+    without_padding: Callable[[Array], Array] | None = None
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,8 @@ class Tracker:
             return Seen.of(x).as_range(), seen
         if not static.sources and static.name in seen:
             at = tuple(indices[key] for key, _ in static.layers)
-            now = seen[static.name].merge(Seen.of(x, self.controls.calibrating), at)
+            real = self.controls.without_padding(x) if self.controls.without_padding else x
+            now = seen[static.name].merge(Seen.of(real, self.controls.calibrating), at)
             seen = {**seen, static.name: now}
         kept = self.current(static, indices, seen, in_step)
         if self._reads_input(static) and not self.controls.calibrating:

@@ -1,32 +1,82 @@
-"""Reads the batches that calibration, tuning and search are given."""
+"""Reads the batches that calibration, tuning, search and reports are given."""
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxquant.transform.skeleton import hides_arrays, with_open_mappings
 from jaxquant.tree import is_array
 
 
-def calls(params: Any, batches: Iterable[Any], purpose: str) -> Iterator[tuple]:
-    """Each call's arguments. A tuple is the argument list, anything else the one argument."""
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """One call's inputs, for a function that takes keywords or data that is padded.
+
+    Attributes:
+        args: What follows the weights. A tuple is the argument list, anything else the one
+            argument.
+        kwargs: This call's own keywords.
+        mask: True or one where the data is real, with the leading axes of the model's activations,
+            such as `[batch, length]`. The function does not get it.
+
+    >>> tokens = np.array([[5, 9, 2], [7, 0, 0]])
+    >>> batch = Batch(tokens, {"attention_mask": tokens > 0}, mask=tokens > 0)
+    """
+
+    args: Any = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    mask: ArrayLike | None = None
+
+
+class Call(NamedTuple):
+    """All arguments of one call, with the weights first."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    mask: np.ndarray | None
+
+
+def calls(
+    params: Any, batches: Iterable[Any], kwargs: Mapping[str, Any], purpose: str
+) -> Iterator[Call]:
+    """The call for each batch that has values. All of them get `kwargs`."""
     if isinstance(batches, Mapping):
         raise TypeError(f"{purpose} got a dict, whose keys are no batches. Put it in a list.")
+    if isinstance(batches, Batch):
+        raise TypeError(f"{purpose} got one Batch. Put it in a list.")
     is_empty = True
-    for batch in map(with_open_mappings, batches):
-        sizes = [x.size for x in jax.tree.leaves(batch) if is_array(x) and x.ndim]
-        if sizes and not any(sizes):  # A last batch may have no examples left.
+    for given in batches:
+        batch = given if isinstance(given, Batch) else Batch(given)
+        for name in batch.kwargs.keys() & kwargs.keys():
+            raise TypeError(f"{purpose} got the keyword {name!r} both for a batch and for all.")
+        inputs, mask = with_open_mappings((batch.args, dict(batch.kwargs))), _as_mask(batch.mask)
+        sizes = [x.size for x in jax.tree.leaves(inputs) if is_array(x) and x.ndim]
+        # A last batch may have no examples left.
+        if (sizes and not any(sizes)) or (mask is not None and not mask.any()):
             continue
         is_empty = False
-        batch = jax.tree.map(_own_copy, batch)
-        yield (params, *batch) if isinstance(batch, tuple) else (params, batch)
+        args, own = jax.tree.map(_own_copy, inputs)
+        yield Call(
+            (params, *args) if isinstance(args, tuple) else (params, args), own | {**kwargs}, mask
+        )
     if is_empty:
         raise ValueError(
             f"{purpose} got no batches with values. A generator may have been used up already."
         )
+
+
+def _as_mask(mask: ArrayLike | None) -> np.ndarray | None:
+    if mask is None:
+        return None
+    values = np.asarray(mask)
+    if not values.ndim or not np.isin(values, (0, 1)).all():
+        raise ValueError("A batch's mask must be an array of booleans, or of zeros and ones.")
+    return values.astype(bool)
 
 
 def _own_copy(leaf: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from tqdm import tqdm
 
 from jaxquant._compat import standard_promotion
@@ -25,6 +26,7 @@ from jaxquant.transform.static import StaticRange
 from jaxquant.transform.tracking import Controls, SeenByRange
 from jaxquant.tuning.batches import calls
 from jaxquant.tuning.clipping import METHODS, Distribution
+from jaxquant.tuning.padding import check_mask, without_padding
 
 DEFAULT_METHODS = {None: "mse", ScaleAlgo.KL: "kl"}
 
@@ -40,16 +42,29 @@ def calibrate(
     percentile: float = 99.99,
     **kwargs: Any,
 ) -> dict[str, Range]:
-    """The `ranges` for a static recipe, and the starting ones for weights that learn theirs.
+    """Finds the `ranges` for a static recipe, and the starting ones for weights that learn theirs.
 
     Memory does not grow with the data, and the result does not depend on how it is batched.
 
     Args:
-        batches: Any iterable. A tuple in it is the argument list, anything else the one argument.
+        apply: A function from `quantized`.
+        params: Its weights.
+        batches: Any iterable. A `Batch` in it has keywords or a mask, a tuple is the argument list,
+            and anything else the one argument.
         method: `"max_abs"`, `"min_max"`, `"percentile"` of the magnitudes, least squared error
             (`"mse"`) or least KL divergence (`"kl"`). By default the scale table's, if the
             recipe has one, and otherwise `"mse"`.
-        kwargs: Passed to each call.
+        percentile: For that method, the share of the magnitudes to keep, in percent.
+        **kwargs: Passed to each call.
+
+    Returns:
+        A `Range` for each name, to pass to `apply` as `ranges=`.
+
+    >>> import jaxquant as jq
+    >>> apply = jq.quantized(lambda w, x: x @ w, "w8a8-static")
+    >>> ranges = calibrate(apply, jnp.eye(2), [jnp.array([[-1.0, 3.0]])], method="min_max")
+    >>> [round(float(kept.upper), 1) for kept in ranges.values()]
+    [3.0]
     """
     check_quantized(apply)
     if method not in (None, *METHODS):
@@ -63,19 +78,22 @@ def calibrate(
     conditional: set[StaticRange] = set()
 
     @partial(jax.jit, static_argnums=0)
-    def watch(skeleton: Skeleton, arrays: list[Any]) -> tuple[dict[str, Range], SeenByRange]:
+    def watch(
+        skeleton: Skeleton, arrays: list[Any], mask: Array | None
+    ) -> tuple[dict[str, Range], SeenByRange]:
         args, keywords = skeleton.fill(arrays)
         plan = apply.plan(args, keywords, controls)
+        check_mask(mask, plan)
         statics.update(plan.static.kept)
         between_layers.update(plan.static.between_layers())
         conditional.update(filter(plan.static.is_conditional, plan.static.kept.values()))
         # Dropping the result lets XLA skip all that follows the last site.
-        return run(plan, controls)[1:]
+        return run(plan, controls._replace(without_padding=partial(without_padding, mask)))[1:]
 
     totals: dict[str, Any] = {}
-    arguments, count = calls(params, batches, "Calibration"), length_hint(batches) or None
-    for args in tqdm(arguments, "Calibrating", count, delay=1, leave=False):
-        ranges, sightings = watch(*Skeleton.split((args, kwargs)))
+    arguments, count = calls(params, batches, kwargs, "Calibration"), length_hint(batches) or None
+    for call in tqdm(arguments, "Calibrating", count, delay=1, leave=False):
+        ranges, sightings = watch(*Skeleton.split((call.args, call.kwargs)), call.mask)
         for name, seen in jax.device_get(sightings).items():
             totals[name] = _add(totals[name], seen) if name in totals else _widen(seen)
     if not ranges:

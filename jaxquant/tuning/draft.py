@@ -1,115 +1,122 @@
 """The leaves of a model that is being tuned, which change one matrix at a time."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Sharding
 
-from jaxquant.arrays import QArray, dequantize
-from jaxquant.arrays.basis import Basis
-from jaxquant.arrays.matrices import Matrices
+from jaxquant.arrays import Layout, QArray, dequantize
 from jaxquant.tree import is_stored
-from jaxquant.tuning.matrix import Stored
+from jaxquant.tuning.matrix import round_plainly
+from jaxquant.tuning.reads import MatrixId
+
+Weights = Array | np.ndarray | QArray
 
 
-def find_owners(leaves: Sequence[Any]) -> list[int]:
+def find_owners(leaves: Sequence[Weights]) -> list[int]:
     """For each leaf, the position of the first that is the same object, as tied weights are."""
     first: dict[int, int] = {}
     return [first.setdefault(id(leaf), i) for i, leaf in enumerate(leaves)]
 
 
 class Draft:
-    """A leaf that has changed is held in NumPy, so that one layer's change copies no other.
+    """A leaf that may change moves to NumPy, so that one layer's change copies no other.
 
     Tied leaves are changed through their owner.
+
+    Attributes:
+        tuned: The leaves of which a matrix has been set.
     """
 
-    def __init__(self, leaves: Sequence[Any]) -> None:
-        self.owners = find_owners(leaves)
-        self._first = list(leaves)
-        self._changed: dict[int, Any] = {}
-
-    def __getitem__(self, leaf: int) -> Any:
-        return self._changed.get(leaf, self._first[leaf])
-
-    def has_changed(self, leaf: int) -> bool:
-        return leaf in self._changed
+    def __init__(self, leaves: Sequence[Weights]) -> None:
+        self.owners, self.tuned = find_owners(leaves), set[int]()
+        self._leaves: dict[int, Any] = {owner: leaves[owner] for owner in self.owners}
+        # Where the arrays of each leaf that has moved belong, by their paths.
+        self._homes: dict[int, dict[jax.tree_util.KeyPath, Sharding]] = {}
 
     def value(self, leaf: int, layers: tuple[int, ...]) -> Array:
-        """The float values at some leading indices."""
+        """The float values at some leading indices. Only those are read, and put on a device."""
         leaf = self.owners[leaf]
-        whole = self[leaf]
+        whole = self._leaves[leaf]
         if not is_stored(whole):
-            return jnp.array(whole[layers]) if leaf in self._changed else jnp.asarray(whole)[layers]
+            part = whole[layers] if layers else whole
+            return jnp.array(part) if leaf in self._homes else jnp.asarray(part)
         if not layers:
-            return dequantize(_placed_like(whole, self._first[leaf]))
+            return dequantize(self._placed(leaf))
         count = len(whole.leading)
         part = jax.tree.map(lambda x: jnp.array(x[layers[:count]]), whole)
         return dequantize(part)[layers[count:]]
 
-    def matrix(self, leaf: int, number: int) -> Stored:
-        q, at = self[leaf], self._place(leaf, number)
-        parts = (q.codes, q.scale, q.zero_point, q.unit, q.basis)
-        codes, scale, zero_point, unit, basis = jax.tree.map(
-            lambda x: jnp.array(np.asarray(x)[at][None]), parts
-        )
-        _, depth, columns = q.item_layout.matrices_shape
-        return Stored(
-            Matrices(codes, scale, zero_point, unit, q.spec, depth, columns, q.packing), basis
-        )
+    def matrix(self, matrix: MatrixId) -> QArray:
+        """One stored matrix, as a float32 weight `[depth, column]` of its own."""
+        q, at = self._writable(matrix.leaf), self._place(matrix)
+        layout = Layout.from_axes(q.item_layout.matrices_shape[1:], 0)
+        part = jax.tree.map(lambda x: jnp.array(x[at][None]), q)
+        return replace(part, item_layout=layout, dtype=jnp.dtype(jnp.float32), unsplit=())
 
-    def float_matrix(self, leaf: int, number: int, floats: Any) -> Array:
-        *layers, last = self._place(leaf, number)
-        item = _on_one_device(floats[tuple(layers)])
-        return self[leaf].item_layout.to_matrices(item)[last]
+    def float_matrix(self, matrix: MatrixId, floats: "Draft") -> Array:
+        *layers, last = self._place(matrix)
+        whole = floats._leaves[floats.owners[matrix.leaf]]
+        item = np.asarray(whole[tuple(layers)] if layers else whole)
+        stack = self._leaves[matrix.leaf].item_layout.to_matrices(item)
+        return jnp.asarray(stack[last], jnp.float32)
 
-    def set_basis(self, leaf: int, basis: Basis, floats: Any) -> None:
-        """Rounds all of a leaf plainly in a basis, which its matrices must have in common."""
-        q = self[leaf]
-        w = q.layout.to_matrices(_on_one_device(floats))
-        shared = jax.tree.map(lambda x: jnp.repeat(x, len(w), axis=0), basis)
-        stack = Matrices.quantize(shared.to_stored(w), q.spec, packing=q.packing)
-        self._changed[leaf] = jax.tree.map(np.array, QArray.of(stack, q.layout, q.dtype, shared))
-
-    def set_matrix(self, leaf: int, number: int, stored: Stored) -> None:
-        q, at = self._writable(leaf), self._place(leaf, number)
-        parts = q.codes, q.scale, q.zero_point, q.unit, q.basis
-        stored = stored._replace(matrices=stored.matrices.repack(q.packing))
-        for part, new in zip(jax.tree.leaves(parts), jax.tree.leaves(stored), strict=True):
-            part[at] = np.asarray(new)[0]
+    def set_matrix(self, matrix: MatrixId, new: QArray, floats: "Draft") -> None:
+        """A leaf's matrices have one kind of basis, so a new kind rounds the others again."""
+        q = self._writable(matrix.leaf)
+        if len({jax.tree.structure(each.basis) for each in (q, new)}) > 1:
+            neutral = jax.tree.map(
+                lambda x: np.tile(np.asarray(x)[0], (*q.stack_shape, 1)), new.basis
+            )
+            if neutral.scale is not None:
+                neutral.scale[:] = 1
+            self._leaves[matrix.leaf] = replace(q, basis=neutral)
+            for number in set(range(math.prod(q.stack_shape))) - {matrix.number}:
+                other = matrix._replace(number=number)
+                self._write(
+                    other, round_plainly(self.matrix(other), self.float_matrix(other, floats))
+                )
+        self._write(matrix, new)
+        self.tuned.add(matrix.leaf)
 
     def shift(self, leaf: int, layers: tuple[int, ...], change: Array) -> None:
         values = self._writable(leaf)
         values[layers] += np.asarray(change, values.dtype).reshape(values[layers].shape)
 
-    def finish(self) -> list[Any]:
+    def finish(self) -> list[Weights]:
         """The leaves, on the devices where they were."""
-        leaves = list(self._first)
-        for leaf, new in self._changed.items():
-            leaves[leaf] = _placed_like(new, leaves[leaf])
-        return [leaves[owner] for owner in self.owners]
+        for leaf in list(self._homes):
+            self._leaves[leaf] = self._placed(leaf)
+            del self._homes[leaf]
+        return [self._leaves[owner] for owner in self.owners]
+
+    def _write(self, matrix: MatrixId, new: QArray) -> None:
+        q, at = self._leaves[matrix.leaf], self._place(matrix)
+        for part, own in zip(*map(jax.tree.leaves, (q, new.packed_like(q))), strict=True):
+            part[at] = np.asarray(own)[0]
 
     def _writable(self, leaf: int) -> Any:
-        if leaf not in self._changed:
-            self._changed[leaf] = jax.tree.map(np.array, self._first[leaf])
-        return self._changed[leaf]
+        if leaf not in self._homes:
+            parts = jax.tree.leaves_with_path(self._leaves[leaf])
+            self._homes[leaf] = {
+                path: x.sharding for path, x in parts if getattr(x, "committed", False)
+            }
+            self._leaves[leaf] = jax.tree.map(np.array, self._leaves[leaf])
+        return self._leaves[leaf]
 
-    def _place(self, leaf: int, number: int) -> tuple[int, ...]:
-        return tuple(map(int, np.unravel_index(number, self[leaf].stack_shape)))
+    def _placed(self, leaf: int) -> Any:
+        if (homes := self._homes.get(leaf)) is None:
+            return self._leaves[leaf]
+        return jax.tree.map_with_path(
+            lambda path, x: jax.device_put(x, homes.get(path)), self._leaves[leaf]
+        )
 
-
-def _on_one_device(x: Any) -> Array:
-    return jnp.asarray(np.asarray(x), jnp.float32)
-
-
-def _placed_like(new: Any, old: Any) -> Any:
-    by_path = dict(jax.tree.leaves_with_path(old))
-
-    def place(path: Any, x: np.ndarray) -> Array:
-        like: Any = by_path.get(path)
-        return jax.device_put(x, like.sharding if getattr(like, "committed", False) else None)
-
-    return jax.tree.map_with_path(place, new)
+    def _place(self, matrix: MatrixId) -> tuple[int, ...]:
+        shape = self._leaves[matrix.leaf].stack_shape
+        return tuple(map(int, np.unravel_index(matrix.number, shape)))

@@ -1,7 +1,11 @@
-"""Rounds one matrix so that its outputs, rather than its weights, change least."""
+"""Rounds one matrix so that its outputs, rather than its weights, change least.
+
+Rows make up for earlier rows' errors as in GPTQ (Frantar et al., 2022), and columns for earlier
+columns' as in YAQA (Tseng et al., 2025). Both go from the last place of an order to its first.
+"""
 
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,94 +13,187 @@ import numpy as np
 from jax import Array, lax
 
 from jaxquant.arrays import Spec
-from jaxquant.arrays.blocks import block_units
 from jaxquant.arrays.formats import Integer
 from jaxquant.arrays.matrices import Matrices, group, shared_axes
-from jaxquant.arrays.rounding import Grid, fit_grid, from_groups, scaled_grid
+from jaxquant.arrays.rounding import Grid, fit_grid, scaled_grid
 
 # How many rows pass their errors among themselves before the rest hear of them.
 BLOCK = 32
 # Groups up to this size are blocks of their own.
 LONGEST_BLOCK = 128
+# In how many turns the columns are rounded, if they make up for each other.
+STAGES = 8
 # The multiples of the widest scale that a search tries.
 FACTORS = np.linspace(0.87, 1.17, 16, dtype=np.float32)
 
 
-def round_matrix(w: Array, hessian: np.ndarray, spec: Spec) -> Matrices:
-    """Stores `[depth, column]` by GPTQ (Frantar et al., 2022), the most important rows first.
+class Factor(NamedTuple):
+    """For each of some Hessians, an order, and the lower Cholesky factor in that order."""
+
+    order: Array
+    root: Array
+
+
+def factor_rows(hessians: Array, spec: Spec) -> Factor:
+    """Puts the most important rows last, but keeps groups together."""
+    block, by_group = _blocks(spec, hessians.shape[-1])
+    order, arranged = _arrange(hessians, block, by_group)
+    del hessians
+    return Factor(order, _cholesky(arranged))
+
+
+def factor_columns(hessians: Array) -> Factor:
+    """Likewise for `[segment, column, column]`, whose width is a multiple of `STAGES`."""
+    order, arranged = _arrange(hessians, 1, False)
+    return Factor(order, _cholesky(arranged))
+
+
+@jax.jit
+def solve(factor: Factor, right: Array) -> Array:
+    """The inverse of each Hessian times `right`, which is `[group, depth, column]`."""
+
+    def one(order: Array, root: Array, right: Array) -> Array:
+        arranged = right.at[order].get(mode="fill", fill_value=0)
+        return jax.scipy.linalg.cho_solve((root.T, False), arranged)[order.argsort()][: len(right)]
+
+    return jax.vmap(one)(*factor, right)
+
+
+@jax.jit(static_argnames="spec")
+def round_matrix(w: Array, rows: Factor, columns: Factor | None, spec: Spec) -> Matrices:
+    """Stores `[depth, column]`. Each of the factors in `rows` serves an equal run of columns.
 
     A small group is rounded once for each candidate scale, when its turn comes, and keeps the
     best. A scale that is chosen beforehand suits values that have moved since.
     """
-    depth, length = len(w), spec.group_length(len(w))
+    (depth, width), parts = w.shape, len(rows.order)
+    grid = None
+    if not _blocks(spec, depth)[1]:
+        costs = jnp.take_along_axis(rows.root.diagonal(0, 1, 2) ** 2, rows.order.argsort(), 1)
+        grid = _search_grid(w, costs[:, :depth].T.repeat(width // parts, axis=1), spec)
+    shape = (-(-depth // spec.group_length(depth)), width)
+    given = Columns(w, grid and Grid(*(_as_table(part, shape) for part in grid)))
+    if columns:
+        rounded = _round_in_stages(given, Factor(rows.order[0], rows.root[0]), columns, spec)
+    elif parts == 1:
+        rounded = _round_rows(given, Factor(rows.order[0], rows.root[0]), spec)
+    else:
+        split = jax.tree.map(lambda x: x.reshape(len(x), parts, -1), given)
+        rounded = jax.vmap(partial(_round_rows, spec=spec), (1, 0), 1)(split, rows)
+        rounded = jax.tree.map(lambda x: lax.collapse(x, 1), rounded)
+    assert rounded.grid
+    grid = grid or Grid(*(jnp.expand_dims(part, (0, 2)) for part in rounded.grid))
+    return Matrices.on_grid(rounded.values[None], spec, grid)
+
+
+class Columns(NamedTuple):
+    """Values `[depth, column]`, and their grid `[group, column]` once it is chosen."""
+
+    values: Array
+    grid: Grid | None
+
+
+def _as_table(part: Array | int, shape: tuple[int, int]) -> Array:
+    return jnp.broadcast_to(jnp.float32(part), (1, shape[0], 1, shape[1])).reshape(shape)
+
+
+def _blocks(spec: Spec, depth: int) -> tuple[int, bool]:
+    """The rows in a block, and whether each block is a group that chooses its own scale."""
+    length = spec.group_length(depth)
     by_group = isinstance(spec.levels, Integer) and length <= LONGEST_BLOCK and not spec.per_tensor
-    block = length if by_group else BLOCK
-    # Whole blocks, filled with rows that matter to nothing.
-    padded = np.eye(depth + -depth % block) * hessian.diagonal().min()
-    padded[:depth, :depth] = hessian
-    importance = padded.diagonal()
-    group_importance = importance.reshape(-1, block).sum(1).repeat(block) * by_group
-    order = np.lexsort((-importance, np.arange(len(padded)) // block * by_group, -group_importance))
-    # The upper Cholesky factor of the inverse is the inverse of the reversed one.
-    backward = np.linalg.cholesky(padded[np.ix_(order[::-1], order[::-1])])[::-1, ::-1]
-    return _compensate(w, order, backward.astype(np.float32), spec, block, by_group)
+    return length if by_group else min(BLOCK, depth), by_group
 
 
-@partial(jax.jit, static_argnums=(3, 4, 5))
-def _compensate(
-    w: Array, order: Array, root: Array, spec: Spec, block: int, by_group: bool
-) -> Matrices:
-    """`root @ root.T` is the Hessian in this order, and `root` is upper triangular."""
-    (depth, columns), count = w.shape, len(order) // block
-    rows = jnp.pad(w, [(0, len(order) - depth), (0, 0)])[order].reshape(count, block, columns)
-    # What a row's error still costs once the later rows have made up for it, and how much of each
-    # earlier row's error it makes up for.
-    costs, shares = root.diagonal() ** 2, jnp.triu(root / root.diagonal(), 1).T
-    fixed = None if by_group else _search_grid(w, costs[jnp.argsort(order)][:depth], spec)
-    # The units that several groups share are chosen before any of them is rounded.
-    whole = group(w[None], spec)
-    lower, upper = (end(whole, 2, keepdims=True, initial=0) for end in (jnp.min, jnp.max))
-    units = block_units(lower, upper, spec)
-    units = jax.tree.map(lambda unit: unit[0, order[::block] // block], units)
+@jax.jit(static_argnums=(1, 2))
+def _arrange(hessians: Array, block: int, by_group: bool) -> tuple[Array, Array]:
+    """Whole blocks in order of importance, filled up with rows that matter to nothing."""
+    depth = hessians.shape[-1]
 
-    def by_row(part: Array | int) -> Array:
-        spread = jnp.broadcast_to(part, group(w[None], spec).shape).astype(jnp.float32)
-        return from_groups(spread, 1, depth)[0].at[order].get(mode="clip")
-
-    def round_block(errors: Array, step: Any) -> tuple[Array, Any]:
-        start, own, unit, cost, share, grids = step
-        within = lax.dynamic_slice_in_dim(share, start, block, axis=1)
-        targets = own + share @ errors
+    def one(hessian: Array) -> tuple[Array, Array]:
+        importance = jnp.pad(hessian.diagonal(), (0, -depth % block)).reshape(-1, block)
         if by_group:
+            groups = importance.sum(1).argsort()
+            order = (groups[:, None] * block + importance.argsort()[groups]).ravel()
+        else:
+            order = importance.ravel().argsort()
+        arranged = hessian.at[order].get(mode="fill", fill_value=0)
+        arranged = arranged.T.at[order].get(mode="fill", fill_value=0)
+        is_filler = (order[:, None] == order) & (order >= depth)
+        return order, jnp.where(is_filler, hessian.diagonal().min(), arranged)
+
+    return jax.vmap(one)(hessians)
+
+
+_cholesky = jax.jit(partial(lax.linalg.cholesky, symmetrize_input=False), donate_argnums=0)
+
+
+def _round_in_stages(given: Columns, rows: Factor, columns: Factor, spec: Spec) -> Columns:
+    """Each stage takes some columns from every segment, and aims them off by the errors so far."""
+    (segments, width), (depth, count) = columns.order.shape, given.values.shape
+    order = columns.order + width * jnp.arange(segments)[:, None]
+    by_stage = order.reshape(segments, STAGES, -1).swapaxes(0, 1)
+    roots = jnp.moveaxis(columns.root.reshape(segments, width, STAGES, -1), 2, 0)
+    size = width // STAGES
+
+    def round_stage(errors: Array, step: tuple[Array, Array, Array]) -> tuple[Array, Columns]:
+        start, places, root = step
+        own = jax.tree.map(lambda x: x.at[:, places.ravel()].get(mode="clip"), given)
+        corner = lax.dynamic_slice_in_dim(root, start, size, axis=1)
+        shares = lax.linalg.triangular_solve(corner, root, lower=True)
+        aim = lax.collapse((errors @ shares).swapaxes(0, 1), 1)
+        rounded = _round_rows(own._replace(values=own.values + aim), rows, spec)
+        new = (own.values - rounded.values).reshape(depth, segments, size).swapaxes(0, 1)
+        return lax.dynamic_update_slice_in_dim(errors, new, start, axis=2), rounded
+
+    nothing = jnp.zeros((segments, depth, width), jnp.float32)
+    steps = jnp.arange(STAGES) * size, by_stage, roots
+    _, rounded = lax.scan(round_stage, nothing, steps, reverse=True)
+    back = by_stage.ravel().argsort()[:count]
+    return jax.tree.map(lambda x: lax.collapse(x.swapaxes(0, 1), 1)[:, back], rounded)
+
+
+def _round_rows(given: Columns, factor: Factor, spec: Spec) -> Columns:
+    (depth, columns), (order, root) = given.values.shape, factor
+    block, _ = _blocks(spec, depth)
+
+    def round_block(errors: Array, start: Array) -> tuple[Array, Columns]:
+        places = lax.dynamic_slice_in_dim(order, start, block)
+        own = given.values.at[places].get(mode="fill", fill_value=0)
+        below = lax.dynamic_slice_in_dim(root, start, block, axis=1).T
+        corner = lax.dynamic_slice_in_dim(below, start, block, axis=1)
+        # What a row's error still costs once the later rows have made up for it, and how much of
+        # each earlier row's error it makes up for.
+        costs, shares = corner.diagonal() ** 2, corner / corner.diagonal()[:, None]
+        targets = own + below @ errors / corner.diagonal()[:, None]
+        if given.grid:
+            groups = places // spec.group_length(depth)
+            grids = jax.tree.map(lambda part: part.at[groups].get(mode="clip"), given.grid)
+        else:
             extremes = targets.min(0, initial=0), targets.max(0, initial=0)
-            tried = scaled_grid(*extremes, FACTORS[:, None], spec, is_stored=True, units=unit)
-            tried = Grid(*jnp.broadcast_arrays(*tried))
+            tried = scaled_grid(*extremes, FACTORS[:, None], spec, is_stored=True)
+            tried = Grid(*(jnp.float32(part) for part in jnp.broadcast_arrays(*tried)))
 
-        def round_row(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            new, loss = state
-            target = targets[i] + jnp.tensordot(within[i], new, 1)
-            grid = tried if by_group else Grid(*(part[i] for part in grids))
+        def round_row(turn: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            (new, loss), i = state, block - 1 - turn
+            target = targets[i] + jnp.tensordot(shares[i], new, 1)
+            grid = Grid(grids.scale[i], grids.zero_point[i]) if given.grid else tried
             rounded = grid.round(target, spec)
-            return new.at[i].set(own[i] - rounded), loss + cost[i] * (target - rounded) ** 2
+            return new.at[i].set(own[i] - rounded), loss + costs[i] * (target - rounded) ** 2
 
-        nothing = jnp.zeros((block, len(FACTORS) if by_group else 1, columns), jnp.float32)
+        nothing = jnp.zeros((block, 1 if given.grid else len(FACTORS), columns), jnp.float32)
         new, loss = lax.fori_loop(0, block, round_row, (nothing, nothing[0]))
         best = partial(jnp.take_along_axis, indices=loss.argmin(0)[None], axis=0, mode="clip")
         new = jax.vmap(best)(new)[:, 0]
-        chosen = Grid(*map(best, tried)) if by_group else None
-        return lax.dynamic_update_slice_in_dim(errors, new, start, 0), (own - new, chosen)
+        chosen = None if given.grid else Grid(*(best(part)[0] for part in tried))
+        return lax.dynamic_update_slice_in_dim(errors, new, start, 0), Columns(own - new, chosen)
 
-    by_block = jax.tree.map(
-        lambda x: x.reshape(count, block, *x.shape[1:]),
-        (costs, shares, fixed and Grid(*map(by_row, fixed))),
+    nothing, starts = (
+        jnp.zeros((len(order), columns), jnp.float32),
+        jnp.arange(0, len(order), block),
     )
-    steps = (jnp.arange(count) * block, rows, units, *by_block)
-    _, (values, chosen) = lax.scan(round_block, jnp.zeros_like(lax.collapse(rows, 0, 2)), steps)
-    if fixed is None:
-        groups = jnp.argsort(order[::block])
-        fixed = Grid(*(part[groups][None] for part in chosen))
-    values = lax.collapse(values, 0, 2)[jnp.argsort(order)][:depth]
-    return Matrices.on_grid(values[None], spec, fixed)
+    values, chosen = lax.scan(round_block, nothing, starts, reverse=True)[1]
+    grid = given.grid or jax.tree.map(lambda part: part[order[::block].argsort()], chosen)
+    return Columns(lax.collapse(values, 0, 2)[order.argsort()][:depth], grid)
 
 
 def _search_grid(w: Array, cost: Array, spec: Spec) -> Grid:
@@ -105,7 +202,7 @@ def _search_grid(w: Array, cost: Array, spec: Spec) -> Grid:
     if not isinstance(spec.levels, Integer):
         return fit_grid(groups, axes, spec, is_stored=True)
     # The floor keeps rows that the data never used from being clipped away.
-    weights = group((cost + 0.1 * cost.mean())[None, :, None], spec)
+    weights = group((cost + 0.1 * cost.mean(0))[None], spec)
     lower, upper = (
         groups.min(axes, keepdims=True, initial=0),
         groups.max(axes, keepdims=True, initial=0),

@@ -1,34 +1,57 @@
-"""Advances many batches through several versions of a model together, one site at a time."""
+"""Runs batches through versions of a model one site at a time: alone, or all side by side."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxquant._compat import type_of
 from jaxquant.transform.plan import Plan
 from jaxquant.transform.sites.base import bind
-from jaxquant.transform.stepwise import Leaf, Pause, steps
+from jaxquant.transform.stepwise import Leaf, Pause, Steps, steps
 from jaxquant.tuning.draft import Draft
 
 
+class Planned(NamedTuple):
+    """One batch's call. Its `inputs` are the arrays that follow the weights."""
+
+    plan: Plan
+    inputs: list[Any]
+    mask: np.ndarray | None
+
+    def start(self, version: Draft, keeps_results: bool, follows_data: bool) -> Steps:
+        leaves = (Leaf(version.value, i) for i in range(len(self.plan.paths)))
+        inputs = [*leaves, *map(jnp.asarray, self.inputs), *self.plan.consts]
+        return steps(self.plan.walk.root, inputs, {}, keeps_results, follows_data)
+
+
+def result_of(pause: Pause) -> Array:
+    return bind(pause.site.eqn, list(map(pause.operand, range(len(pause.site.eqn.invars)))))
+
+
+def alone(call: Planned, version: Draft) -> Iterator[Pause]:
+    """Each site that one call runs, those in branches and loops among them."""
+    run = call.start(version, keeps_results=False, follows_data=True)
+    try:
+        pause = next(run)
+        while True:
+            yield pause
+            pause = run.send(result_of(pause))
+    except StopIteration:
+        return
+
+
 def in_lockstep(
-    calls: Sequence[tuple[Plan, list[Any]]], versions: Sequence[Draft]
+    calls: Sequence[Planned], versions: Sequence[Draft]
 ) -> Iterator[tuple[list[Pause], Callable[[], list[Array]]]]:
     """At each site, the pauses of each version's calls, and a function that gives their results."""
-    paths = calls[0][0].paths
-
-    def start(version: Draft, plan: Plan, arrays: list[Any]) -> Any:
-        leaves = (Leaf(version.value, i) for i in range(len(paths)))
-        inputs = [*leaves, *map(jnp.asarray, arrays[len(paths) :]), *plan.consts]
-        return steps(plan.walk.root, inputs, {}, keeps_results=False)
-
-    runs = [start(version, *call) for version in versions for call in calls]
+    runs = [call.start(version, False, False) for version in versions for call in calls]
     pauses = [next(run) for run in runs]
     while True:
-        if len({paths[next(pause.site.view.pieces()).leaf] for pause in pauses}) > 1:
+        if len({pause.site.leaf for pause in pauses}) > 1:
             raise ValueError("The batches take different ways through the model's weights.")
         results = cache(partial(_results, pauses, len(calls)))
         yield pauses, results

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -9,89 +10,168 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxquant.arrays import Spec
+from jaxquant.arrays import QArray, dequantize
 from jaxquant.arrays.basis import Basis
 from jaxquant.arrays.matrices import Matrices
-from jaxquant.tuning.gptq import round_matrix
-from jaxquant.tuning.moments import Moments
+from jaxquant.tuning import gptq
 
 # Larger rotations gain nothing with groups of 32.
 HADAMARD_BLOCK = 32
-LEAST_DAMPING = 0.03
+# What is added to a Hessian's diagonal, as a share of its mean.
+LEAST_DAMPING, LEAST_OUTPUT_DAMPING = 0.1, 0.3
 # How much of each input's magnitude a scaling tries to move into the weight.
 SCALING_POWERS = (0.0, 0.25, 0.5, 0.75)
 
 
-class Stored(NamedTuple):
-    matrices: Matrices
-    basis: Basis | None
+class Hessian(NamedTuple):
+    """`products * gain`, with `damping` on its diagonal, kept apart so that none is a copy."""
+
+    products: Array
+    gain: Array
+    damping: Array
+
+    @classmethod
+    def of(cls, products: Array, count: int, least_damping: float) -> "Hessian | None":
+        """From `[part, size, size]`. None if the data says nothing, as one row does."""
+        diagonal = np.asarray(_diagonal(products), np.float64)
+        if not (np.isfinite(diagonal).all() and diagonal.any() and count > 1):
+            return None
+        energy, is_dead = diagonal.mean(1, keepdims=True), diagonal == 0
+        # The fewer the samples, the less they are trusted.
+        scarcity = diagonal.shape[1] / count
+        damping = max(least_damping, 0.2 * scarcity, (scarcity / 2) ** 2)
+        # An input that was never seen may yet be as loud as any.
+        alive = np.maximum(1 - is_dead.mean(1, keepdims=True), 1 / diagonal.shape[1])
+        gain = 1 / np.maximum(energy, 1e-36)
+        return cls(products, jnp.float32(gain[..., None]), jnp.float32(damping + is_dead / alive))
+
+    def whole(self) -> Array:
+        identity = jnp.eye(self.products.shape[-1], dtype=jnp.float32)
+        return self.products * self.gain + identity * self.damping[:, None]
+
+    def times(self, x: Array) -> Array:
+        return self.products @ x * self.gain + self.damping[..., None] * x
 
 
 class Problem(NamedTuple):
-    """The best matrix is that of least `error.T @ hessian @ error`, measured from `target`."""
+    """The best matrix is the one whose outputs are nearest to those of `w`, moved by `drift`.
 
-    target: Array
-    hessian: Array
+    Attributes:
+        w: `[depth, column]`.
+        inputs: Of the rows, for each of the equal runs of columns that have their own inputs.
+        outputs: Of the columns, in segments, if some of their errors matter more than others.
+        drift: What `moments.drift` gives.
+    """
 
-    @classmethod
-    def of(cls, w: Array, moments: Moments) -> "Problem | None":
-        """None if the data says nothing, as one row, which may be chance, does."""
-        hessian = np.asarray(moments.inputs, np.float64)
-        energy = hessian.diagonal().mean()
-        if not (np.isfinite(hessian).all() and energy > 0 and moments.rows > 1):
-            return None
-        # The fewer the samples, the less they are trusted.
-        scarcity = len(w) / float(moments.rows)
-        damping = max(LEAST_DAMPING, 0.2 * scarcity, (scarcity / 2) ** 2)
-        # An input that was never seen may yet be as loud as any.
-        is_dead = hessian.diagonal() == 0
-        hessian = hessian / energy + np.diag(damping + is_dead / (1 - is_dead.mean()))
-        if (drift := moments.drift(w)) is not None and jnp.isfinite(drift).all():
-            w += np.linalg.solve(hessian, np.asarray(drift) / energy).astype(np.float32)
-        return cls(w, jnp.asarray(hessian, jnp.float32))
+    w: Array
+    inputs: Hessian
+    outputs: Hessian | None
+    drift: Array | None
 
-    def store(self, spec: Spec, basis: Basis | None, compensates: bool) -> Stored:
-        target, hessian = _in_basis(self, basis)
-        if compensates:
-            return Stored(round_matrix(target, np.asarray(hessian, np.float64), spec), basis)
-        return Stored(_round(target[None], spec), basis)
+    def improve(self, present: QArray, methods: Collection[str], may_gain_basis: bool) -> QArray:
+        """The better of `present` and what `methods` make of the matrix."""
+        start = replace(present, basis=self._choose_basis(present, methods, may_gain_basis))
+        target = _unrounded(start, self.w)
+        if self.drift is not None or "gptq" in methods:
+            rows = gptq.factor_rows(_in_basis(self.inputs, start.basis), start.spec)
+        if self.drift is not None:
+            target += _join(gptq.solve(rows, _pull(self, start.basis)))
+        if "gptq" in methods:
+            columns = self.outputs and gptq.factor_columns(_whole(self.outputs))
+            matrices = gptq.round_matrix(target, rows, columns, start.spec)
+        else:
+            matrices = _round(target[None], start.spec)
+        return self._best([present, start.with_matrices(matrices)])
 
-    def best(self, options: list[Stored]) -> Stored:
+    def _best(self, options: list[QArray]) -> QArray:
         losses = [_loss(self, option) for option in options]
         return options[int(np.nan_to_num(losses, nan=np.inf).argmin())]
 
-    def choose_basis(self, spec: Spec, methods: Collection[str]) -> Basis | None:
-        block = math.gcd(len(self.target), HADAMARD_BLOCK) if "hadamard" in methods else 1
-        if "scaling" not in methods:
-            return Basis(block=block) if block > 1 else None
-        # Compensation already spares the loud inputs, so it wants little of their magnitude.
-        powers = SCALING_POWERS[1:2] if "gptq" in methods else SCALING_POWERS
-        bases = [Basis(_scaling(self, power), None, block) for power in powers]
-        return self.best([self.store(spec, basis, False) for basis in bases]).basis
+    def _choose_basis(self, q: QArray, methods: Collection[str], may_gain: bool) -> Basis | None:
+        """A basis that `q` has keeps its form. Data may give it another scale."""
+        basis, block = q.basis, math.gcd(len(self.w), HADAMARD_BLOCK)
+        if may_gain and basis is None and "hadamard" in methods and block > 1:
+            basis = Basis(block=block)
+        has_scale = basis is not None and basis.scale is not None
+        if "scaling" not in methods or not (may_gain or has_scale):
+            return basis
+        dtype = jnp.bfloat16 if basis is None or basis.scale is None else basis.scale.dtype
+        # Compensation already spares the loud inputs, so it wants only rows of equal size.
+        powers = SCALING_POWERS[:1] if "gptq" in methods else SCALING_POWERS
+        scales = (_scaling(self, q, power).astype(dtype) for power in powers)
+        bases = [replace(basis or Basis(), scale=scale) for scale in scales]
+        if len(bases) == 1:
+            return bases[0]
+        return self._best([round_plainly(replace(q, basis=each), self.w) for each in bases]).basis
+
+
+@jax.jit
+def round_plainly(q: QArray, w: Array) -> QArray:
+    """The matrix `w` at the levels nearest to it, in the format and basis of `q`."""
+    return q.with_matrices(Matrices.quantize(_unrounded(q, w)[None], q.spec, packing=q.packing))
 
 
 _round = jax.jit(Matrices.quantize, static_argnums=1)
+_whole = jax.jit(Hessian.whole)
+_diagonal = jax.jit(lambda products: products.diagonal(0, 1, 2))
+
+
+def _coded_part(q: QArray, w: Array) -> Array:
+    """`w` without what `q` holds exactly, beside its codes."""
+    return w - q.adapter.down[0] @ q.adapter.up[0] if q.adapter else w
 
 
 @jax.jit
-def _scaling(problem: Problem, power: float) -> Array:
+def _unrounded(q: QArray, w: Array) -> Array:
+    return q.unrounded(_coded_part(q, w))[0]
+
+
+def _split(w: Array, parts: int) -> Array:
+    return w.reshape(len(w), parts, -1).swapaxes(0, 1)
+
+
+def _join(parts: Array) -> Array:
+    return parts.swapaxes(0, 1).reshape(parts.shape[1], -1)
+
+
+@jax.jit
+def _scaling(problem: Problem, q: QArray, power: float) -> Array:
     """SmoothQuant's balance, with root mean squares in the place of maxima."""
-    rows = (problem.target**2).mean(1)
+    rows, inputs = (_coded_part(q, problem.w) ** 2).mean(1), problem.inputs
     rows = rows / jnp.maximum(rows.mean(), 1e-30) + 1e-3
-    scale = rows ** ((1 - power) / 2) / problem.hessian.diagonal() ** (power / 2)
-    return (scale / jnp.exp(jnp.log(scale).mean())).astype(jnp.bfloat16)[None]
+    loudness = (_diagonal(inputs.products) * inputs.gain[..., 0] + inputs.damping).mean(0)
+    scale = rows ** ((1 - power) / 2) / loudness ** (power / 2)
+    scale = (scale / jnp.exp(jnp.log(scale).mean()))[None]
+    return scale if q.basis is None or q.basis.scale is None else jnp.copysign(scale, q.basis.scale)
+
+
+def _in_basis(hessian: Hessian, basis: Basis | None) -> Array:
+    """One side at a time, so that each step can reuse the memory of the one before."""
+    whole = _whole(hessian)
+    return whole if basis is None else _turn(_turn(whole, basis), basis)
+
+
+@jax.jit(donate_argnums=0)
+def _turn(hessian: Array, basis: Basis) -> Array:
+    return basis.inputs(hessian).mT
 
 
 @jax.jit
-def _in_basis(problem: Problem, basis: Basis | None) -> Problem:
-    if basis is None:
-        return problem
-    hessian = basis.inputs(basis.inputs(problem.hessian[None]).mT)
-    return Problem(basis.to_stored(problem.target[None])[0], hessian[0])
+def _pull(problem: Problem, basis: Basis | None) -> Array:
+    assert problem.drift is not None
+    pull = _split(problem.drift, len(problem.inputs.gain)) * problem.inputs.gain
+    return basis.inputs(pull.mT).mT if basis else pull
 
 
 @jax.jit
-def _loss(problem: Problem, stored: Stored) -> Array:
-    values = stored.matrices.dequantize()
-    error = (stored.basis.from_stored(values) if stored.basis else values)[0] - problem.target
-    return jnp.vdot(error, problem.hessian @ error)
+def _loss(problem: Problem, q: QArray) -> Array:
+    """Up to a constant."""
+    error = dequantize(q) - problem.w
+    slope = problem.inputs.times(_split(error, len(problem.inputs.gain)))
+    slope = _join(slope if problem.drift is None else slope - 2 * _pull(problem, None))
+    if problem.outputs is None:
+        return jnp.vdot(error, slope)
+    segments, width, _ = problem.outputs.products.shape
+    padding = [(0, 0), (0, segments * width - error.shape[1])]
+    error, slope = (_split(jnp.pad(x, padding), segments).mT for x in (error, slope))
+    return jnp.vdot(error, problem.outputs.times(slope))

@@ -13,7 +13,7 @@ from jax import Array, lax
 from tqdm import tqdm
 
 from jaxquant._compat import standard_promotion
-from jaxquant.arrays import QArray, dequantize
+from jaxquant.arrays import QArray, Spec, dequantize
 from jaxquant.arrays.formats import Integer
 from jaxquant.arrays.matrices import group
 from jaxquant.ranges import Seen
@@ -21,7 +21,7 @@ from jaxquant.transform import Quantized, Report
 from jaxquant.transform.describe import describe
 from jaxquant.transform.keywords import refusing_shared_keywords
 from jaxquant.transform.plan import Plan
-from jaxquant.transform.quantized import check_quantized, plan_call, store_plan
+from jaxquant.transform.quantized import check_quantized, plan_call, store_plan, store_weights
 from jaxquant.transform.report import SiteRow
 from jaxquant.transform.sites import Context, LookupSite
 from jaxquant.transform.sites.base import bind
@@ -31,7 +31,17 @@ from jaxquant.transform.tracking import Controls, Tracker
 from jaxquant.tree import is_stored
 from jaxquant.tuning.batches import calls
 from jaxquant.tuning.clipping import Distribution
-from jaxquant.tuning.outputs import divergence, first_output, probe
+from jaxquant.tuning.outputs import (
+    METRICS,
+    check_kind,
+    divergence,
+    first_output,
+    float_output,
+    guess_kind,
+    probe,
+)
+from jaxquant.tuning.padding import check_mask, without_padding
+from jaxquant.tuning.plain import with_plain_rounding
 
 # Each is one backward pass. This many tell an effect to within about a quarter.
 PROBES = 32
@@ -46,50 +56,71 @@ def report(
     *args: Any,
     batches: Iterable[Any] | None = None,
     stored: Any = None,
-    outputs: str = "logits",
+    outputs: str | None = None,
     **kwargs: Any,
 ) -> Report:
-    """What `apply` does with each weight in a call, float or stored.
-
-    Without `batches` nothing is run. Pass `ranges=` to see each static site's bounds too.
+    """Says what `apply` does with each weight in a call and, given data, what error that makes.
 
     Args:
+        apply: A function from `quantized`.
+        params: Its weights. They may be stored, unless there are `batches`.
+        *args: An example call's other arguments, of which only the shapes matter.
         batches: As for `calibrate`, in the place of the example call. Each site's error is then
-            measured on them, for which `params` must be float.
-        stored: The weights to report on, such as `tune`'s. By default, `convert`'s.
-        outputs: What the function's first output is: `"logits"` or `"values"`.
+            measured on them.
+        stored: The weights to report on, such as `tune`'s. By default, `convert`'s. Those that
+            are only plainly rounded are marked so, with the reason.
+        outputs: What the function's first output is: `"logits"`, whose KL divergence counts, or
+            `"values"`, whose squared error does. By default it is taken for logits only if it
+            comes straight from a layer and its rows span more than 2.
+        **kwargs: Passed to each call. With `ranges=`, each static site's bounds are shown too.
+
+    Returns:
+        A `Report`, which prints as tables.
+
+    >>> import jaxquant as jq
+    >>> w, x = jax.random.normal(jax.random.key(0), (2, 32, 32))
+    >>> apply = jq.quantized(lambda w, x: jnp.tanh(x @ w), "w8")
+    >>> report(apply, w, batches=[x]).metric
+    'relative squared error'
     """
     check_quantized(apply)
+    check_kind(outputs)
     if batches is None:
-        return describe(apply, params if stored is None else stored, *args, **kwargs)
+        return _describe(apply, params, stored, args, kwargs)
     if any(map(is_stored, Skeleton.split(params)[1])):
         raise ValueError("Measuring needs the float weights. Pass the stored ones as stored=.")
-    inputs = [call[1:] for call in calls(params, batches, "The report")]
-    ranges = apply.split_keywords(kwargs)[1].ranges
+    inputs = list(calls(params, batches, kwargs, "The report"))
+    first = inputs[0]
+    described = _describe(apply, params, stored, first.args[1:], first.kwargs)
+    plan = plan_call(apply, first.args, first.kwargs)
     if stored is None:
-        stored = store_plan(plan_call(apply, (params, *inputs[0]), kwargs), params, ranges)
-    described = describe(apply, stored, *inputs[0], **kwargs)
+        stored = store_plan(plan, params, apply.split_keywords(kwargs)[1].ranges)
+    kind = outputs or guess_kind(plan, float_output(plan), first.mask)
     floats, sites = Skeleton.split(params)[1], dict[str, _Site]()
 
     @partial(jax.jit, static_argnums=0)
-    def measure(skeleton: Skeleton, arrays: list[Any], floats: list[Any], key: Array) -> Any:
+    def measure(
+        skeleton: Skeleton, arrays: list[Any], floats: list[Array], key: Array, mask: Array | None
+    ) -> tuple[Array, Array, dict[str, Any]]:
         args, keywords = skeleton.fill(arrays)
         plan = plan_call(apply, args, keywords)
+        check_mask(mask, plan)
         count = sum(math.prod(n for _, n in site.view.indexed()) for site in plan.walk.sites)
         tracker = Tracker.start(plan, Controls(apply.split_keywords(keywords)[1].ranges))
-        run = partial(_run_with_errors, plan, tracker, floats, sites, outputs)
+        run = partial(_run_with_errors, plan, tracker, floats, sites, kind, mask)
         exact, pull_back, sums = jax.vjp(run, jnp.zeros(count, jnp.float32), has_aux=True)
-        gradient = jax.grad(partial(probe, kind=outputs))
         keys = jax.random.split(key, math.ceil(PROBES / len(inputs)))
-        effects = lax.map(lambda key: pull_back(gradient(exact, key))[0] ** 2, keys).mean(0)
-        actual = first_output(apply(*args, **keywords), outputs)
-        return divergence(exact, actual, outputs), effects, sums
+        effects = lax.map(lambda key: pull_back(probe(exact, key, kind, mask))[0] ** 2, keys).mean(
+            0
+        )
+        actual = first_output(apply(*args, **keywords), kind)
+        return divergence(exact, actual, kind, mask), effects, sums
 
     totals: Any = None
     for number, call in enumerate(tqdm(inputs, "Measuring", delay=1, leave=False)):
-        split = Skeleton.split(((stored, *call), kwargs))
+        split = Skeleton.split(((stored, *call.args[1:]), call.kwargs))
         new = jax.tree.map(
-            np.float64, jax.device_get(measure(*split, floats, jax.random.key(number)))
+            np.float64, jax.device_get(measure(*split, floats, jax.random.key(number), call.mask))
         )
         totals = new if totals is None else jax.tree.map(np.add, totals, new)
     overall, effects, sums = totals
@@ -99,7 +130,28 @@ def report(
         for name, site in sites.items()
     ]
     rows.sort(key=lambda row: -row.effect)
-    return replace(described, sites=tuple(rows), divergence=float(overall / len(inputs)))
+    return replace(
+        described, sites=tuple(rows), divergence=float(overall / len(inputs)), metric=METRICS[kind]
+    )
+
+
+def _describe(
+    apply: Quantized, params: Any, stored: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Report:
+    if stored is None:
+        return describe(apply, params, *args, **kwargs)
+    described, leaves = describe(apply, stored, *args, **kwargs), Skeleton.split(params)[1]
+    if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves((leaves, stored))):
+        return described
+    plan, ranges = plan_call(apply, (params, *args), kwargs), apply.split_keywords(kwargs)[1].ranges
+    # Without their ranges, weights that learn them cannot be compared.
+    known = {
+        i: w
+        for i, w in (plan.claimed | plan.weights).items()
+        if ranges or i not in plan.learned_weights()
+    }
+    converted = store_weights(leaves, known, ranges or {})
+    return with_plain_rounding(described, plan, Skeleton.split(stored)[1], converted)
 
 
 class _Site(NamedTuple):
@@ -107,11 +159,17 @@ class _Site(NamedTuple):
     leaves: tuple[int, ...]
     # How many layers of a scan share those leaves.
     layers: int
-    activations: Any
+    activations: Spec | None
 
 
 def _run_with_errors(
-    plan: Plan, tracker: Tracker, floats: list, sites: dict, outputs: str, gains: Array
+    plan: Plan,
+    tracker: Tracker,
+    floats: list[Array],
+    sites: dict[str, _Site],
+    kind: str,
+    mask: Array | None,
+    gains: Array,
 ) -> tuple[Array, dict[str, Any]]:
     """The float model, with each site's error added to its result times its gain, which is zero."""
     given = plan.arrays[: len(floats)]
@@ -124,15 +182,15 @@ def _run_with_errors(
         try:
             pause, rounded_pause = [run.send(y) for run in runs]
         except StopIteration as end:
-            return first_output(plan.results.fill(end.value), outputs), sums
+            return first_output(plan.results.fill(end.value), kind), sums
         site = pause.site
         y = bind(site.eqn, [pause.operand(i) for i in range(len(site.eqn.invars))])
         leaves = tuple(dict.fromkeys(piece.leaf for piece in site.view.pieces()))
         if not any(plan.weights[i].spec or plan.weights[i].activations for i in leaves):
             continue
-        actual, spec, terms = _run_quantized(plan, tracker, rounded_pause)
+        actual, spec, terms = _run_quantized(plan, tracker, rounded_pause, mask)
         exact = lax.stop_gradient(y).astype(jnp.float32)
-        error = actual - exact
+        exact, error = (without_padding(mask, part, 0) for part in (exact, actual - exact))
         layers = {k: n for k, n in site.view.indexed() if isinstance(pause.indices[k], int)}
         place = "".join(f"[{pause.indices[key]}]" for key in layers)
         name = f"{plan.paths[leaves[0]]}{place}:{site.kind}"
@@ -142,18 +200,21 @@ def _run_with_errors(
         y += (gains[own.position] * error).astype(y.dtype)
 
 
-def _run_quantized(plan: Plan, tracker: Tracker, pause: Pause) -> tuple[Array, Any, dict[str, Any]]:
+def _run_quantized(
+    plan: Plan, tracker: Tracker, pause: Pause, mask: Array | None
+) -> tuple[Array, Spec | None, dict[str, Any]]:
     """The site's result, its inputs' format, and sums that describe those inputs."""
     site, terms, kept = pause.site, dict[str, Any](), None
     operands = lax.stop_gradient([pause.operand(i) for i in range(len(site.eqn.invars))])
     static, x = plan.static.inputs.get(site), operands[1 - site.operand]
     weights = plan.site_weights(site)
     if not isinstance(site, LookupSite):
-        terms |= {"histogram": Seen.of(x, with_histogram=True).histogram, "count": float(x.size)}
+        terms["histogram"] = Seen.of(without_padding(mask, x), with_histogram=True).histogram
+        terms["count"] = without_padding(mask, jnp.ones(x.shape, jnp.float32), 0).sum()
     if static:
         kept, _ = tracker.visit(static, x, pause.indices, {}, True)
         lower, upper = terms["bounds"] = kept.bounds(static.spec)
-        terms["clipped"] = ((x < lower) | (x > upper)).sum()
+        terms["clipped"] = without_padding(mask, (x < lower) | (x > upper), 0).sum()
     codes = {i: plan.arrays[i] for i in weights}
     y = site.run(Context(weights, codes, pause.indices, kept, None, None), operands)
     spec = None if isinstance(site, LookupSite) else next(iter(weights.values())).activations

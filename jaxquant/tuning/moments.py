@@ -1,120 +1,135 @@
 """What tuning needs to know of the rows that one matrix multiplies."""
 
-import operator
-from collections.abc import Sequence
-from functools import partial, reduce
-from itertools import zip_longest
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxquant.arrays import Role
-from jaxquant.transform.sites import MatmulSite, Weight
-from jaxquant.transform.stepwise import Pause
-
+# How many rows go to the device at a time.
+CHUNK = 2048
 # A row with more than this many times the median energy counts only as much as one with that.
-LOUDEST_ROW = 4.0
+LOUDEST_ROW = 10.0
 # The share of a residual stream's error that each layer which adds to it tries to take back.
 RESIDUAL_SHARE = 0.5
 
 
-class Moments(NamedTuple):
-    """Sums over the rows `x` that a matrix gets in the quantized model. None stands for zero.
-
-    Rows that hold NaN or an infinity are left out.
+class Rows(NamedTuple):
+    """What a matrix meets, with the rows on each array's second axis.
 
     Attributes:
-        inputs: Of `x.T @ x`.
-        input_drift: Of `x.T @ d`, where `d` is how far `x` is from the float model's.
-        output_drift: The same for the residual stream that the result is added to.
+        inputs: `[group, row, depth]`, in the quantized model.
+        importance: `[1, row, 1]`: how much each row counts, if they differ.
+        exact: The float model's inputs, if the matrix is to be fitted to its outputs.
+        stream_error: `[1, row, column]`: how far the residual stream that the result is added to
+            is behind the float model's.
     """
 
-    rows: Array
-    inputs: Array
-    input_drift: Array | None
-    output_drift: Array | None
-
-    @classmethod
-    def of(cls, weight: Weight, actual: Pause, exact: Pause | None = None) -> "Moments":
-        """For one batch, at the same site of the quantized model and of the float one."""
-        site, side = actual.site, 1 - actual.site.operand
-        x = site.input_rows(weight, actual.operand(side))
-        if exact is None:
-            return _measure(x, None, None)
-        # With the weight on the right, the result's rows are in the order of the input's.
-        has_stream = actual.residual is not None and isinstance(site, MatmulSite) and side == 0
-        streams = (exact.residual, actual.residual) if has_stream else None
-        return _measure(x, site.input_rows(weight, exact.operand(side)), streams)
-
-    def merge(self, other: "Moments") -> "Moments":
-        return jax.tree.map(jnp.add, self, other)
-
-    def drift(self, w: Array) -> Array | None:
-        """The sum of `x.T @ e`, where `e` is the error that `w`'s outputs should make up for."""
-        if self.input_drift is None:
-            return None
-        return self.input_drift @ w + (0 if self.output_drift is None else self.output_drift)
+    inputs: np.ndarray
+    importance: np.ndarray | None = None
+    exact: np.ndarray | None = None
+    stream_error: np.ndarray | None = None
 
 
-class Meter:
-    """Measures site after site, but not again the inputs that queries, keys and values share."""
+class Moments:
+    """The sum of `x.T @ x` for each group, less the rows that hold NaN or an infinity.
 
-    def __init__(self) -> None:
-        self._last: tuple[Any, list[Any], Moments] | None = None
+    Rows wait on the host until there are enough for a large product.
+    """
 
-    def measure(
-        self, weight: Weight, actual: Sequence[Pause], exact: Sequence[Pause] | None
-    ) -> Moments:
-        """`Moments.of`, over all batches."""
-        site = actual[0].site
-        contracted = [n for n, role in zip(site.view.shape, site.roles) if role == Role.CONTRACT]
-        cut = site.operand, site.eqn.params, contracted
-        pauses = (*actual, *(exact or ()))
-        inputs = [x for pause in pauses for x in (pause.operand(1 - site.operand), pause.residual)]
-        last = self._last
-        if last and last[0] == cut and all(map(operator.is_, last[1], inputs)):
-            return last[2]
-        each = (Moments.of(weight, *pair) for pair in zip_longest(actual, exact or ()))
-        moments = reduce(Moments.merge, each)
-        self._last = cut, inputs, moments
-        return moments
+    def __init__(self, batches: Iterable[Rows] = ()) -> None:
+        self.count = 0
+        self._waiting: list[Rows] = []
+        self._waiting_count = 0
+        self._total: Array | None = None
+        self._take(batches)
 
+    def add(self, rows: Rows) -> None:
+        self._waiting.append(rows)
+        self._waiting_count += rows.inputs.shape[1]
+        if self._waiting_count >= CHUNK:
+            self.total()
 
-def channel_shift(exact: Sequence[Array], actual: Sequence[Array], axis: Any) -> Array:
-    """The mean error of each channel, shrunk by how much of it may be chance."""
-    count, total, squares = jax.tree.map(
-        lambda *parts: sum(parts), *map(partial(_error_sums, axis=axis), exact, actual)
-    )
-    mean = total / count
-    chance = jnp.where(count > 1, (squares / count - mean**2) / (count - 1), jnp.inf)
-    trust = 1 - chance.sum() / (mean**2).sum()
-    return jnp.where(trust > 0, trust * mean, 0)
+    def total(self) -> Array | None:
+        """`[group, depth, depth]`, or None if there were no rows."""
+        waiting, self._waiting, self._waiting_count = self._waiting, [], 0
+        self._take(waiting)
+        return self._total
 
-
-@partial(jax.jit, static_argnames="axis")
-def _error_sums(exact: Array, actual: Array, axis: int) -> tuple[Array, Array, Array]:
-    errors = jnp.moveaxis(exact.astype(jnp.float32) - actual, axis, -1)
-    errors = errors.reshape(-1, exact.shape[axis])
-    is_finite = jnp.isfinite(errors).all(1, keepdims=True)
-    errors = jnp.where(is_finite, errors, 0)
-    return is_finite.sum(dtype=jnp.float32), errors.sum(0), (errors**2).sum(0)
+    def _take(self, batches: Iterable[Rows]) -> None:
+        for count, chunk in _chunks(batches):
+            if self._total is None:
+                groups, _, depth = chunk.inputs.shape
+                self._total = jnp.zeros((groups, depth, depth), jnp.float32)
+            self._total = _add_products(self._total, chunk.inputs, chunk.importance)
+            self._total.block_until_ready()
+            self.count += count
 
 
-@jax.jit
-def _measure(x: Array, exact: Array | None, streams: tuple[Array, Array] | None) -> Moments:
-    x = x.astype(jnp.float32)
-    drifts = [None if exact is None else exact - x, None]
-    if streams is not None:
-        difference = (streams[0] - streams[1]).reshape(len(x), -1)
-        drifts[1] = RESIDUAL_SHARE * difference
-    is_finite = jnp.isfinite(x).all(1, keepdims=True)
-    x = jnp.where(is_finite, x, 0)
-    energy = (x * x).sum(1, keepdims=True)
+def drift(batches: Iterable[Rows], w: Array) -> Array | None:
+    """The sum of `x.T @ e`, where `e` is the error that `w`'s outputs should make up for."""
+    total = None
+    for _, chunk in _chunks(batches):
+        total = _add_drift(jnp.zeros_like(w) if total is None else total, chunk, w)
+        total.block_until_ready()
+    return total
+
+
+def _chunks(batches: Iterable[Rows]) -> Iterator[tuple[int, Rows]]:
+    """How many finite rows each chunk has, and those, with zeros up to a power of two."""
+
+    def joined(parts: list[Rows], count: int) -> tuple[int, Rows]:
+        def join(*arrays: np.ndarray) -> np.ndarray:
+            groups, _, width = arrays[0].shape
+            filler = np.zeros((groups, (1 << (count - 1).bit_length()) - count, width), np.float32)
+            return np.concatenate([*arrays, filler], axis=1)
+
+        return count, jax.tree.map(join, *parts)
+
+    def taken(rows: Rows, which: slice | np.ndarray) -> Rows:
+        return jax.tree.map(lambda x: x[:, which], rows)
+
+    parts, count = list[Rows](), 0
+    for rows in batches:
+        is_finite = np.isfinite(rows.inputs).all((0, 2))
+        rows = rows if is_finite.all() else taken(rows, is_finite)
+        while rows.inputs.shape[1]:
+            parts.append(taken(rows, slice(CHUNK - count)))
+            rows = taken(rows, slice(CHUNK - count, None))
+            count += parts[-1].inputs.shape[1]
+            if count == CHUNK:
+                yield joined(parts, count)
+                parts, count = [], 0
+    if parts:
+        yield joined(parts, count)
+
+
+def _weights(x: Array, importance: Array | None) -> Array:
+    """How much each row counts."""
+    weights = jnp.float32(1) if importance is None else importance
+    energy = (x * x).sum((0, 2), keepdims=True) * weights
     limit = LOUDEST_ROW * jnp.nanmedian(jnp.where(energy > 0, energy, jnp.nan))
-    weighted = (x * jnp.where(energy > limit, limit / energy, 1)).T
-    input_drift, output_drift = jax.tree.map(
-        lambda drift: weighted @ jnp.where(jnp.isfinite(drift), drift, 0), drifts
-    )
-    return Moments(is_finite.sum(dtype=jnp.float32), weighted @ x, input_drift, output_drift)
+    return weights * jnp.where(energy > limit, limit / energy, 1)
+
+
+@jax.jit(donate_argnums=0)
+def _add_products(total: Array, x: Array, importance: Array | None) -> Array:
+    return total + (x * _weights(x, importance)).mT @ x
+
+
+@jax.jit(donate_argnums=0)
+def _add_drift(total: Array, rows: Rows, w: Array) -> Array:
+    x = jnp.asarray(rows.inputs)
+    weighted = (x * _weights(x, jax.tree.map(jnp.asarray, rows.importance))).mT
+    finite = partial(jnp.nan_to_num, posinf=0, neginf=0)
+    by_group = w.reshape(len(w), len(x), -1).swapaxes(0, 1)
+    assert rows.exact is not None
+    difference = finite(rows.exact - x)
+    if rows.stream_error is None:
+        new = jnp.einsum("gin,gnj,gjc->gic", weighted, difference, by_group)
+    else:
+        new = weighted @ (difference @ by_group + RESIDUAL_SHARE * finite(rows.stream_error))
+    return total + new.swapaxes(0, 1).reshape(w.shape)

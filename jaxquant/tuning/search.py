@@ -19,8 +19,9 @@ from jaxquant.transform.keywords import refusing_shared_keywords
 from jaxquant.transform.quantized import plan_call, quantized
 from jaxquant.transform.skeleton import Skeleton
 from jaxquant.tree import is_float
-from jaxquant.tuning.batches import calls
-from jaxquant.tuning.outputs import first_output, probe
+from jaxquant.tuning.batches import Call, calls
+from jaxquant.tuning.outputs import check_kind, first_output, float_output, guess_kind, probe
+from jaxquant.tuning.padding import check_mask
 
 SPECS = (*(Spec(f"int{bits}", group_size=32, search=True) for bits in range(2, 7)), Spec("int8"))
 # So that spare bytes still go to weights that these batches do not use, or saturate.
@@ -38,25 +39,43 @@ def search(
     bits_per_weight: float,
     specs: Iterable[Spec] = SPECS,
     activations: Spec | None = None,
-    outputs: str = "logits",
+    outputs: str | None = None,
     **kwargs: Any,
 ) -> Recipe:
-    """A recipe with a rule for each weight, whose `report` is within `bits_per_weight`.
+    """Chooses a format for each weight, so that the model fits a size and changes least.
 
     One backward pass a batch measures how much each element of each weight moves the function's
     first output. That predicts the harm of each of `specs`, and bytes go where they save the most.
 
     Args:
+        fn: The float function, whose first argument holds the weights.
+        params: Those weights.
+        batches: Any iterable. A `Batch` in it has keywords or a mask, a tuple is the argument list,
+            and anything else the one argument.
+        bits_per_weight: The budget, as `report` counts it: with scales, padding and float leaves.
+        specs: The formats to choose from. By default int2 to int6 in groups of 32, and int8.
         activations: The result's format for them.
-        outputs: `"logits"`, whose KL divergence counts, or `"values"`, whose squared error does.
+        outputs: What the first output is. As for `report`.
+        **kwargs: Passed to each call.
+
+    Returns:
+        A recipe with a rule for each weight.
+
+    >>> w, x = jax.random.normal(jax.random.key(0), (2, 32, 32))
+    >>> recipe = search(lambda p, x: x @ p["w"], {"w": w}, [x], bits_per_weight=4)
+    >>> print(recipe.rules[0].weights)
+    int3 g32
     """
+    check_kind(outputs)
     if not (specs := tuple(specs)):
         raise ValueError("specs holds no format to choose from.")
-    arguments = list(calls(params, batches, "Searching"))
-    plan = plan_call(quantized(fn, "w8"), arguments[0], kwargs)
+    arguments = list(calls(params, batches, kwargs, "Searching"))
+    plan = plan_call(quantized(fn, "w8"), arguments[0].args, arguments[0].kwargs)
+    check_mask(arguments[0].mask, plan)
     leaves = plan.arrays[: len(plan.paths)]
     floats = {i: leaves[i] for i, weight in plan.weights.items() if not weight.is_stored}
-    fisher = _fisher(fn, floats, arguments, kwargs, outputs)
+    kind = outputs or guess_kind(plan, float_output(plan), arguments[0].mask)
+    fisher = _fisher(fn, floats, arguments, kind)
 
     # Tied leaves share one choice, or `convert` would store them apart.
     ties = defaultdict[Any, list[int]](list)
@@ -87,22 +106,31 @@ def search(
 
 
 def _fisher(
-    fn: Any, floats: Mapping[int, Any], arguments: list[tuple], kwargs: Any, outputs: str
-) -> Any:
+    fn: Callable[..., Any], floats: Mapping[int, Array], arguments: list[Call], kind: str
+) -> dict[int, Array]:
     """The squared gradients of random probes: the diagonal of the outputs' curvature."""
 
-    def add(skeleton: Skeleton, arrays: list[Any], totals: Any, key: Array) -> Any:
-        def probed(weights: dict[int, Array]) -> Array:
+    def add(
+        skeleton: Skeleton,
+        arrays: list[Any],
+        totals: dict[int, Array],
+        key: Array,
+        mask: Array | None,
+    ) -> dict[int, Array]:
+        def output(weights: dict[int, Array]) -> Array:
             args, keywords = skeleton.fill([weights.get(i, x) for i, x in enumerate(arrays)])
-            return probe(first_output(fn(*args, **keywords), outputs), key, outputs)
+            return first_output(fn(*args, **keywords), kind)
 
-        gradients = jax.grad(probed)({i: arrays[i] for i in totals})
+        y, pull_back = jax.vjp(output, {i: arrays[i] for i in totals})
+        (gradients,) = pull_back(probe(y, key, kind, mask))
         return jax.tree.map(lambda total, g: total + g.astype(jnp.float32) ** 2, totals, gradients)
 
     step = jax.jit(add, static_argnums=0, donate_argnums=2)
     totals = {i: jnp.zeros(w.shape, jnp.float32) for i, w in floats.items()}
-    for number, args in enumerate(tqdm(arguments, "Measuring", delay=1, leave=False)):
-        totals = step(*Skeleton.split((args, kwargs)), totals, jax.random.key(number))
+    for number, call in enumerate(tqdm(arguments, "Measuring", delay=1, leave=False)):
+        totals = step(
+            *Skeleton.split((call.args, call.kwargs)), totals, jax.random.key(number), call.mask
+        )
     if not all(jnp.isfinite(total).all() for total in totals.values()):
         raise ValueError("The gradients on these batches are not finite. Do they hold NaN?")
     return totals

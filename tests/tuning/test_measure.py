@@ -7,7 +7,7 @@ import pytest
 
 import jaxquant as jq
 from jaxquant import plots, report
-from tests.helpers import normal
+from tests.helpers import normal, relative_error
 
 NAME = "<b>$\\first$"
 X = normal(0, 200, 32)
@@ -69,3 +69,22 @@ def test_stored_weights_in_the_place_of_floats_are_an_error():
     apply = jq.quantized(model, "w4")
     with pytest.raises(ValueError, match="stored="):
         report(apply, jq.convert(apply, PARAMS, X), batches=[X])
+
+
+@pytest.mark.parametrize(
+    ("head", "metric"),
+    [
+        (lambda y: y + 1, "KL divergence"),
+        (jax.nn.log_softmax, "KL divergence"),
+        (lambda y: y / jnp.linalg.norm(y, axis=1, keepdims=True), "relative squared error"),
+        (jax.nn.standardize, "relative squared error"),
+        (jnp.tanh, "relative squared error"),
+    ],
+)
+def test_embeddings_are_not_read_as_logits(head, metric):
+    apply, w = jq.quantized(lambda w, x: head(x @ w), "w4"), PARAMS[NAME]
+    measured = report(apply, w, batches=[X])
+    assert measured.metric == metric and f"output's {metric} from float" in str(measured)
+    if metric != "KL divergence":
+        error = relative_error(apply(w, X), head(X @ w))
+        assert measured.divergence == pytest.approx(error**2, rel=0.01)

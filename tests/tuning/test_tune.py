@@ -7,7 +7,8 @@ from jax import lax
 
 import jaxquant as jq
 from jaxquant.tree import flatten
-from jaxquant.tuning import moments
+from jaxquant.tuning import moments, tuner
+from jaxquant.tuning.matrix import Problem
 from jaxquant.tuning.tune import METHODS
 from tests.helpers import normal, relative_error
 from tests.io.trees import assert_identical
@@ -58,7 +59,7 @@ def test_other_formats(spec):
     assert tuned < 0.7 * plain
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", sorted(set(METHODS) - {"fisher"}))
 def test_each_method_helps_alone(method):
     def fn(p, x):
         return (x @ p["first"]) @ p["second"] + p["bias"]
@@ -67,8 +68,7 @@ def test_each_method_helps_alone(method):
     x = (X / X.std() + 2) * jnp.where(jnp.arange(48) % 16, 1, 6)
     w = W * jnp.where(jnp.arange(48) % 16 == 5, 6, 1)[:, None]
     params = {"first": w[0], "second": w[1], "bias": jnp.zeros(48)}
-    options = {"methods": method, "outputs": "values"}
-    plain, tuned = errors(fn, params, jnp.split(x[:480], 8), x[480:], **options)
+    plain, tuned = errors(fn, params, jnp.split(x[:480], 8), x[480:], methods=method)
     assert tuned < 0.95 * plain
 
 
@@ -165,23 +165,20 @@ def test_leaves_that_are_one_object_are_tuned_as_one_weight():
         return jnp.tanh(x @ p[0] / 9) @ p[-1]
 
     apply, w = jq.quantized(fn, "w4"), W[0]
-    # Distilling skips the batch with NaN.
-    batches = [X[:300], X[300:], X[:300].at[0, 0].set(jnp.nan)]
-    options = {"methods": ("hadamard", "distill"), "outputs": "values"}
-    first, second = jq.tune(apply, [w, w], batches, **options)
+    first, second = jq.tune(apply, [w, w], [X[:300]])
     assert first is second and first.basis
-    (rotated,) = jq.tune(apply, [w], batches[1:], methods="hadamard")
-    before, after = (relative_error(apply([q], X), fn([w], X)) for q in (rotated, first))
-    assert after < 0.95 * before
+    assert_identical(first, jq.tune(apply, [w], [X[:300]])[0])
 
 
 def test_layers_that_read_one_input_measure_it_once(monkeypatch):
-    measured, measure = [], moments._measure
-    monkeypatch.setattr(moments, "_measure", lambda *xs: measured.append(xs) or measure(*xs))
+    measured, add = [], moments._add_products
+    monkeypatch.setattr(moments, "_add_products", lambda *xs: measured.append(1) or add(*xs))
     apply = jq.quantized(lambda p, x: [x @ p[0], x @ p[1], (2 * x) @ p[2]], "w4")
-    tuned = jq.tune(apply, [W[0], W[1], W[0] / 2], [X[:300]])
+    jq.tune(apply, [W[0], W[1], W[0] / 2], [X[:300]])
     assert len(measured) == 2
-    assert_identical(tuned[1], jq.tune(jq.quantized(lambda w, x: x @ w, "w4"), W[1], [X[:300]]))
+    tuned = jq.tune(apply, [W[0], W[1], W[0] / 2], [X[:300]], methods="gptq")
+    alone = jq.tune(jq.quantized(lambda w, x: x @ w, "w4"), W[1], [X[:300]], methods="gptq")
+    assert_identical(tuned[1], alone)
 
 
 def test_ranges_serve_the_weights_that_learn_them_and_are_no_input():
@@ -190,6 +187,53 @@ def test_ranges_serve_the_weights_that_learn_them_and_are_no_input():
     apply = jq.quantized(lambda p, x, *, shift: [x @ p[0], (x + shift) @ p[1]], recipe)
     params, shift = list(W), jnp.zeros(48)
     ranges = jq.calibrate(apply, params, [X[:300]], shift=shift)
-    tuned = jq.tune(apply, params, [X[:300]], ranges=ranges, shift=shift)
+    tuned = jq.tune(apply, params, [X[:300]], ranges=ranges, shift=shift, methods="gptq")
     assert_identical(tuned[0], jq.convert(apply, params, X, ranges=ranges, shift=shift)[0])
-    assert_identical(tuned[1], jq.tune(jq.quantized(lambda w, x: x @ w, "w4"), W[1], [X[:300]]))
+    alone = jq.tune(jq.quantized(lambda w, x: x @ w, "w4"), W[1], [X[:300]], methods="gptq")
+    assert_identical(tuned[1], alone)
+
+
+def test_errors_go_where_the_output_does_not_feel_them():
+    mixing = normal(3, 48, 6)
+    options = (lambda w, x: x @ w @ mixing, W[0], [X[:300]], X[300:])
+    (_, even), (_, weighed) = (errors(*options, methods=m) for m in ("gptq", ("gptq", "fisher")))
+    assert weighed < 0.8 * even
+    with pytest.raises(ValueError, match="'fisher' guides 'gptq'"):
+        errors(*options, methods="fisher")
+
+
+def test_an_interrupted_run_resumes(tmp_path, monkeypatch):
+    def fn(p, x):
+        return jnp.tanh(x @ p[0] @ p[0] / 9) @ p[1] @ p[2] + p[3]
+
+    solved, improve = [], Problem.improve
+
+    def interrupted(*args):
+        solved.append(1)
+        if len(solved) == 3:
+            raise KeyboardInterrupt
+        return improve(*args)
+
+    apply, params = jq.quantized(fn, "w4"), [*W, -W[0], jnp.zeros(48)]
+    expected = jq.tune(apply, params, [X[:300] + 1])
+    monkeypatch.setattr(Problem, "improve", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        jq.tune(apply, params, [X[:300] + 1], checkpoint=tmp_path)
+    assert_identical(jq.tune(apply, params, [X[:300] + 1], checkpoint=tmp_path), expected)
+    assert len(solved) == 4
+    with pytest.raises(ValueError, match="holds a run with other weights, batches"):
+        jq.tune(apply, params, [X[:300]], checkpoint=tmp_path)
+
+
+def test_weights_may_stay_on_disk(tmp_path):
+    fn, params, x = MODELS["scanned"]
+    np.save(tmp_path / "w.npy", params)
+    apply, mapped = jq.quantized(fn, "w4"), np.load(tmp_path / "w.npy", mmap_mode="r")
+    assert_identical(jq.tune(apply, mapped, [x[:300]]), jq.tune(apply, params, [x[:300]]))
+
+
+def test_shared_weights_that_do_not_fit_together_take_turns(monkeypatch):
+    apply = jq.quantized(lambda w, x: x @ w[0] @ w[1] @ w[0] @ w[1], "w4")
+    expected = jq.tune(apply, list(W), [X[:300]])
+    monkeypatch.setattr(tuner, "SHARED_BYTES", 1)
+    assert_identical(jq.tune(apply, list(W), [X[:300]]), expected)
