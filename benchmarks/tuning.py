@@ -1,8 +1,9 @@
-"""The KL divergence of a 4-bit language model, plainly rounded and tuned, on several texts."""
+"""The KL divergence of a quantized language model, plainly rounded and tuned, on several texts."""
 
 import argparse
 import resource
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -12,7 +13,6 @@ from tqdm import tqdm
 import jaxquant as jq
 from benchmarks import gpt2
 from examples import llama, measure
-from jaxquant.recipe import PRESETS
 from jaxquant.tuning.tune import METHODS
 
 
@@ -22,7 +22,8 @@ def main() -> None:
     parser.add_argument("texts", type=Path, nargs="+", help="UTF-8 files to measure KL on")
     parser.add_argument("--model", default=llama.DEFAULT_MODEL, help="a Llama or a GPT-2")
     parser.add_argument("--methods", nargs="+", default=METHODS)
-    parser.add_argument("--layers-only", action="store_true", help="w4, with float embeddings")
+    parser.add_argument("--layers-only", action="store_true", help="float embeddings and inputs")
+    parser.add_argument("--bits", type=int, default=4, help="in the place of w4a8's four")
     parser.add_argument("--windows", type=int, default=32, help="how many of each text to measure")
     args = parser.parse_args()
 
@@ -32,15 +33,20 @@ def main() -> None:
     else:
         model, params = llama.load(folder)
         fn, table = model.apply, "**/embedding"
-    layers_only = jq.Recipe(PRESETS["w4"].weights, rules=[(table, None)])
-    apply = jq.quantized(fn, layers_only if args.layers_only else "w4a8")
+    recipe = jq.preset("w4a8")
+    recipe = replace(recipe, weights=replace(recipe.weights, format=f"int{args.bits}"))
+    if args.layers_only:
+        recipe = jq.Recipe(recipe.weights, rules=[(table, None)])
+    apply = jq.quantized(fn, recipe)
     tokenizer = measure.load_tokenizer(folder)
     batches = measure.read_windows(args.tune_on, tokenizer, 32)[:, None]
 
-    start = time.perf_counter()
+    start, busy = time.perf_counter(), time.process_time()
     tuned = jq.tune(apply, params, batches, methods=args.methods)
     gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    print(f"Tuning took {time.perf_counter() - start:.0f} s and {gigabytes:.1f} GB.")
+    seconds, busy = time.perf_counter() - start, time.process_time() - busy
+    print(f"Tuning took {seconds:.0f} s, {busy:.0f} s of processor time and {gigabytes:.1f} GB.")
+    print(f"{jq.report(apply, tuned, batches[0]).bits_per_weight:.2f} bits a weight.")
     rivals, exact = (jq.convert(apply, params, batches[0]), tuned), jax.jit(fn)
     for text in args.texts:
         divergences = []

@@ -14,6 +14,7 @@ from jaxquant._compat import type_of
 from jaxquant.transform.control import Checkpoint, Cond, Scan, ShardMap, While
 from jaxquant.transform.fuse.capture import RESHAPES
 from jaxquant.transform.fuse.chains import follow_site
+from jaxquant.transform.schedule import schedule
 from jaxquant.transform.scope import Atom, Scope, variables
 from jaxquant.transform.sites import Site
 from jaxquant.transform.sites.base import evaluate
@@ -109,34 +110,37 @@ def steps(
     def held(var: Atom) -> Any:
         return var.val if isinstance(var, Literal) else values[var]
 
-    for position, eqn in enumerate(jaxpr.eqns):
-        operands = [held(var) for var in eqn.invars]
+    def run(position: int, operands: list[Any]) -> Steps:
+        eqn = jaxpr.eqns[position]
         if position in scope.picks:
             indices.update(scope.picked(position, list(map(_force, operands[1:]))))
         construct, scopes, _ = scope.constructs.get(position, (None, [], []))
-        results: Sequence[Any]
         if site := scope.sites.get(position):
             residual = values.get(_added_to(scope, eqn.outvars[0]))
             is_fixed = callable(operands[site.operand])
             operand, bias = partial(_force_one, operands), partial(_bias, position, scope, leaves)
-            results = [(yield Pause(site, operand, is_fixed, residual, bias, indices))]
-        elif isinstance(construct, Scan):
-            results = yield from _unroll(construct, partial(enter, scopes[0]), operands, indices)
-        elif construct and (construct.is_inlined or isinstance(construct, Checkpoint)):
-            results = yield from enter(scopes[0], operands)
-        elif follows_data and isinstance(construct, Cond):
-            results = yield from enter(scopes[int(_force(operands[0]))], operands[1:])
-        elif follows_data and isinstance(construct, While):
+            return [(yield Pause(site, operand, is_fixed, residual, bias, indices))]
+        if isinstance(construct, Scan):
+            return (yield from _unroll(construct, partial(enter, scopes[0]), operands, indices))
+        if construct and (construct.is_inlined or isinstance(construct, Checkpoint)):
+            return (yield from enter(scopes[0], operands))
+        if follows_data and isinstance(construct, Cond):
+            return (yield from enter(scopes[int(_force(operands[0]))], operands[1:]))
+        if follows_data and isinstance(construct, While):
             test, body = (partial(enter, inner) for inner in scopes)
-            results = yield from _repeat(construct, test, body, operands)
-        elif any(map(callable, operands)) and not any(map(scope.is_data, eqn.invars)):
-            results = [partial(_result, eqn, operands, i) for i in range(len(eqn.outvars))]
+            return (yield from _repeat(construct, test, body, operands))
+        if any(map(callable, operands)) and not any(map(scope.is_data, eqn.invars)):
+            return [partial(_result, eqn, operands, i) for i in range(len(eqn.outvars))]
+        return list(_evaluate(eqn, operands))
+
+    kept = set(variables(jaxpr.outvars)) if keeps_results else set()
+    for work, reads, writes, finished in schedule(scope):
+        if isinstance(work, int):
+            values.update(zip(writes, (yield from run(work, list(map(held, reads))))))
         else:
-            results = _evaluate(eqn, operands)
-        values.update(zip(eqn.outvars, results))
-        for var in {*variables(eqn.invars), *eqn.outvars}:
-            if not any(keeps_results if at is None else at > position for at in scope.readers[var]):
-                del values[var]
+            values.update(zip(writes, work(*(_force(held(var)) for var in reads))))
+        for var in set(finished) - kept:
+            del values[var]
     return [held(var) for var in jaxpr.outvars] if keeps_results else []
 
 
