@@ -5,17 +5,22 @@ import itertools
 import json
 import re
 import time
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jinja2.sandbox import SandboxedEnvironment
 from tqdm import tqdm
 
 import jaxquant as jq
 from examples import llama, measure
+
+TUNING_WINDOWS = 32
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -25,6 +30,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--prompt", default="Explain why the sky is blue.")
     parser.add_argument("--tokens", type=int, default=96, help="the most tokens to generate")
     parser.add_argument("--text", type=Path, help="a UTF-8 file for KL; else the float answer")
+    parser.add_argument("--tune", action="store_true", help="tune on text that the model writes")
     args = parser.parse_args(argv)
     if args.tokens < 1:
         parser.error(f"--tokens must be at least 1, got {args.tokens}")
@@ -37,7 +43,13 @@ def main(argv: list[str] | None = None) -> None:
     windows = args.text and measure.read_windows(args.text, tokenizer, count=8)
 
     apply = jq.quantized(model.apply, args.recipe)
-    qparams = jq.convert(apply, params, np.array([prompt]))
+    if args.tune:
+        # The chat template up to the user's words, which the model then makes up.
+        opening = (as_chat("\0", folder) or "").partition("\0")[0]
+        text = write_text(model, params, tokenizer.encode(opening, add_special_tokens=False).ids)
+        qparams = jq.tune(apply, params, text[:, None])
+    else:
+        qparams = jq.convert(apply, params, np.array([prompt]))
     decoder = llama.Decoder(apply, model.config)
 
     float_decoder = llama.Decoder(model.apply, model.config)
@@ -60,6 +72,27 @@ def main(argv: list[str] | None = None) -> None:
     for (name, (_, weights)), kl in zip(runs.items(), (0, np.mean(divergences))):
         size, speed = measure.size_in_bytes(weights) / 1e6, speeds[name]
         print(f"{name:8} {size:9.1f} {kl:8.4f} {speed:9.1f} {speed / speeds['float32']:8.1f}x")
+
+
+def write_text(model: llama.Llama, params: dict, opening: Sequence[int]) -> np.ndarray:
+    """Samples windows of tokens. Half start with `opening`, and the rest with a random token."""
+    c = model.config
+
+    @jax.jit(donate_argnames="cache")
+    def step(params: dict, tokens: Array, cache: llama.Cache, at: int) -> tuple[Array, llama.Cache]:
+        logits, cache = model.apply(params, tokens[:, None], cache, at)
+        return jax.random.categorical(jax.random.key(at), logits[:, 0]), cache
+
+    text = np.random.default_rng(0).integers(
+        c.vocabulary, size=(TUNING_WINDOWS, measure.WINDOW), dtype=np.int32
+    )
+    shape = (TUNING_WINDOWS, c.kv_heads, measure.WINDOW, c.head_width)
+    cache = [(jnp.zeros(shape), jnp.zeros(shape)) for _ in range(c.layers)]
+    for at in tqdm(range(measure.WINDOW - 1), "Writing text to tune on", leave=False):
+        if at < len(opening):
+            text[::2, at] = opening[at]
+        text[:, at + 1], cache = step(params, text[:, at].copy(), cache, at)
+    return text
 
 
 def as_chat(prompt: str, folder: Path) -> str | None:

@@ -24,8 +24,9 @@ class Batch:
         mask: True or one where the data is real, with the leading axes of the model's activations,
             such as `[batch, length]`. The function does not get it.
 
-    >>> tokens = np.array([[5, 9, 2], [7, 0, 0]])
-    >>> batch = Batch(tokens, {"attention_mask": tokens > 0}, mask=tokens > 0)
+    Examples:
+        >>> tokens = np.array([[5, 9, 2], [7, 0, 0]])
+        >>> batch = Batch(tokens, {"attention_mask": tokens > 0}, mask=tokens > 0)
     """
 
     args: Any = ()

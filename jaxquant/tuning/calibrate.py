@@ -60,11 +60,12 @@ def calibrate(
     Returns:
         A `Range` for each name, to pass to `apply` as `ranges=`.
 
-    >>> import jaxquant as jq
-    >>> apply = jq.quantized(lambda w, x: x @ w, "w8a8-static")
-    >>> ranges = calibrate(apply, jnp.eye(2), [jnp.array([[-1.0, 3.0]])], method="min_max")
-    >>> [round(float(kept.upper), 1) for kept in ranges.values()]
-    [3.0]
+    Examples:
+        >>> import jaxquant as jq
+        >>> apply = jq.quantized(lambda w, x: x @ w, "w8a8-static")
+        >>> ranges = calibrate(apply, jnp.eye(2), [jnp.array([[-1.0, 3.0]])], method="min_max")
+        >>> [round(float(kept.upper), 1) for kept in ranges.values()]
+        [3.0]
     """
     check_quantized(apply)
     if method not in (None, *METHODS):

@@ -19,6 +19,8 @@ from jaxquant.tuning import gptq
 HADAMARD_BLOCK = 32
 # What is added to a Hessian's diagonal, as a share of its mean.
 LEAST_DAMPING, LEAST_OUTPUT_DAMPING = 0.1, 0.3
+# What each column counts for at least, as a share of the mean.
+LEAST_COLUMN_WEIGHT = 0.2
 # How much of each input's magnitude a scaling tries to move into the weight.
 SCALING_POWERS = (0.0, 0.25, 0.5, 0.75)
 
@@ -60,12 +62,14 @@ class Problem(NamedTuple):
         w: `[depth, column]`.
         inputs: Of the rows, for each of the equal runs of columns that have their own inputs.
         outputs: Of the columns, in segments, if some of their errors matter more than others.
+        energy: How much each column matters, if that is known.
         drift: What `moments.drift` gives.
     """
 
     w: Array
     inputs: Hessian
     outputs: Hessian | None
+    energy: np.ndarray | None
     drift: Array | None
 
     def improve(self, present: QArray, methods: Collection[str], may_gain_basis: bool) -> QArray:
@@ -88,17 +92,19 @@ class Problem(NamedTuple):
         return options[int(np.nan_to_num(losses, nan=np.inf).argmin())]
 
     def _choose_basis(self, q: QArray, methods: Collection[str], may_gain: bool) -> Basis | None:
-        """A basis that `q` has keeps its form. Data may give it another scale."""
+        """A basis that `q` has keeps its form. Data may give it another scale and mean."""
         basis, block = q.basis, math.gcd(len(self.w), HADAMARD_BLOCK)
         if may_gain and basis is None and "hadamard" in methods and block > 1:
             basis = Basis(block=block)
+        if basis and basis.mean is not None and self.energy is not None:
+            basis = replace(basis, mean=_mean_column(self, self.w)[None].astype(basis.mean.dtype))
         has_scale = basis is not None and basis.scale is not None
         if "scaling" not in methods or not (may_gain or has_scale):
             return basis
         dtype = jnp.bfloat16 if basis is None or basis.scale is None else basis.scale.dtype
-        # Compensation already spares the loud inputs, so it wants only rows of equal size.
-        powers = SCALING_POWERS[:1] if "gptq" in methods else SCALING_POWERS
-        scales = (_scaling(self, q, power).astype(dtype) for power in powers)
+        # Compensation already spares the loud inputs, so it wants little of their magnitude.
+        powers = SCALING_POWERS[1:2] if "gptq" in methods else SCALING_POWERS
+        scales = (_scaling(self, basis or Basis(), power).astype(dtype) for power in powers)
         bases = [replace(basis or Basis(), scale=scale) for scale in scales]
         if len(bases) == 1:
             return bases[0]
@@ -116,14 +122,7 @@ _whole = jax.jit(Hessian.whole)
 _diagonal = jax.jit(lambda products: products.diagonal(0, 1, 2))
 
 
-def _coded_part(q: QArray, w: Array) -> Array:
-    """`w` without what `q` holds exactly, beside its codes."""
-    return w - q.adapter.down[0] @ q.adapter.up[0] if q.adapter else w
-
-
-@jax.jit
-def _unrounded(q: QArray, w: Array) -> Array:
-    return q.unrounded(_coded_part(q, w))[0]
+_unrounded = jax.jit(lambda q, w: q.unrounded(w)[0])
 
 
 def _split(w: Array, parts: int) -> Array:
@@ -135,14 +134,24 @@ def _join(parts: Array) -> Array:
 
 
 @jax.jit
-def _scaling(problem: Problem, q: QArray, power: float) -> Array:
+def _mean_column(problem: Problem, values: Array) -> Array:
+    """Columns count by their energy, so an output head is centred on its likely tokens."""
+    if problem.energy is None:
+        return values.mean(1)
+    weights = problem.energy + LEAST_COLUMN_WEIGHT * problem.energy.mean()
+    return values @ weights / weights.sum()
+
+
+@jax.jit
+def _scaling(problem: Problem, basis: Basis, power: float) -> Array:
     """SmoothQuant's balance, with root mean squares in the place of maxima."""
-    rows, inputs = (_coded_part(q, problem.w) ** 2).mean(1), problem.inputs
+    w, inputs = problem.w, problem.inputs
+    rows = _mean_column(problem, (w if basis.mean is None else w - basis.mean.T) ** 2)
     rows = rows / jnp.maximum(rows.mean(), 1e-30) + 1e-3
     loudness = (_diagonal(inputs.products) * inputs.gain[..., 0] + inputs.damping).mean(0)
     scale = rows ** ((1 - power) / 2) / loudness ** (power / 2)
     scale = (scale / jnp.exp(jnp.log(scale).mean()))[None]
-    return scale if q.basis is None or q.basis.scale is None else jnp.copysign(scale, q.basis.scale)
+    return scale if basis.scale is None else jnp.copysign(scale, basis.scale)
 
 
 def _in_basis(hessian: Hessian, basis: Basis | None) -> Array:

@@ -77,11 +77,12 @@ def report(
     Returns:
         A `Report`, which prints as tables.
 
-    >>> import jaxquant as jq
-    >>> w, x = jax.random.normal(jax.random.key(0), (2, 32, 32))
-    >>> apply = jq.quantized(lambda w, x: jnp.tanh(x @ w), "w8")
-    >>> report(apply, w, batches=[x]).metric
-    'relative squared error'
+    Examples:
+        >>> import jaxquant as jq
+        >>> w, x = jax.random.normal(jax.random.key(0), (2, 32, 32))
+        >>> apply = jq.quantized(lambda w, x: jnp.tanh(x @ w), "w8")
+        >>> report(apply, w, batches=[x]).metric
+        'relative squared error'
     """
     check_quantized(apply)
     check_kind(outputs)

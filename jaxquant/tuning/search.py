@@ -61,10 +61,11 @@ def search(
     Returns:
         A recipe with a rule for each weight.
 
-    >>> w, x = jax.random.normal(jax.random.key(0), (2, 32, 32))
-    >>> recipe = search(lambda p, x: x @ p["w"], {"w": w}, [x], bits_per_weight=4)
-    >>> print(recipe.rules[0].weights)
-    int3 g32
+    Examples:
+        >>> w, x = jax.random.normal(jax.random.key(0), (2, 32, 32))
+        >>> recipe = search(lambda p, x: x @ p["w"], {"w": w}, [x], bits_per_weight=4)
+        >>> print(recipe.rules[0].weights)
+        int3 g32
     """
     check_kind(outputs)
     if not (specs := tuple(specs)):

@@ -6,7 +6,7 @@ The pass is eager and reads each weight again on its way back, so it holds only 
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -25,6 +25,7 @@ from jaxquant.tuning.draft import Draft
 from jaxquant.tuning.gptq import STAGES
 from jaxquant.tuning.lockstep import Planned, result_of
 from jaxquant.tuning.outputs import first_output, guess_kind, probe
+from jaxquant.tuning.reach import Reach
 from jaxquant.tuning.reads import MatrixId, have_same_rows, output_rows
 
 # Only columns within a segment of at most this many make up for each other's errors.
@@ -44,19 +45,24 @@ class Sensitivity:
             have one input add to one table, so that it is measured only once.
         columns: `[segment, column, column]`: the sum of `g.T @ g`, with rows of unit length.
         count: How many rows that sums.
+        energy: Its diagonal, `[column]`. It is all that is kept for a weight with several uses.
     """
 
     rows: dict[int, np.ndarray] = field(default_factory=dict)
     columns: np.ndarray | None = None
     count: int = 0
+    energy: np.ndarray | None = None
 
     def importance(self, batch: int, count: int) -> np.ndarray:
         """As `Rows` has it."""
         return LEAST_IMPORTANCE + self.rows.get(batch, np.zeros(count, np.float32))[None, :, None]
 
-    def add(self, batch: int, gradients: np.ndarray) -> None:
-        sizes, products = jax.device_get(_products(gradients))
-        if sizes.any():
+    def add(self, batch: int, gradients: np.ndarray, is_single: bool) -> None:
+        sizes, energy, products = jax.device_get(_products(gradients, is_single))
+        if not sizes.any():
+            return
+        self.energy = energy if self.energy is None else self.energy + energy
+        if is_single:
             self.rows[batch] = self.rows.get(batch, 0) + sizes / sizes[sizes > 0].mean()
             self.columns = products if self.columns is None else self.columns + products
             self.count += int(np.count_nonzero(sizes))
@@ -66,10 +72,10 @@ def measure_sensitivities(
     calls: Sequence[Planned],
     floats: Draft,
     owners: Sequence[int],
-    leaves: Collection[int],
+    reach: Reach,
     kind: str | None,
 ) -> dict[MatrixId, Sensitivity]:
-    """For each matrix of `leaves` that a product uses whole."""
+    """For each matrix in reach that a product uses whole."""
     found, drawn = defaultdict[MatrixId, Sensitivity](Sensitivity), 0
     last: tuple[Pause, Sensitivity] | None = None
 
@@ -77,7 +83,7 @@ def measure_sensitivities(
         nonlocal last
         site = pause.site
         weight, leaf = calls[number].plan.weights[site.leaf], owners[site.leaf]
-        if leaf not in leaves or not (form := site.form(weight)) or not form.placement:
+        if leaf in reach.plain or not (form := site.form(weight)) or not form.placement:
             return None
         own = found[MatrixId(leaf, int(form.placement.first_matrix(pause.indices)))]
         if last and have_same_rows(last[0], pause):
@@ -86,7 +92,7 @@ def measure_sensitivities(
 
         def record(gradients: Array) -> None:
             if (rows := output_rows(site, weight, gradients)) is not None:
-                own.add(number, rows)
+                own.add(number, rows, leaf in reach.single)
 
         return record
 
@@ -94,7 +100,7 @@ def measure_sensitivities(
         jnp.issubdtype(type_of(v).dtype, jnp.floating)
         for v in calls[0].plan.walk.root.jaxpr.outvars
     )
-    used = calls if leaves and has_output else ()
+    used = calls if has_output else ()
     for number, call in enumerate(tqdm(used, "Weighing errors", delay=1, leave=False)):
         forward = partial(_forward, call, floats, partial(recorder, number))
         try:
@@ -166,14 +172,16 @@ def _pull_back(
     return jax.linear_transpose(multiply, like)(g)[0]
 
 
-@jax.jit
-def _products(g: Array) -> tuple[Array, Array]:
-    g = jnp.where(jnp.isfinite(g).all(1, keepdims=True), g, 0)
+@jax.jit(static_argnames="is_single")
+def _products(g: Array, is_single: bool) -> tuple[Array, Array, Array | None]:
+    """One batch's terms of `rows`, `energy` and `columns`."""
+    g = jnp.where(jnp.isfinite(g), g, 0)
     g /= jnp.maximum(abs(g).max(initial=0), 1e-30)
     sizes = jnp.linalg.norm(g, axis=1)
-    segments = math.ceil(g.shape[1] / WIDEST_SEGMENT)
+    g /= jnp.where(sizes > 0, sizes, 1)[:, None]
+    energy, segments = (g * g).sum(0), math.ceil(g.shape[1] / WIDEST_SEGMENT)
+    if not is_single:
+        return sizes, energy, None
     g = jnp.pad(g, [(0, 0), (0, -g.shape[1] % (segments * STAGES))])
-    g = (g / jnp.where(sizes > 0, sizes, 1)[:, None]).reshape(
-        len(g), segments, g.shape[1] // segments
-    )
-    return sizes, jnp.einsum("nsi,nsj->sij", g, g)
+    g = g.reshape(len(g), segments, g.shape[1] // segments)
+    return sizes, energy, jnp.einsum("nsi,nsj->sij", g, g)

@@ -65,10 +65,11 @@ def tune(
     Raises:
         ValueError: If data can improve none of the weights, or `checkpoint` is another run's.
 
-    >>> import jaxquant as jq
-    >>> w, x = jax.random.normal(jax.random.key(0), (2, 32, 32))
-    >>> tune(jq.quantized(lambda w, x: x @ w, "w4"), w, [x])
-    QArray(int4 g32, shape=(32, 32), dtype=float32)
+    Examples:
+        >>> import jaxquant as jq
+        >>> w, x = jax.random.normal(jax.random.key(0), (2, 32, 32))
+        >>> tune(jq.quantized(lambda w, x: x @ w, "w4"), w, [x])
+        QArray(int4 g32, shape=(32, 32), dtype=float32)
     """
     methods = (methods,) if isinstance(methods, str) else tuple(methods)
     for method in set(methods) - set(METHODS):
@@ -88,10 +89,13 @@ def tune(
     settings = repr((apply.recipe, sorted(methods), outputs, plan.paths))
     data = [(call.inputs, call.plan.consts, call.mask) for call in planned]
     journal = Journal(checkpoint, settings, [leaves, ranges, data])
-    tuner = Tuner(planned, floats, draft, reach, methods, journal)
+    is_weighed = "fisher" in methods
+    weighed = (
+        measure_sensitivities(planned, floats, draft.owners, reach, outputs) if is_weighed else {}
+    )
+    tuner = Tuner(planned, floats, draft, reach, methods, journal, weighed)
     tuner.tune_shared()
-    weighed = reach.single if "fisher" in methods else set()
-    tuner.tune_in_order(measure_sensitivities(planned, floats, draft.owners, weighed, outputs))
+    tuner.tune_in_order()
     return skeleton.fill(draft.finish())
 
 

@@ -37,10 +37,11 @@ class Tuner:
         reach: Reach,
         methods: Collection[str],
         journal: Journal,
+        sensitivities: dict[MatrixId, Sensitivity],
     ) -> None:
         self.calls, self.floats, self.draft = calls, floats, draft
         self.reach, self.methods, self.journal = reach, methods, journal
-        self.plan = calls[0].plan
+        self.plan, self.sensitivities = calls[0].plan, sensitivities
         # The last inputs that were measured, which queries, keys and values have in common.
         self._last: tuple[Sequence[Pause], Moments] | None = None
 
@@ -60,14 +61,14 @@ class Tuner:
             for matrix in tqdm(sorted(totals), "Tuning", delay=1, leave=False):
                 self._settle(matrix, totals.pop(matrix))
 
-    def tune_in_order(self, sensitivities: dict[MatrixId, Sensitivity]) -> None:
+    def tune_in_order(self) -> None:
         """Runs all batches through the float and the quantized model together, site by site."""
         left, count = set(self._matrices(self.reach.single)), len(self.calls)
         turns = in_lockstep(self.calls, [self.floats, self.draft]) if left else ()
         with tqdm(desc="Tuning", total=len(left), delay=1, leave=False) as progress:
             for pauses, results in turns:
                 exact, actual = pauses[:count], pauses[count:]
-                if not (done := self._tune_site(exact, actual, sensitivities)):
+                if not (done := self._tune_site(exact, actual)):
                     continue
                 if "bias" in self.methods:
                     self._correct_bias(pauses[0], results)
@@ -76,12 +77,7 @@ class Tuner:
                 if not left:
                     break
 
-    def _tune_site(
-        self,
-        exact: Sequence[Pause],
-        actual: Sequence[Pause],
-        sensitivities: dict[MatrixId, Sensitivity],
-    ) -> list[MatrixId]:
+    def _tune_site(self, exact: Sequence[Pause], actual: Sequence[Pause]) -> list[MatrixId]:
         site, single = actual[0].site, self.reach.single
         is_one_matrix = isinstance(site, ConvolutionSite) or site.form(self.plan.weights[site.leaf])
         if not (is_one_matrix and isinstance(site.view, Piece)):
@@ -97,11 +93,11 @@ class Tuner:
 
         matrices = [read.matrix for read in self._reads(self.calls[0], actual[0], single)]
         for matrix in matrices:
-            sensitivity = sensitivities.pop(matrix, None)
+            sensitivity = self.sensitivities.get(matrix)
             if not self._resume(matrix):
                 moments = self._measure(actual, self._rows(actual, sensitivity, None))
                 fitted = self._rows(actual, sensitivity, exact) if "fit" in self.methods else None
-                self._settle(matrix, moments, fitted, sensitivity)
+                self._settle(matrix, moments, fitted)
         return matrices
 
     def _rows(
@@ -129,11 +125,7 @@ class Tuner:
         return self._last[1]
 
     def _settle(
-        self,
-        matrix: MatrixId,
-        moments: Moments,
-        fitted: Iterator[Rows] | None = None,
-        sensitivity: Sensitivity | None = None,
+        self, matrix: MatrixId, moments: Moments, fitted: Iterator[Rows] | None = None
     ) -> None:
         if (products := moments.total()) is None:
             if (
@@ -144,15 +136,17 @@ class Tuner:
             return
         if (inputs := Hessian.of(products, moments.count, LEAST_DAMPING)) is None:
             return
-        outputs = None
-        if sensitivity and sensitivity.count:
+        outputs, sensitivity = None, self.sensitivities.pop(matrix, Sensitivity())
+        if sensitivity.count:
             columns = jax.device_put(sensitivity.columns)
             outputs = Hessian.of(columns, sensitivity.count, LEAST_OUTPUT_DAMPING)
         w = self.draft.float_matrix(matrix, self.floats)
         may_gain_basis = matrix.leaf in self.reach.may_gain_basis - self.draft.tuned
         # An accelerator's default precision is too coarse for a Cholesky factor.
         with jax.default_matmul_precision("float32"):
-            problem = Problem(w, inputs, outputs, drift(fitted, w) if fitted else None)
+            problem = Problem(
+                w, inputs, outputs, sensitivity.energy, drift(fitted, w) if fitted else None
+            )
             best = problem.improve(self.draft.matrix(matrix), self.methods, may_gain_basis)
         self.journal.put(matrix, best)
         self.draft.set_matrix(matrix, best, self.floats)

@@ -113,3 +113,12 @@ def test_variables_go_back_under_the_names_of_their_checkpoint(checkpoint):
     jax.tree.map(
         np.testing.assert_array_equal, tensors, load_file(checkpoint / "model.safetensors")
     )
+
+
+def test_generate_tunes_on_text_that_the_model_writes(checkpoint, capsys, monkeypatch):
+    monkeypatch.setattr(generate, "TUNING_WINDOWS", 4)
+    divergences = []
+    for options in ([], ["--tune"]):
+        generate.main(["--model", str(checkpoint), "--prompt=HELLO", "--tokens=16", *options])
+        divergences.append(float(capsys.readouterr().out.splitlines()[-1].split()[2]))
+    assert divergences[1] < divergences[0]

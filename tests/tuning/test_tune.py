@@ -237,3 +237,13 @@ def test_shared_weights_that_do_not_fit_together_take_turns(monkeypatch):
     expected = jq.tune(apply, list(W), [X[:300]])
     monkeypatch.setattr(tuner, "SHARED_BYTES", 1)
     assert_identical(jq.tune(apply, list(W), [X[:300]]), expected)
+
+
+def test_a_basis_keeps_its_form_and_a_head_is_centred_on_its_likely_tokens():
+    likely = jnp.arange(2048) < 64
+    w = normal(3, 16, 2048) / 20 + jnp.where(likely, 1, -1)
+    apply, x = jq.quantized(lambda w, x: x @ w + 9 * likely, "w4"), X[:300, :16]
+    plain, tuned = (q.basis for q in (jq.convert(apply, w, x), jq.tune(apply, w, [x / 99], outputs="logits")))
+    assert jax.tree.structure(tuned) == jax.tree.structure(plain)
+    assert (jnp.sign(tuned.scale) == jnp.sign(plain.scale)).all()
+    assert (plain.mean < -0.5).all() and (tuned.mean > 0.5).all()
