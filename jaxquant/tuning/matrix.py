@@ -179,7 +179,7 @@ def _loss(problem: Problem, q: QArray) -> Array:
     slope = problem.inputs.times(_split(error, len(problem.inputs.gain)))
     slope = _join(slope if problem.drift is None else slope - 2 * _pull(problem, None))
     if problem.outputs is None:
-        return jnp.vdot(error, slope)
+        return _mean_column(problem, error * slope).sum()
     segments, width, _ = problem.outputs.products.shape
     padding = [(0, 0), (0, segments * width - error.shape[1])]
     error, slope = (_split(jnp.pad(x, padding), segments).mT for x in (error, slope))

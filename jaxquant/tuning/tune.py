@@ -66,6 +66,7 @@ def tune(
         ValueError: If data can improve none of the weights, or `checkpoint` is another run's.
 
     Examples:
+        >>> import jax
         >>> import jaxquant as jq
         >>> w, x = jax.random.normal(jax.random.key(0), (2, 32, 32))
         >>> tune(jq.quantized(lambda w, x: x @ w, "w4"), w, [x])

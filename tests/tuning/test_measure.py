@@ -35,7 +35,8 @@ def test_sites_come_worst_first_with_their_own_error_and_effect(outputs):
     apply = jq.quantized(model, "w4")
     measured = report(apply, PARAMS, batches=[X[:100], X[100:]], outputs=outputs)
     sites = {site.name: site for site in measured.sites}
-    assert list(sites)[-1] == "quiet:matmul" and sites["stack[1]:matmul"].nbytes == 576
+    assert list(sites)[-1] == "quiet:matmul"
+    assert 2 * sites["stack[1]:matmul"].nbytes == jq.convert(apply, PARAMS, X)["stack"].nbytes
 
     w = jq.dequantize(jq.convert(apply, PARAMS, X)[NAME])
     snr = 20 * np.log10(jnp.linalg.norm(X @ PARAMS[NAME]) / jnp.linalg.norm(X @ (w - PARAMS[NAME])))

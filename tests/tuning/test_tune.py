@@ -16,6 +16,7 @@ from tests.io.trees import assert_identical
 # Inputs with few strong directions, as real activations have.
 X = normal(0, 600, 48) * 0.9 ** jnp.arange(48) @ normal(1, 48, 48)
 W = normal(2, 2, 48, 48) / 7
+UNROTATED = jq.Recipe(jq.Spec("int4", group_size=32, search=True))
 CONV = nn.Sequential([nn.Conv(12, (3,), strides=2), nn.relu, nn.Conv(6, (2,), kernel_dilation=2)])
 
 MODELS = {
@@ -68,7 +69,7 @@ def test_each_method_helps_alone(method):
     x = (X / X.std() + 2) * jnp.where(jnp.arange(48) % 16, 1, 6)
     w = W * jnp.where(jnp.arange(48) % 16 == 5, 6, 1)[:, None]
     params = {"first": w[0], "second": w[1], "bias": jnp.zeros(48)}
-    plain, tuned = errors(fn, params, jnp.split(x[:480], 8), x[480:], methods=method)
+    plain, tuned = errors(fn, params, jnp.split(x[:480], 8), x[480:], UNROTATED, methods=method)
     assert tuned < 0.95 * plain
 
 
@@ -189,7 +190,7 @@ def test_ranges_serve_the_weights_that_learn_them_and_are_no_input():
     ranges = jq.calibrate(apply, params, [X[:300]], shift=shift)
     tuned = jq.tune(apply, params, [X[:300]], ranges=ranges, shift=shift, methods="gptq")
     assert_identical(tuned[0], jq.convert(apply, params, X, ranges=ranges, shift=shift)[0])
-    alone = jq.tune(jq.quantized(lambda w, x: x @ w, "w4"), W[1], [X[:300]], methods="gptq")
+    alone = jq.tune(jq.quantized(lambda w, x: x @ w, UNROTATED), W[1], [X[:300]], methods="gptq")
     assert_identical(tuned[1], alone)
 
 
@@ -242,8 +243,10 @@ def test_shared_weights_that_do_not_fit_together_take_turns(monkeypatch):
 def test_a_basis_keeps_its_form_and_a_head_is_centred_on_its_likely_tokens():
     likely = jnp.arange(2048) < 64
     w = normal(3, 16, 2048) / 20 + jnp.where(likely, 1, -1)
-    apply, x = jq.quantized(lambda w, x: x @ w + 9 * likely, "w4"), X[:300, :16]
-    plain, tuned = (q.basis for q in (jq.convert(apply, w, x), jq.tune(apply, w, [x / 99], outputs="logits")))
+    apply, x = jq.quantized(lambda w, x: (x @ w + x[::-1] @ w) + 9 * likely, "w4"), X[:300, :16]
+    plain, tuned = (
+        q.basis for q in (jq.convert(apply, w, x), jq.tune(apply, w, [x / 99], outputs="logits"))
+    )
     assert jax.tree.structure(tuned) == jax.tree.structure(plain)
     assert (jnp.sign(tuned.scale) == jnp.sign(plain.scale)).all()
     assert (plain.mean < -0.5).all() and (tuned.mean > 0.5).all()
