@@ -25,6 +25,7 @@ def main() -> None:
     parser.add_argument("--layers-only", action="store_true", help="float embeddings and inputs")
     parser.add_argument("--bits", type=int, default=4, help="in the place of w4a8's four")
     parser.add_argument("--windows", type=int, default=32, help="how many of each text to measure")
+    parser.add_argument("--tuning-windows", type=int, default=32, help="how many to tune on")
     args = parser.parse_args()
 
     folder = llama.fetch(args.model)
@@ -39,7 +40,7 @@ def main() -> None:
         recipe = jq.Recipe(recipe.weights, rules=[(table, None)])
     apply = jq.quantized(fn, recipe)
     tokenizer = measure.load_tokenizer(folder)
-    batches = measure.read_windows(args.tune_on, tokenizer, 32)[:, None]
+    batches = measure.read_windows(args.tune_on, tokenizer, args.tuning_windows)[:, None]
 
     start, busy = time.perf_counter(), time.process_time()
     tuned = jq.tune(apply, params, batches, methods=args.methods)
