@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxquant.arrays import Spec
+from jaxquant.arrays.blocks import block_units
 from jaxquant.arrays.formats import Integer
 from jaxquant.arrays.matrices import Matrices, group, shared_axes
 from jaxquant.arrays.rounding import Grid, fit_grid, scaled_grid
@@ -155,6 +156,10 @@ def _round_in_stages(given: Columns, rows: Factor, columns: Factor, spec: Spec) 
 def _round_rows(given: Columns, factor: Factor, spec: Spec) -> Columns:
     (depth, columns), (order, root) = given.values.shape, factor
     block, _ = _blocks(spec, depth)
+    # The units that several groups share are chosen before any of them is rounded.
+    whole = group(given.values[None], spec)
+    lower, upper = (end(whole, 2, keepdims=True, initial=0) for end in (jnp.min, jnp.max))
+    units = block_units(lower, upper, spec)
 
     def round_block(errors: Array, start: Array) -> tuple[Array, Columns]:
         places = lax.dynamic_slice_in_dim(order, start, block)
@@ -170,7 +175,8 @@ def _round_rows(given: Columns, factor: Factor, spec: Spec) -> Columns:
             grids = jax.tree.map(lambda part: part.at[groups].get(mode="clip"), given.grid)
         else:
             extremes = targets.min(0, initial=0), targets.max(0, initial=0)
-            tried = scaled_grid(*extremes, FACTORS[:, None], spec, is_stored=True)
+            unit = jax.tree.map(lambda part: part[0, places[0] // block], units)
+            tried = scaled_grid(*extremes, FACTORS[:, None], spec, is_stored=True, units=unit)
             tried = Grid(*(jnp.float32(part) for part in jnp.broadcast_arrays(*tried)))
 
         def round_row(turn: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:

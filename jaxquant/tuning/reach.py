@@ -87,7 +87,7 @@ class Reach:
 
 def _allows_basis(spec: Spec | None) -> bool:
     """Whether a format's targets can hold a basis. Nothing else in tuning decides this."""
-    return spec is not None
+    return spec is not None and not spec.portable
 
 
 def _why_fixed(weight: Weight) -> str | None:
