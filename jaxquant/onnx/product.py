@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -41,7 +42,7 @@ def _product(eqn: JaxprEqn, *leaves: Value) -> list[Any]:
     output = StaticGrid.find(after.grid)
     is_folded = all_known((after.scale, after.shift)) and operands.matrix.size == 1
     if not is_folded:
-        sums = Value(_scaled(*_multiply(operands, settings)), shape, FLOAT)
+        sums = Value(_batched(_scaled(*_multiply(operands, settings)), shape), shape, FLOAT)
         return trace(partial(plain.finish, settings=settings), sums, after)
 
     scale, shift = (
@@ -53,19 +54,36 @@ def _product(eqn: JaxprEqn, *leaves: Value) -> list[Any]:
         codes = transpose(
             output.encode(y, settings.output, settings.bounds), convolution.CHANNELS_LAST
         )
-        return [reshape(codes, shape), *_by_row(after, shape)]
+        return [_batched(codes, shape), *_by_row(after, shape)]
     y, factor = _multiply(operands, settings)
     y = _scaled(y, scale * factor)
     y = op("Add", y, shift) if shift.any() else y
     y = y if after.residual is None else op("Add", y, _floats(after.residual))
-    y = y if settings.bounds == UNBOUNDED else op("Clip", y, *np.array(settings.bounds, FLOAT))
-    rest = replace(
-        settings, bounds=UNBOUNDED, dtype=FLOAT, output=None if output else settings.output
-    )
-    left = After(whole=after.whole, by_channel=after.by_channel, grid=after.grid)
-    floats, *coded = trace(partial(plain.finish, settings=rest), Value(y, shape, FLOAT), left)
-    coded = [output.encode(floats, settings.output), *_by_row(after, shape)] if output else coded
+    if settings.bounds == (0, np.inf):
+        y = op("Relu", y)
+    elif settings.bounds != UNBOUNDED:
+        y = op("Clip", y, *np.array(settings.bounds, FLOAT))
+    rest = replace(settings.without_after(), output=settings.output)
+    left = After(whole=after.whole, by_channel=after.by_channel)
+    sums, left = Value(y, shape[1:], FLOAT), jax.tree.map(_unbatched, left)
+    if settings.program:
+        sums = trace(settings.program, sums, *left.whole, *left.by_channel)
+    floats = Value(_batched(sums.node, shape), shape, FLOAT)
+    if output:
+        coded = [_batched(output.encode(sums, settings.output), shape), *_by_row(after, shape)]
+    else:
+        _, *coded = trace(partial(plain.finish, settings=rest), floats, After(grid=after.grid))
     return [floats.node] * (settings.dtype is not None) + coded
+
+
+def _unbatched(x: Any) -> Value:
+    """Without the axis of batches, which would part the nodes that a runtime fuses."""
+    return Value(reshape(x, x.shape[1:]), x.shape[1:], x.dtype)
+
+
+def _batched(y: Node, shape: tuple[int, ...]) -> Node:
+    y.shape = shape[1:] if shape[0] == 1 else shape
+    return reshape(y, shape)
 
 
 def _float_definition(operands: Operands, settings: Settings) -> Array:
@@ -86,8 +104,8 @@ def _scaled(y: Node, factor: Any) -> Node:
 
 def _floats(x: Any) -> Value:
     if grid := isinstance(x, Coded) and StaticGrid.find(x.grid):
-        return Value(grid.decode(x.codes), x.shape, FLOAT)
-    return trace(as_floats, x)
+        return Value(grid.decode(_unbatched(x.codes)), x.shape[1:], FLOAT)
+    return _unbatched(trace(as_floats, x))
 
 
 def _static_codes(operands: Any, settings: Settings, matrix: Matrix | None) -> Any:
@@ -108,11 +126,6 @@ def _rounded(operands: Operands, settings: Settings) -> Value:
     return trace(partial(plain.rounded_inputs, settings=settings), inputs)
 
 
-def _images(x: Value) -> Value:
-    """Without the axis of batches."""
-    return Value(reshape(x, x.shape[1:]), x.shape[1:], x.dtype)
-
-
 def _matrices(operands: Any) -> list[Matrix]:
     positions = operands.matrix.array().tolist() if operands.weights else []
     return [Matrix(operands.weights, position) for position in positions]
@@ -124,15 +137,14 @@ def _requantizable(operands: Operands, settings: Settings, scale: Any, shift: An
     static = _static_codes(operands, settings, matrix)
     if not (window and matrix and static):
         return None
-    return convolution.requantizable(_images(static[0]), static[1], window, matrix, scale, shift)
+    return convolution.requantizable(_unbatched(static[0]), static[1], window, matrix, scale, shift)
 
 
 def _multiply(operands: Operands, settings: Settings) -> tuple[Node, Any]:
     """The products, but for a factor for each channel, which comes second."""
     matrices, window = _matrices(operands), settings.window
     if window:
-        y, factor = _slide(operands, settings, window, *matrices)
-        return op("Unsqueeze", y, [0]), factor
+        return _slide(operands, settings, window, *matrices)
     static = _static_codes(operands, settings, matrices[0])
     rows = static[0] if static else _rounded(operands, settings)
 
@@ -147,8 +159,10 @@ def _multiply(operands: Operands, settings: Settings) -> tuple[Node, Any]:
         weights.packed_dtype = matrix.dtype if is_packed else None
         return op("MatMul", rows, weights)
 
+    if len(matrices) == 1 and static:  # With two axes, it would become a float Gemm.
+        return reshape(product(rows, matrices[0]), (rows.shape[1], matrices[0].columns)), 1
     if len(matrices) == 1:
-        return product(rows, matrices[0]), 1
+        return product(_unbatched(rows), matrices[0]), 1
     ys = [product(op("Slice", rows, [i], [i + 1]), matrix) for i, matrix in enumerate(matrices)]
     return op("Concat", *ys, axis=0), 1
 
@@ -157,11 +171,11 @@ def _slide(
     operands: Operands, settings: Settings, window: Window, matrix: Matrix | None = None
 ) -> tuple[Node, Any]:
     if matrix is None:
-        return convolution.in_float(_images(_floats(operands.x)), window, None), 1
+        return convolution.in_float(_floats(operands.x), window, None), 1
     spec = settings.activations
     # ONNX Runtime's ConvInteger is slower than float for groups.
     if window.groups == 1 and (static := _static_codes(operands, settings, matrix)):
-        codes, grid = _images(static[0]), static[1]
+        codes, grid = _unbatched(static[0]), static[1]
         if window == Window():
             return op("MatMul", grid.decode(codes), matrix.dequantize_linear()), 1
         sums = convolution.integer_sums(codes, grid.zero_point, window, matrix)
@@ -169,11 +183,12 @@ def _slide(
     is_integer = spec and spec.levels.fits_int8 and spec.symmetric and matrix.fits_integer_product
     if not (spec and is_integer and window.groups == 1):
         # After a DequantizeLinear, ONNX Runtime would round the float weights in its own way.
-        return convolution.in_float(_images(_rounded(operands, settings)), window, matrix), 1
+        return convolution.in_float(_unbatched(_rounded(operands, settings)), window, matrix), 1
 
     def encode(inputs: Operands) -> tuple[Array, Array]:
         codes, grid = plain.round_inputs(inputs, settings)
-        return codes.reshape(inputs.x.shape[1:]).astype(jnp.uint8), grid.scale[0, :, None]
+        scales = grid.scale[0, :, None]  # An infinite one makes its codes NaN, which no byte is.
+        return codes.reshape(inputs.x.shape[1:]).astype(jnp.uint8), scales + 0 * scales
 
     codes, scales = trace(encode, operands._replace(weights=None, after=After()))
     sums = convolution.integer_sums(codes, spec.levels.zero, window, matrix)

@@ -139,6 +139,7 @@ ELEMENTWISE = {
     **{name: each(getattr(lax, name), FLOATS) for name in ("ceil", "floor", "is_finite")},
     "round": each(lambda x: [lax.round(x, method) for method in lax.RoundingMethod], FLOATS),
     **{name: each(binary(getattr(lax, name)), NUMBERS + FLOAT8, 2) for name in ("add", "sub")},
+    "polynomial": adding(lambda x, terms: jnp.polyval(terms, x), WIDE_FLOATS, (99,), (4,)),
     "add_any": each(add_jaxvals_p.bind, FLOAT32, 2),
     "mul": [
         each(binary(lax.mul), NUMBERS + FLOAT8, 2),
@@ -474,7 +475,7 @@ SAME_RULE = {
     **dict.fromkeys(("closed_call", "eval_jaxpr"), "jit"),
 }
 # Before JAX 0.12, their cases reach other rules.
-NEW_PRIMITIVES = ("call_hi_primitive", "log2")
+NEW_PRIMITIVES = ("call_hi_primitive", "log2", "polynomial")
 
 GROUPS = (ELEMENTWISE, REDUCTIONS, SHAPES, INDEXING, PRODUCTS, CONTROL, OURS)
 CASES = {

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 import jax.numpy as jnp
 import numpy as np
@@ -36,6 +36,9 @@ FORMULAS: dict[str, Callable[..., Array]] = {
     "le_to": lambda x, y: (x <= y) | (y != y),
     "lt_to": lambda x, y: (x < y) | (y != y) & (x == x),
     "ne": lambda x, y: ~(x == y),
+    "polynomial": lambda x, *terms: reduce(
+        lambda y, term: y * x + term, terms[-2::-1], terms[-1] + jnp.zeros_like(x)
+    ),
     "square": lambda x: x * x,
 }
 
