@@ -16,8 +16,8 @@ from jaxquant.tree import dequantize_tree, quantize_tree, repack
 if TYPE_CHECKING:
     from jaxquant import io, linen, nnx
     from jaxquant import plots as plots
+    from jaxquant.export.onnx import export_onnx as export_onnx
     from jaxquant.io import load, load_pretrained, quantize_file, save, save_pretrained
-    from jaxquant.onnx import export_onnx as export_onnx
     from jaxquant.tuning.batches import Batch
     from jaxquant.tuning.calibrate import calibrate
     from jaxquant.tuning.measure import report
@@ -70,10 +70,10 @@ __all__ = [
 
 # These modules, and the packages that they need, load when one of their names is first used.
 _LAZY_MODULES = {
+    "export.onnx": ("export_onnx",),
     "io": ("load", "load_pretrained", "quantize_file", "save", "save_pretrained"),
     "linen": (),
     "nnx": (),
-    "onnx": ("export_onnx",),
     "plots": (),
     "tuning": ("Batch", "calibrate", "report", "search", "tune"),
 }

@@ -49,6 +49,16 @@ def scope_names(eqn: JaxprEqn) -> str:
     return str(eqn.source_info.name_stack)
 
 
+def size_variables(size: Any) -> set[str]:
+    """The names in an axis's size, such as `batch` in `2*batch`."""
+    return size._get_vars() if jax.export.is_symbolic_dim(size) else set()
+
+
+def evaluate_size(size: Any, variables: Mapping[str, Any]) -> Any:
+    """A symbolic size, given numbers or arrays for its names."""
+    return size._evaluate(variables)
+
+
 def is_staging() -> bool:
     """Whether operations are being recorded, as under `jit` or `scan`, rather than run."""
     return isinstance(jax.lax.iota("int32", 0), jax.core.Tracer)

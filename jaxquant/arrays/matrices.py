@@ -137,7 +137,7 @@ class Matrices:
 
     def take(self, index: Array) -> "Matrices":
         """The matrices at a vector of valid positions."""
-        if self.count == len(index) == 1:
+        if self.count == index.shape[0] == 1:
             return self
         return jax.tree.map(lambda part: jnp.take(part, index, axis=0, mode="clip"), self)
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import max_dim
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Window:
     def output_size(self, image: tuple[int, ...]) -> tuple[int, ...]:
         axes = zip(image, self.padding, self.size, self.dilation, self.strides)
         return tuple(
-            max((n + sum(padding) - (size - 1) * step - 1) // stride + 1, 0)
+            max_dim((n + sum(padding) - (size - 1) * step - 1) // stride + 1, 0)
             for n, padding, size, step, stride in axes
         )
 

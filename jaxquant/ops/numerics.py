@@ -27,8 +27,16 @@ def unfused(x: Array) -> Array:
 
 def largest_magnitude(x: Array, axes: tuple[int, ...]) -> Array:
     """`max(abs(x))`, with the axes kept. XLA's own maximum over a large array may skip NaN."""
+    return LARGEST_MAGNITUDE(lax.stop_gradient(x), axes=tuple(axes))[0]
+
+
+def _largest_magnitude(x: Array, axes: tuple[int, ...]) -> list[Array]:
     bits = lax.bitcast_convert_type(jnp.abs(x), f"int{8 * x.dtype.itemsize}")
-    return lax.bitcast_convert_type(bits.max(axes, keepdims=True, initial=0), x.dtype)
+    return [lax.bitcast_convert_type(bits.max(axes, keepdims=True, initial=0), x.dtype)]
+
+
+# A primitive, so that exporters need not read bits.
+LARGEST_MAGNITUDE = Operation("largest_magnitude", _largest_magnitude)
 
 
 def round_half_away(x: Array) -> Array:

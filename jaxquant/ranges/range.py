@@ -10,11 +10,15 @@ from jax import Array, lax
 from jaxquant.arrays import Spec
 from jaxquant.arrays.formats import Integer
 from jaxquant.arrays.rounding import Grid, grid_for_range, saturate
+from jaxquant.native.primitive import Operation
 from jaxquant.ops.derivatives import straight_through
 from jaxquant.ops.fake_quant import clip_to_range
 
 # The largest `Range.weight`. Beyond it, float32 could not count one more batch.
 SETTLED = 2.0**24
+
+# A primitive, so that exporters can write it as their own quantizer.
+ROUND_TO_GRID = Operation("round_to_grid", lambda x, grid, spec: [grid.round(x, spec)])
 
 
 class Range(NamedTuple):
@@ -178,7 +182,7 @@ class Range(NamedTuple):
             >>> jq.Range(-7.0, 7.0, 1).fake_quantize(x, jq.Spec("int4")).tolist()
             [2.0, 7.0]
         """
-        rounded = self.grid(spec).round(lax.stop_gradient(x), spec)
+        (rounded,) = ROUND_TO_GRID(*lax.stop_gradient((x, self.grid(spec))), spec=spec)
         return straight_through(saturate(rounded, x.dtype), self.with_gradients(x, spec))
 
 

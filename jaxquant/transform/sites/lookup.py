@@ -59,7 +59,7 @@ class LookupSite(Site):
             rows = lax.stop_gradient(basis).take(matrix).from_stored(rows[..., None])[..., 0]
         if adapter := q.flat_adapter():
             by_matrix = jnp.einsum("nr,skr->snk", adapter.up[matrix, :, column], adapter.down)
-            rows += by_matrix[matrix, jnp.arange(len(matrix))]
+            rows += by_matrix[matrix, jnp.arange(matrix.size)]
         rows = select(rows, placement.rows)
         rows = saturate(rows, q.dtype).astype(result.dtype).reshape(*found.shape, -1)
         rows = rows.swapaxes(result_dim, -1)[..., 0]

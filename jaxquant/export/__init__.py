@@ -1,0 +1,1 @@
+"""Writers for other runtimes, and what they share. Each writer needs its own extra."""

@@ -1,0 +1,107 @@
+"""The call that is exported: its arrays, their names, and its jaxpr."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import jax
+from jax.tree_util import DictKey, keystr
+
+from jaxquant.ranges import Ranges
+from jaxquant.transform.skeleton import Skeleton, hides_arrays, with_open_mappings
+from jaxquant.tree import is_array, is_stored
+
+
+class Call(NamedTuple):
+    """A traced call.
+
+    Attributes:
+        jaxpr: It takes the constants, then the inputs.
+        constants: The arrays in the weights, then those in the ranges.
+        inputs: Their types, by name and in order, as are the `outputs`.
+    """
+
+    jaxpr: Any
+    constants: list[Any]
+    inputs: dict[str, jax.ShapeDtypeStruct]
+    outputs: dict[str, jax.ShapeDtypeStruct]
+
+
+def trace_call(
+    apply: Callable[..., Any],
+    params: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    ranges: Ranges | None,
+    dynamic_batch: bool = False,
+) -> Call:
+    """Traces `apply(params, *args, **kwargs)`, for any batch size if it is dynamic."""
+    held, constants = Skeleton.split(jax.device_get((params, ranges)))
+    arguments = with_open_mappings((args, kwargs))
+    for hidden in filter(hides_arrays, jax.tree.leaves(arguments)):
+        raise TypeError(
+            f"The arrays in this {type(hidden).__name__} would become constants, not inputs. Pass "
+            "them in a dict or another pytree, or close over the object if they are constants."
+        )
+    given, examples = Skeleton.split(arguments)
+    types = list(map(_input_type, examples))
+    inputs = dict(zip(_names(arguments, "input"), _any_batch(types) if dynamic_batch else types))
+    output_names: list[str] = []
+
+    def call(constants: list[Any], inputs: list[Any]) -> list[Any]:
+        (params, ranges), (args, kwargs) = held.fill(constants), given.fill(inputs)
+        result = apply(params, *args, **kwargs, **({} if ranges is None else {"ranges": ranges}))
+        output_names.extend(_names(result, "output", taken))
+        return jax.tree.leaves(Skeleton.split(result)[1])
+
+    taken = set(inputs)
+    try:
+        jaxpr, outputs = jax.make_jaxpr(call, return_shape=True)(constants, [*inputs.values()])
+    except TypeError as error:
+        if any(jax.export.is_symbolic_dim(n) for x in inputs.values() for n in x.shape):
+            error.add_note("An axis of any size has no len(). Write x.shape[0] for len(x).")
+        raise
+    return Call(jaxpr, jax.tree.leaves(constants), inputs, dict(zip(output_names, outputs)))
+
+
+def _input_type(x: Any) -> jax.ShapeDtypeStruct:
+    if is_stored(x):
+        raise TypeError("Stored weights must be in params. The other arguments become inputs.")
+    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended):
+        raise TypeError(f"An input of dtype {x.dtype} cannot be exported.")
+    return jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype))
+
+
+def _any_batch(types: list[jax.ShapeDtypeStruct]) -> list[jax.ShapeDtypeStruct]:
+    shapes = [x.shape for x in types]
+    if len({shape[0] for shape in shapes if shape}) != 1:
+        raise ValueError(
+            f"dynamic_batch needs inputs whose first axes have one size, got the shapes {shapes}."
+        )
+    scopes = (n.scope for shape in shapes for n in shape if jax.export.is_symbolic_dim(n))
+    (batch,) = jax.export.symbolic_shape("batch", scope=next(scopes, None))
+    return [x.update(shape=(batch, *x.shape[1:])) if x.ndim else x for x in types]
+
+
+def _names(tree: Any, kind: str, taken: Collection[str] = ()) -> list[str]:
+    """An array in a dict is named by its path from that dict on, and any other by its number.
+
+    Those that would share a name take the `kind` and their whole path instead.
+    """
+    paths = [path for path, leaf in jax.tree.leaves_with_path(tree) if is_array(leaf)]
+
+    def short_name(number: int, path: tuple[Any, ...]) -> str:
+        first = next((i for i, key in enumerate(path) if isinstance(key, DictKey)), len(path))
+        return keystr(path[first:], simple=True, separator=".") or f"{kind}_{number}"
+
+    def long_name(path: tuple[Any, ...]) -> str:
+        own = path[1:] if kind == "input" else path  # Without the choice of args or kwargs.
+        return f"{kind}.{keystr(own, simple=True, separator='.')}"
+
+    names = [short_name(*each) for each in enumerate(paths)]
+    uses = Counter([*names, *taken])
+    names = [name if uses[name] == 1 else long_name(path) for name, path in zip(names, paths)]
+    for name, count in Counter([*names, *taken]).items():
+        if count > 1:
+            raise ValueError(f"Two inputs or outputs would be named {name!r}. Rename a key.")
+    return names

@@ -1,0 +1,81 @@
+"""A jaxpr as writers see it: one flat list of the equations that its results need.
+
+A quantized call's own jaxpr is mostly dead, since it also holds the float model for derivatives.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from jaxquant._compat import open_jaxpr, type_of
+from jaxquant.kernels.product import PRODUCT
+from jaxquant.transform.control import called_jaxpr
+from jaxquant.transform.scope import Atom, variables
+
+CALLS = ("closed_call", "custom_jvp_call", "custom_vjp_call", "eval_jaxpr", "jit", "remat2")
+# These return their first operands. The others matter only to derivatives and to `convert`.
+MARKERS = ("claim", "surrogate")
+
+
+class Listing(NamedTuple):
+    """Equations with no calls among them. Constants are literals; loops keep their jaxprs."""
+
+    inputs: list[Var]
+    equations: list[JaxprEqn]
+    outputs: list[Atom]
+
+
+def live(closed: Any) -> Listing:
+    """The listing of a jaxpr, in which codes have the one grid that their product was given."""
+    inputs = [Var(type_of(var)) for var in open_jaxpr(closed)[0].invars]
+    equations: list[JaxprEqn] = []
+    outputs = _inline(closed, inputs, equations)
+    needed, kept = set(variables(outputs)), []
+    for eqn in reversed(_with_static_grids(equations)):
+        has_effects = eqn.effects and not eqn.primitive.name.startswith("debug_")
+        if has_effects or not needed.isdisjoint(eqn.outvars):
+            needed.update(variables(eqn.invars))
+            kept.append(eqn)
+    return Listing(inputs, kept[::-1], outputs)
+
+
+def _inline(closed: Any, operands: Sequence[Atom], equations: list[JaxprEqn]) -> list[Atom]:
+    """Appends a jaxpr's equations, with new variables, and returns its results."""
+    jaxpr, consts = open_jaxpr(closed)
+    atoms: dict[Var, Atom] = dict(zip(jaxpr.invars, operands))
+    atoms.update((var, Literal(x, type_of(var))) for var, x in zip(jaxpr.constvars, consts))
+
+    def read(given: Sequence[Atom]) -> list[Atom]:
+        return [atom if isinstance(atom, Literal) else atoms[atom] for atom in given]
+
+    for eqn in jaxpr.eqns:
+        results = read(eqn.invars)
+        if eqn.primitive.name in CALLS:
+            results = _inline(called_jaxpr(eqn), results, equations)
+        elif eqn.primitive.name not in MARKERS:
+            made = [Var(type_of(var)) for var in eqn.outvars]
+            equations.append(eqn.replace(invars=results, outvars=made))
+            results = list(made)
+        atoms.update(zip(eqn.outvars, results))
+    return read(jaxpr.outvars)
+
+
+def _with_static_grids(equations: list[JaxprEqn]) -> list[JaxprEqn]:
+    """Products pass codes on with a grid for each row, only to mark the rows that hold a NaN.
+
+    No runtime's integer kernel keeps a NaN, so the readers get the range's own grid.
+    """
+    origins: dict[Var, Atom] = {}
+    changed = []
+    for eqn in equations:
+        if eqn.primitive is PRODUCT.primitive:
+            given = [origins.get(x, x) if isinstance(x, Var) else x for x in eqn.invars]
+            (operands,), eqn = eqn.params["tree"].unflatten(given), eqn.replace(invars=given)
+            if eqn.params["settings"].output and type_of(operands.matrix).size == 1:
+                origins.update(zip(eqn.outvars[-2:], jax.tree.leaves(operands.after.grid)))
+        elif len(sources := list(variables(eqn.invars))) == 1 and sources[0] in origins:
+            origins.update(dict.fromkeys(eqn.outvars, origins[sources[0]]))
+        changed.append(eqn)
+    return changed

@@ -1,0 +1,129 @@
+"""A stored matrix as ONNX initializers.
+
+Eight-bit codes stay unsigned: without VNNI, ONNX Runtime's products with signed ones saturate.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import JaxprEqn
+
+from jaxquant.arrays.formats import Float8
+from jaxquant.arrays.matrices import DEQUANTIZE, Matrices
+from jaxquant.arrays.rounding import from_groups, to_groups
+from jaxquant.export.matrix import Matrix
+from jaxquant.export.onnx.graph import Node, Tensor, as_node, cast, op, reshape
+from jaxquant.export.onnx.translate import all_known, rule, trace
+from jaxquant.native.primitive import in_plain_jax
+
+
+def matrices_at(stack: Matrices, positions: Sequence[int]) -> list[Matrix]:
+    """For a stack whose fields are known tensors."""
+    arrays = jax.tree.map(Tensor.array, stack)
+    return [Matrix.of(arrays, position) for position in positions]
+
+
+def code_dtype(matrix: Matrix) -> np.dtype:
+    if isinstance(matrix.spec.levels, Float8):
+        return np.dtype(matrix.spec.levels.dot_dtype)
+    width = next(bits for bits in (4, 8, 16) if bits >= matrix.spec.bits)
+    return jnp.dtype(f"int{width}" if _offset(matrix) else f"uint{width}")
+
+
+def dequantize_linear(matrix: Matrix) -> Node:
+    """An integer matrix's values, by the operator that runtimes fuse into a matmul."""
+    dtype, is_grouped = code_dtype(matrix), matrix.group < matrix.depth
+    shape = matrix.grid_shape if is_grouped else (matrix.columns,)
+    scale, zero_point = _grid(matrix)
+    parts = [reshape(scale, shape)]
+    if zero_point:
+        parts.append(cast(reshape(zero_point, shape), dtype))
+    elif not _offset(matrix):
+        parts.append(op("Expand", np.array(matrix.spec.levels.zero, dtype), shape))
+    blocks = {"axis": 0, "block_size": matrix.group} if is_grouped else {"axis": 1}
+    return op("DequantizeLinear", _codes(matrix), *parts, **blocks)
+
+
+def parts(matrix: Matrix) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The operands of `decode`, with the codes in a dtype that any operator takes."""
+    dtype = {4: "int8", 8: "uint8", 16: "int32"}.get(matrix.spec.bits, "int16")
+    dtype = "float32" if isinstance(matrix.spec.levels, Float8) else dtype
+    return Tensor(cast(_codes(matrix), dtype), matrix.codes.shape, np.dtype(dtype)), *_grid(matrix)
+
+
+def decode(matrix: Matrix, codes: Array, scale: Array, zero_point: Array | None) -> Array:
+    """The values of codes `[..., depth, column]`, given a grid `[..., group, column]`."""
+    levels, kind = to_groups(codes.astype(jnp.float32), -2, matrix.group), matrix.spec.levels
+    if not isinstance(kind, Float8):
+        zero = kind.zero - _offset(matrix) if zero_point is None else zero_point[..., None, :]
+        levels = kind.decode(levels, zero)
+    return from_groups(levels * scale[..., None, :], -2, matrix.depth)
+
+
+def values(matrix: Matrix) -> Tensor:
+    """Its values, by operators that a runtime folds into a float constant."""
+    return trace(partial(decode, matrix), *parts(matrix))
+
+
+def as_bytes(matrix: Matrix, zero: int) -> Tensor:
+    """Symmetric integer codes around `zero`, as uint8. Narrower ones stay narrow in the file."""
+    if matrix.spec.bits == 8 and zero == matrix.spec.levels.zero:
+        return Tensor.of(matrix.codes)
+    move = zero - matrix.spec.levels.zero + _offset(matrix)
+    return trace(lambda x: (x.astype(jnp.int32) + move).astype(jnp.uint8), parts(matrix)[0])
+
+
+def _offset(matrix: Matrix) -> int:
+    """What is taken from each code before it is stored."""
+    is_signed = matrix.is_integer and matrix.spec.bits <= 4 and matrix.zero_point is None
+    return matrix.spec.levels.zero if is_signed else 0
+
+
+def _codes(matrix: Matrix) -> Node:
+    dtype, bits, offset = code_dtype(matrix), matrix.spec.bits, _offset(matrix)
+    if bits in (8, 16):
+        return as_node(matrix.codes.view(dtype))
+    if bits == 4:
+        return as_node((matrix.codes.astype(np.int8) - offset).astype(dtype))
+
+    # ONNX has no such width. A runtime joins these planes of bits once, when it folds constants.
+    def join(planes: list[Array]) -> Array:
+        places = np.arange(8, dtype=np.uint8)
+        codes = sum((plane[:, None] >> places & 1) << i for i, plane in enumerate(planes))
+        flat = jnp.ravel(codes)[: matrix.codes.size].astype(jnp.int32)
+        return flat.reshape(matrix.codes.shape) - offset
+
+    planes = [np.packbits(matrix.codes >> i & 1, bitorder="little") for i in range(bits)]
+    return cast(trace(join, list(map(Tensor.of, planes))), dtype)
+
+
+def _grid(matrix: Matrix) -> tuple[Tensor, Tensor | None]:
+    """Float32 scales and any zero points, `[group, column]`, from as few bytes as are stored."""
+
+    def widen(scale: Array, zero_point: Array | None, unit: Array | None) -> Any:
+        scale = scale.astype(jnp.float32) if unit is None else scale.astype(jnp.float32) * unit
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, matrix.grid_shape), (scale, zero_point))
+
+    scale = matrix.scale
+    scale = scale.astype(jnp.bfloat16) if scale.dtype == jnp.float8_e8m0fnu else scale
+    return trace(widen, *jax.tree.map(Tensor.of, (scale, matrix.zero_point, matrix.unit)))
+
+
+def while_running(fn: Callable[..., Sequence[Array]], *operands: Any) -> list[Tensor]:
+    """`trace`, for the plain definition of a kernel whose weights are chosen by the graph."""
+    made = trace(fn, *operands)
+    return [replace(y, node=Node("Identity", [y.node], picks_weights=True)) for y in made]
+
+
+@rule(DEQUANTIZE.primitive.name)
+def _dequantized(eqn: JaxprEqn, *leaves: Tensor) -> list[Any]:
+    stack, _ = eqn.params["tree"].unflatten(leaves)
+    if not all_known(stack):
+        return while_running(in_plain_jax(eqn), *leaves)
+    return [trace(jnp.stack, list(map(values, matrices_at(stack, range(stack.count))))).node]
