@@ -170,7 +170,7 @@ class ViT(nnx.Module):
     def __call__(self, x: Array) -> Array:
         x = jax.lax.collapse(self.patches(x), 1, 3)
         x = (
-            jnp.concatenate([jnp.repeat(self.token[...], len(x), axis=0), x], axis=1)
+            jnp.concatenate([jnp.repeat(self.token[...], x.shape[0], axis=0), x], axis=1)
             + self.positions[...]
         )
         for block in self.blocks:

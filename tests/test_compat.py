@@ -310,3 +310,10 @@ def test_a_barrier_keeps_a_sharding_from_spreading_forward():
     x = jax.device_put(X, split)
     assert _compat.uses_shardy() and not jax.jit(lambda x: 2 * x)(x).is_fully_replicated
     assert jax.jit(lambda x: 2 * barrier.bind(x))(x).is_fully_replicated
+
+
+def test_a_symbolic_size_tells_its_names_and_takes_their_values():
+    (size,) = jax.export.symbolic_shape("2*a + floordiv(b, 3)")
+    assert _compat.size_variables(size) == {"a", "b"} and _compat.size_variables(4) == set()
+    assert _compat.evaluate_size(size, {"a": 5, "b": 7}) == 12
+    assert jax.jit(lambda n: _compat.evaluate_size(size, {"a": n, "b": n}))(7) == 16

@@ -38,7 +38,7 @@ class Basis:
     mean: Array | None = None
 
     def take(self, index: Array | np.ndarray) -> "Basis":
-        if all(part.shape[0] == len(index) == 1 for part in jax.tree.leaves(self)):
+        if all(part.shape[0] == index.shape[0] == 1 for part in jax.tree.leaves(self)):
             return self
         return jax.tree.map(lambda part: jnp.take(part, index, axis=0, mode="clip"), self)
 

@@ -9,7 +9,7 @@ from jax.tree_util import DictKey, keystr
 
 from jaxquant.ranges import Ranges
 from jaxquant.transform.skeleton import Skeleton, hides_arrays, with_open_mappings
-from jaxquant.tree import is_array, is_stored
+from jaxquant.tree import flatten, is_array, is_stored
 
 
 class Call(NamedTuple):
@@ -18,11 +18,13 @@ class Call(NamedTuple):
     Attributes:
         jaxpr: It takes the constants, then the inputs.
         constants: The arrays in the weights, then those in the ranges.
+        paths: For each of those, the path of its weight, or nothing for a range.
         inputs: Their types, by name and in order, as are the `outputs`.
     """
 
     jaxpr: Any
     constants: list[Any]
+    paths: list[str]
     inputs: dict[str, jax.ShapeDtypeStruct]
     outputs: dict[str, jax.ShapeDtypeStruct]
 
@@ -61,7 +63,9 @@ def trace_call(
         if any(jax.export.is_symbolic_dim(n) for x in inputs.values() for n in x.shape):
             error.add_note("An axis of any size has no len(). Write x.shape[0] for len(x).")
         raise
-    return Call(jaxpr, jax.tree.leaves(constants), inputs, dict(zip(output_names, outputs)))
+    named = [*zip(*flatten(params)[:2]), ("", ranges)]
+    paths = [path for path, leaf in named for x in jax.tree.leaves(leaf) if is_array(x)]
+    return Call(jaxpr, jax.tree.leaves(constants), paths, inputs, dict(zip(output_names, outputs)))
 
 
 def _input_type(x: Any) -> jax.ShapeDtypeStruct:

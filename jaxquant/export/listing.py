@@ -10,6 +10,7 @@ import jax
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxquant._compat import open_jaxpr, type_of
+from jaxquant.kernels.operands import DECODE
 from jaxquant.kernels.product import PRODUCT
 from jaxquant.transform.control import called_jaxpr
 from jaxquant.transform.scope import Atom, variables
@@ -70,10 +71,11 @@ def _with_static_grids(equations: list[JaxprEqn]) -> list[JaxprEqn]:
     origins: dict[Var, Atom] = {}
     changed = []
     for eqn in equations:
-        if eqn.primitive is PRODUCT.primitive:
+        if eqn.primitive in (PRODUCT.primitive, DECODE.primitive):
             given = [origins.get(x, x) if isinstance(x, Var) else x for x in eqn.invars]
             (operands,), eqn = eqn.params["tree"].unflatten(given), eqn.replace(invars=given)
-            if eqn.params["settings"].output and type_of(operands.matrix).size == 1:
+            writes_codes = "settings" in eqn.params and eqn.params["settings"].output
+            if writes_codes and type_of(operands.matrix).size == 1:
                 origins.update(zip(eqn.outvars[-2:], jax.tree.leaves(operands.after.grid)))
         elif len(sources := list(variables(eqn.invars))) == 1 and sources[0] in origins:
             origins.update(dict.fromkeys(eqn.outvars, origins[sources[0]]))

@@ -52,6 +52,10 @@ class Matrix(NamedTuple):
         return self.spec.group_length(self.depth)
 
     @property
+    def is_grouped(self) -> bool:
+        return self.spec.is_grouped(self.depth)
+
+    @property
     def grid_shape(self) -> tuple[int, int]:
         return -(-self.depth // self.group), self.columns
 

@@ -18,6 +18,7 @@ from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.rounding import Grid
 from jaxquant.kernels.program import Program
 from jaxquant.kernels.window import Window
+from jaxquant.native.primitive import Operation
 
 Bounds = tuple[float, float]
 UNBOUNDED = (-math.inf, math.inf)
@@ -140,6 +141,10 @@ def as_floats(x: Array | Coded) -> Array:
         return x.astype(jnp.float32)
     scale, zero_point = (leading(part, x.codes.ndim) for part in x.grid)
     return (x.codes.astype(jnp.float32) - zero_point) * scale
+
+
+# A primitive, so that exporters can write it as their own dequantizer.
+DECODE = Operation("decode", lambda coded: [as_floats(coded)])
 
 
 def leading(x: Array | int, rank: int) -> Array:

@@ -17,9 +17,6 @@ from jaxquant.ops.fake_quant import clip_to_range
 # The largest `Range.weight`. Beyond it, float32 could not count one more batch.
 SETTLED = 2.0**24
 
-# A primitive, so that exporters can write it as their own quantizer.
-ROUND_TO_GRID = Operation("round_to_grid", lambda x, grid, spec: [grid.round(x, spec)])
-
 
 class Range(NamedTuple):
     """The interval that a tensor is quantized to, as calibrated, observed or learned.
@@ -182,11 +179,29 @@ class Range(NamedTuple):
             >>> jq.Range(-7.0, 7.0, 1).fake_quantize(x, jq.Spec("int4")).tolist()
             [2.0, 7.0]
         """
-        (rounded,) = ROUND_TO_GRID(*lax.stop_gradient((x, self.grid(spec))), spec=spec)
-        return straight_through(saturate(rounded, x.dtype), self.with_gradients(x, spec))
+        return round_above(self, x, spec, None)
 
 
 Ranges = Mapping[str, Range]
+
+
+def round_above(kept: Range, x: Array, spec: Spec, floor: Array | None) -> Array:
+    """`kept.fake_quantize`, except that values up to a `floor` stay as they are."""
+    (rounded,) = ROUND_TO_GRID(*lax.stop_gradient((x, kept.grid(spec), floor)), spec=spec)
+    surrogate = kept.with_gradients(x, spec)
+    return straight_through(rounded, _above(floor, x, surrogate))
+
+
+def _round_to_grid(x: Array, grid: Grid, floor: Array | None, spec: Spec) -> list[Array]:
+    return [_above(floor, x, saturate(grid.round(x, spec), x.dtype))]
+
+
+def _above(floor: Array | None, x: Array, rounded: Array) -> Array:
+    return rounded if floor is None else jnp.where(x <= floor, x, rounded)
+
+
+# A primitive, so that exporters can write it as their own quantizer.
+ROUND_TO_GRID = Operation("round_to_grid", _round_to_grid)
 
 
 def as_range(kept: Any) -> Range:

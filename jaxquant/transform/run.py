@@ -23,6 +23,7 @@ from jaxquant.arrays.sharding import auto_sharded, replicate
 from jaxquant.arrays.storing import store
 from jaxquant.ops.derivatives import straight_through, with_derivative_of
 from jaxquant.ranges import Range, weights
+from jaxquant.ranges.range import round_above
 from jaxquant.transform.control import CustomGradient, Loop, ShardMap
 from jaxquant.transform.fuse.fuser import Fused, Fuser
 from jaxquant.transform.paired import Paired, exact, on_both, paired, rounded
@@ -282,8 +283,8 @@ class _Evaluator:
                 x = exact(values[var])
                 kept, seen = self._visit(static, x, seen)
                 if self.quantize and not self.plan.static.is_open(static):
-                    spared = self.tracker.would_destroy(static, x, kept, self.indices, seen)
-                    values[var] = jnp.where(spared, x, kept.fake_quantize(x, static.spec))
+                    floor = self.tracker.float_floor(static, x, kept, self.indices, seen)
+                    values[var] = round_above(kept, x, static.spec, floor)
         return seen
 
     def _site(

@@ -119,14 +119,14 @@ class Tracker:
         """A range as it stands, given what the call has seen so far."""
         return functools.reduce(Range.union, self._sources(static, indices, seen, in_step))
 
-    def would_destroy(
+    def float_floor(
         self, static: "StaticRange", x: Array, kept: Range, indices: Indices, seen: SeenByRange
     ) -> Array:
-        """Where a scale table must leave `x` float: masks, and parts joined to far wider ones."""
-        is_mask = (x <= mask_threshold(x.dtype)) & (x < MASK_RATIO * kept.lower)
+        """A scale table leaves `x` float up to this: masks, or all of a join of unlike parts."""
+        floor = jnp.minimum(mask_threshold(x.dtype), MASK_RATIO * kept.lower)
         if len(static.sources) < 2:
-            return is_mask
-        return is_mask | are_disparate(self._sources(static, indices, seen, False))
+            return floor
+        return jnp.where(are_disparate(self._sources(static, indices, seen, False)), jnp.inf, floor)
 
     def finish(self, seen: SeenByRange) -> tuple[dict[str, Range], SeenByRange]:
         """The ranges after the call, and all that it saw."""

@@ -1,51 +1,57 @@
-"""Activations as uint8 codes on a grid that is known ahead."""
+"""ONNX's quantizers, for activations."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
+import jax
 from jax.extend.core import JaxprEqn
 
 from jaxquant.arrays import Spec
-from jaxquant.export.onnx.graph import Node, Tensor, as_node, op
-from jaxquant.export.onnx.translate import Unsupported, all_known, rule, trace
+from jaxquant.export.grid import StaticGrid
+from jaxquant.export.onnx.graph import Node, Tensor, as_node, op, reshape, transpose
+from jaxquant.export.onnx.translate import all_known, rule, trace
+from jaxquant.kernels.operands import DECODE, UNBOUNDED, Bounds, Coded
 from jaxquant.native.primitive import in_plain_jax
 from jaxquant.ranges.range import ROUND_TO_GRID
 
 
-class StaticGrid(NamedTuple):
-    scale: np.float32
-    zero_point: np.uint8
+def static_grid(grid: Any) -> StaticGrid | None:
+    """The one grid in a `Grid` of tensors, if they are known."""
+    return StaticGrid.of(*jax.tree.map(Tensor.array, grid)) if grid and all_known(grid) else None
 
-    @classmethod
-    def find(cls, grid: Any) -> "StaticGrid | None":
-        """The one scale and zero point in a `Grid` of values, if they are known and all alike."""
-        if grid is None or not all_known(grid):
-            return None
-        scales, zero_points = (np.unique(part.array()) for part in grid)
-        if np.isnan(scales).any():
-            raise Unsupported("a range that has never seen a value")
-        is_one = len(scales) == len(zero_points) == 1
-        return cls(np.float32(scales[0]), np.uint8(zero_points[0])) if is_one else None
 
-    def encode(self, x: Any, spec: Spec, bounds: Any = (-np.inf, np.inf)) -> Node:
-        """Clamps the codes, not `x`, so that nothing parts a product from its QuantizeLinear."""
-        node = as_node(x)
-        if node.op == "Reshape":  # The caller's reshape back then cancels this one.
-            codes = self.encode(node.inputs[0], spec, bounds)
-            codes.shape = node.inputs[0].shape
-            return op("Reshape", codes, node.inputs[1], **node.attributes)
-        codes = op("QuantizeLinear", node, *self)
-        steps = np.round(np.asarray(bounds, np.float64) / self.scale) + self.zero_point
-        lowest, highest = steps.clip(spec.lowest_code, 2**spec.bits - 1).astype(np.uint8)
-        return codes if (lowest, highest) == (0, 255) else op("Clip", codes, lowest, highest)
+def encode(x: Any, grid: StaticGrid, spec: Spec, bounds: Bounds = UNBOUNDED) -> Node:
+    """Clamps the codes, not `x`, so that nothing parts a product from its QuantizeLinear."""
+    node = as_node(x)
+    if node.op == "Reshape":  # The caller's reshape back then cancels this one.
+        codes = encode(node.inputs[0], grid, spec, bounds)
+        codes.shape = node.inputs[0].shape
+        return op("Reshape", codes, node.inputs[1], **node.attributes)
+    if node.op == "Transpose":
+        return transpose(encode(node.inputs[0], grid, spec, bounds), node.attributes["perm"])
+    codes, (lowest, highest) = op("QuantizeLinear", node, *grid), grid.code_bounds(spec, bounds)
+    return codes if (lowest, highest) == (0, 255) else op("Clip", codes, lowest, highest)
 
-    def decode(self, codes: Any) -> Node:
-        return op("DequantizeLinear", codes, *self)
+
+def decode(codes: Any, grid: StaticGrid) -> Node:
+    return op("DequantizeLinear", codes, *grid)
 
 
 @rule(ROUND_TO_GRID.primitive.name)
 def _round_to_grid(eqn: JaxprEqn, *leaves: Tensor) -> list[Any]:
-    (x, grid), spec = eqn.params["tree"].unflatten(leaves), eqn.params["spec"]
-    if static := spec.levels.fits_int8 and StaticGrid.find(grid):
-        return [static.decode(static.encode(x, spec))]
-    return trace(in_plain_jax(eqn), *leaves)
+    (x, grid, floor), spec = eqn.params["tree"].unflatten(leaves), eqn.params["spec"]
+    if not (static := spec.levels.fits_int8 and static_grid(grid)):
+        return trace(in_plain_jax(eqn), *leaves)
+    y = decode(encode(x, static, spec), static)
+    return [y if floor is None else op("Where", op("LessOrEqual", x, floor), x, y)]
+
+
+@rule(DECODE.primitive.name)
+def _decode(eqn: JaxprEqn, *leaves: Tensor) -> list[Any]:
+    (x,) = eqn.params["tree"].unflatten(leaves)
+    if not (static := isinstance(x, Coded) and static_grid(x.grid)):
+        return trace(in_plain_jax(eqn), *leaves)
+    # Inside the product's axis of batches, whose Reshape the caller's then cancels.
+    shape = x.shape[1:] if x.shape[0] == 1 else x.shape
+    y = decode(reshape(x.codes, shape), static)
+    y.shape = shape
+    return [reshape(y, x.shape)]

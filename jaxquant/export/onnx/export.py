@@ -40,6 +40,9 @@ def export_onnx(
 ) -> None:
     """Writes `apply(params, *args, **kwargs)` as a standard ONNX model, with its weights packed.
 
+    Inputs and outputs that sit in dicts are named by their keys. The others are `input_0` or
+    `output_0` and so on, in the order of `jax.tree.leaves`.
+
     Args:
         path: The file, which is replaced only once the new one is whole.
         apply: From `jq.quantized`, or any function of the weights that calls one.
@@ -51,21 +54,21 @@ def export_onnx(
         dynamic_batch: Makes the first axis of every input, except scalars, symbolic.
         **kwargs: More of the example call.
 
-    Returns:
-        Nothing. In the file, inputs and outputs that sit in dicts are named by their keys. The
-        others are `input_0` or `output_0` and so on, in the order of `jax.tree.leaves`.
-
     Raises:
         NotImplementedError: The function needs a primitive that has no ONNX rule.
 
-    >>> import jaxquant as jq, numpy as np, onnxruntime, tempfile
-    >>> apply = jq.quantized(lambda w, batch: {"y": batch["x"] @ w}, "w8")
-    >>> w, batch = np.eye(64, dtype="f"), {"x": np.ones((2, 64), "f")}
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     export_onnx(f"{folder}/m.onnx", apply, w, batch, dynamic_batch=True)
-    ...     session = onnxruntime.InferenceSession(f"{folder}/m.onnx")
-    >>> session.run(["y"], {"x": np.ones((5, 64), "f")})[0].shape
-    (5, 64)
+    Examples:
+        >>> import tempfile
+        >>> import jaxquant as jq
+        >>> import numpy as np
+        >>> import onnxruntime
+        >>> apply = jq.quantized(lambda w, batch: {"y": batch["x"] @ w}, "w8")
+        >>> w, batch = np.eye(64, dtype="f"), {"x": np.ones((2, 64), "f")}
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     jq.export_onnx(f"{folder}/m.onnx", apply, w, batch, dynamic_batch=True)
+        ...     session = onnxruntime.InferenceSession(f"{folder}/m.onnx")
+        >>> session.run(["y"], {"x": np.ones((5, 64), "f")})[0].shape
+        (5, 64)
     """
     call = trace_call(apply, params, args, kwargs, ranges, dynamic_batch)
     inputs = [Tensor.input(x.shape, x.dtype) for x in call.inputs.values()]

@@ -1,6 +1,5 @@
-"""The product primitive, in the patterns that runtimes fuse into integer kernels."""
+"""The product primitive: which operators multiply, and what follows them."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,80 +9,45 @@ import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn
 
+from jaxquant.export.grid import StaticGrid
 from jaxquant.export.matrix import Matrix
-from jaxquant.export.onnx import convolution, weights
-from jaxquant.export.onnx.codes import StaticGrid
+from jaxquant.export.onnx import integers, matmul, weights
+from jaxquant.export.onnx.codes import decode, encode, static_grid
 from jaxquant.export.onnx.graph import Node, Tensor, op, reshape, transpose
-from jaxquant.export.onnx.rules.products import pads_itself
-from jaxquant.export.onnx.translate import all_known, rule, trace
+from jaxquant.export.onnx.integers import CHANNELS_FIRST, CHANNELS_LAST, FLOAT
+from jaxquant.export.onnx.rules.pooling import pool
+from jaxquant.export.onnx.rules.products import pads_itself, slide
+from jaxquant.export.onnx.translate import all_known, result_type, rule, trace
 from jaxquant.kernels import plain
 from jaxquant.kernels.operands import UNBOUNDED, After, Coded, Operands, Settings, as_floats
 from jaxquant.kernels.product import PRODUCT
-from jaxquant.kernels.window import Window
 
-FLOAT = np.dtype(np.float32)
+BYTES = np.dtype(np.uint8)
 
 
 @rule(PRODUCT.primitive.name)
 def _product(eqn: JaxprEqn, *leaves: Tensor) -> list[Any]:
     (operands,), settings = eqn.params["tree"].unflatten(leaves), eqn.params["settings"]
+    after, shape = operands.after, result_type(eqn).shape
 
     def in_float(operands: Operands) -> list[Array]:
         return plain.around(_float_definition)(operands, settings)
 
     if not all_known((operands.weights, operands.matrix)):
         return weights.while_running(in_float, operands)
-    if settings.window and not (pads_itself(settings.window) and operands.matrix.size == 1):
+    if settings.window and not (pads_itself(settings.window) and shape[0] == 1):
         return trace(in_float, operands)
     if settings.norm or operands.before.basis:
         x = trace(lambda operands: plain.prepare(operands, settings)[0].x, operands)
         operands = operands._replace(x=x)
-    after, shape = operands.after, eqn.outvars[0].aval.shape  # type: ignore[attr-defined]
-    output = StaticGrid.find(after.grid)
-    is_folded = all_known((after.scale, after.shift)) and operands.matrix.size == 1
-    if not is_folded:
-        sums = Tensor(_batched(_scaled(*_multiply(operands, settings)), shape), shape, FLOAT)
-        return trace(partial(plain.finish, settings=settings), sums, after)
+    positions = operands.matrix.array()
+    matrices = weights.matrices_at(operands.weights, positions) if operands.weights else [None]
 
-    scale, shift = (
-        np.full(shape[-1], default, FLOAT) if term is None else term.array()[0]
-        for term, default in ((after.scale, 1), (after.shift, 0))
-    )
-    ends_in_codes = settings.dtype is None and not (after.residual or settings.program)
-    if output and ends_in_codes and (y := _requantizable(operands, settings, scale, shift)):
-        codes = transpose(
-            output.encode(y, settings.output, settings.bounds), convolution.CHANNELS_LAST
-        )
-        return [_batched(codes, shape), *_by_row(after, shape)]
-    y, factor = _multiply(operands, settings)
-    y = _scaled(y, scale * factor)
-    y = op("Add", y, shift) if shift.any() else y
-    y = y if after.residual is None else op("Add", y, _floats(after.residual))
-    if settings.bounds == (0, np.inf):
-        y = op("Relu", y)
-    elif settings.bounds != UNBOUNDED:
-        y = op("Clip", y, *np.array(settings.bounds, FLOAT))
-    rest = replace(settings.without_after(), output=settings.output)
-    left = After(whole=after.whole, by_channel=after.by_channel)
-    sums, left = Tensor(y, shape[1:], FLOAT), jax.tree.map(_unbatched, left)
-    if settings.program:
-        sums = trace(settings.program, sums, *left.whole, *left.by_channel)
-    floats = Tensor(_batched(sums.node, shape), shape, FLOAT)
-    if output:
-        coded = [_batched(output.encode(sums, settings.output), shape), *_by_row(after, shape)]
-    else:
-        _, *coded = trace(partial(plain.finish, settings=rest), floats, After(grid=after.grid))
-    return [floats.node] * (settings.dtype is not None) + coded
-
-
-def _unbatched(x: Any) -> Tensor:
-    """Without the axis of batches, which would part the nodes that a runtime fuses."""
-    return Tensor(reshape(x, x.shape[1:]), x.shape[1:], x.dtype)
-
-
-def _batched(y: Node, shape: tuple[int, ...]) -> Node:
-    y.shape = shape[1:] if shape[0] == 1 else shape
-    return reshape(y, shape)
+    if shape[0] == 1 and all_known((after.scale, after.shift)):
+        return _layer(operands, settings, matrices[0], shape)
+    ys = [_multiply(_batch(operands, i), settings, each, 1) for i, each in enumerate(matrices)]
+    sums = op("Concat", *(reshape(y, (1, *shape[1:])) for y in ys), axis=0)
+    return trace(partial(plain.finish, settings=settings), Tensor(sums, shape, FLOAT), after)
 
 
 def _float_definition(operands: Operands, settings: Settings) -> Array:
@@ -91,106 +55,138 @@ def _float_definition(operands: Operands, settings: Settings) -> Array:
     return multiply(operands, settings)
 
 
-def _by_row(after: After, shape: tuple[int, ...]) -> list[Tensor]:
-    """The grid of a result's codes. ONNX Runtime's kernels turn a NaN into a number anyway."""
-    return [
-        trace(lambda x: jnp.broadcast_to(x[:, None], shape[:2]), part) for part in after.grid or ()
-    ]
+def _batch(operands: Operands, i: int) -> Operands:
+    """The inputs of one batch."""
+    cut = partial(jax.tree.map, lambda part: part[i : i + 1])
+    x, matrix, grid = trace(cut, (operands.x, operands.matrix, operands.before.grid))
+    return Operands(x, None, matrix, operands.before._replace(grid=grid))
 
 
-def _scaled(y: Node, factor: Any) -> Node:
-    return y if np.all(factor == 1) else op("Mul", y, factor)
+def _layer(operands: Any, settings: Settings, matrix: Matrix | None, shape: Any) -> list[Any]:
+    """A product of one batch. That axis is left out, or it would part the nodes that fuse."""
+    after, spec = operands.after, settings.output
+    output = static_grid(after.grid)
+    scale, shift = (
+        np.full(shape[-1], default, FLOAT) if term is None else term.array()[0]
+        for term, default in ((after.scale, 1), (after.shift, 0))
+    )
+
+    def batched(y: Node) -> Node:
+        y.shape = shape[1:]
+        return reshape(y, shape)
+
+    def coded(codes: Node) -> list[Any]:
+        by_row = (trace(lambda x: jnp.broadcast_to(x, shape[:2]), part) for part in after.grid)
+        return [batched(codes), *by_row]
+
+    ends_in_codes = settings.dtype is None and not settings.program
+    if ends_in_codes and (codes := _between_codes(operands, settings, matrix, scale, shift)):
+        return coded(codes)
+
+    y = _multiply(operands, settings, matrix, scale)
+    y = op("Add", y, shift) if shift.any() else y
+    y = y if after.residual is None else op("Add", y, _floats(after.residual))
+    if settings.bounds == (0, np.inf):
+        y = op("Relu", y)
+    elif settings.bounds != UNBOUNDED:
+        y = op("Clip", y, *np.array(settings.bounds, FLOAT))
+    if settings.program:
+        others = map(_unbatched, (*after.whole, *after.by_channel))
+        y = trace(settings.program, Tensor(y, shape[1:], FLOAT), *others).node
+    floats = [] if settings.dtype is None else [batched(y)]
+    if output or not spec:
+        return floats + (coded(encode(y, output, spec)) if output and spec else [])
+    rest = partial(plain.finish, settings=Settings(dtype=None, output=spec))
+    return floats + trace(rest, Tensor(batched(y), shape, FLOAT), After(grid=after.grid))
+
+
+def _between_codes(
+    operands: Any, settings: Settings, matrix: Matrix | None, scale: Any, shift: Any
+) -> Node | None:
+    """The codes of a pooling, or of a convolution and any residual, if it needs no floats."""
+    window, spec, residual = settings.window, settings.output, operands.after.residual
+    static, output = _static_codes(operands, settings, matrix), static_grid(operands.after.grid)
+    added = static_grid(residual.grid) if isinstance(residual, Coded) else None
+    is_maximum = window and window.operation == "max" and isinstance(operands.x, Coded)
+    if window and is_maximum and output and static_grid(operands.x.grid) == output:
+        planes = transpose(_unbatched(operands.x.codes), CHANNELS_FIRST)
+        return transpose(slide(window, planes), CHANNELS_LAST)
+    if not (window and matrix and static and output and spec) or (residual and not added):
+        return None
+    y = integers.requantizable(_unbatched(static[0]), static[1], window, matrix, scale, shift)
+    if added is None:
+        return transpose(encode(y, output, spec, settings.bounds), CHANNELS_LAST)
+    own = output.for_addend(added, output.code_bounds(spec, settings.bounds))
+    codes = transpose(op("QuantizeLinear", y, *own), CHANNELS_LAST)
+    return encode(op("Add", decode(codes, own), _floats(residual)), output, spec, settings.bounds)
+
+
+def _multiply(operands: Any, settings: Settings, matrix: Matrix | None, scale: Any) -> Node:
+    """One batch's products, times a scale for each channel, without the axis of batches."""
+    window, spec = settings.window, settings.activations
+    if matrix is None:
+        assert window
+        if settings.output:  # Codes keep no NaN or infinity, so the operator needs no guards.
+            planes = transpose(_floats(operands.x), CHANNELS_FIRST)
+            return transpose(slide(window, planes), CHANNELS_LAST)
+        return pool(_floats(operands.x), window, axes=(1, 2))
+
+    def on_codes(codes: Tensor, grid: StaticGrid) -> Node:
+        if window:
+            return integers.convolve(_unbatched(codes), grid, window, matrix, scale)
+        y = integers.multiply(codes, grid, matrix, scale)
+        return reshape(y, (codes.shape[1], matrix.columns))
+
+    inputs = Operands(operands.x, None, operands.matrix, operands.before)
+    # No integer kernel with a float result takes groups.
+    if spec and _fits_integers(settings, matrix) and (not window or window.groups == 1):
+        if static := _static_codes(operands, settings, matrix):
+            return on_codes(*static)
+        if spec.symmetric and (window or not spec.is_grouped(matrix.depth)):
+            codes, steps = trace(partial(_dynamic_codes, settings=settings), inputs)
+            return op(
+                "Mul",
+                on_codes(codes, StaticGrid(FLOAT.type(1), BYTES.type(spec.levels.zero))),
+                steps,
+            )
+    x = _unbatched(trace(partial(plain.rounded_inputs, settings=settings), inputs))
+    if window:  # After a DequantizeLinear, ONNX Runtime would round these weights in its own way.
+        filters = trace(partial(integers.as_filters, window=window), weights.values(matrix))
+        planes = slide(window, transpose(x, CHANNELS_FIRST), filters)
+        planes.has_rounded_weights = True
+    y = transpose(planes, CHANNELS_LAST) if window else matmul.multiply(x, matrix, settings)
+    return y if np.all(scale == 1) else op("Mul", y, scale)
+
+
+def _fits_integers(settings: Settings, matrix: Matrix | None) -> bool:
+    spec = settings.activations
+    return bool(matrix and matrix.fits_integer_product and spec and spec.levels.fits_int8)
+
+
+def _static_codes(
+    operands: Any, settings: Settings, matrix: Matrix | None
+) -> tuple[Any, StaticGrid] | None:
+    """The inputs' codes and their one grid, if an integer kernel can multiply those."""
+    x, spec = operands.x, settings.activations
+    if not (
+        spec and _fits_integers(settings, matrix) and (grid := static_grid(operands.before.grid))
+    ):
+        return None
+    return x.codes if isinstance(x, Coded) else Tensor(encode(x, grid, spec), x.shape, BYTES), grid
+
+
+def _dynamic_codes(inputs: Operands, settings: Settings) -> tuple[Array, Array]:
+    """And each row's scale. An infinite one makes its codes NaN, which no byte is."""
+    (codes, grid), shape = plain.round_inputs(inputs, settings), inputs.x.shape
+    scales = grid.scale.reshape(-1, *[1] * (len(shape) - 2))
+    return codes.reshape(shape).astype(jnp.uint8), scales + 0 * scales
+
+
+def _unbatched(x: Any) -> Tensor:
+    return Tensor(reshape(x, x.shape[1:]), x.shape[1:], x.dtype)
 
 
 def _floats(x: Any) -> Tensor:
-    if grid := isinstance(x, Coded) and StaticGrid.find(x.grid):
-        return Tensor(grid.decode(_unbatched(x.codes)), x.shape[1:], FLOAT)
+    if grid := isinstance(x, Coded) and static_grid(x.grid):
+        return Tensor(decode(_unbatched(x.codes), grid), x.shape[1:], FLOAT)
     return _unbatched(trace(as_floats, x))
-
-
-def _static_codes(operands: Any, settings: Settings, matrix: Matrix | None) -> Any:
-    """The inputs' codes and their one grid, if an integer kernel can multiply those."""
-    x, spec = operands.x, settings.activations
-    fits = matrix and matrix.fits_integer_product and spec and spec.levels.fits_int8
-    grid = StaticGrid.find(operands.before.grid) if fits else None
-    if grid is None or spec is None:
-        return None
-    codes = (
-        x.codes if isinstance(x, Coded) else Tensor(grid.encode(x, spec), x.shape, np.dtype("u1"))
-    )
-    return codes, grid
-
-
-def _rounded(operands: Operands, settings: Settings) -> Tensor:
-    inputs = Operands(operands.x, None, operands.matrix, operands.before)
-    return trace(partial(plain.rounded_inputs, settings=settings), inputs)
-
-
-def _matrices(operands: Any) -> list[Matrix]:
-    return (
-        weights.matrices_at(operands.weights, operands.matrix.array()) if operands.weights else []
-    )
-
-
-def _requantizable(operands: Operands, settings: Settings, scale: Any, shift: Any) -> Node | None:
-    """A convolution that ONNX Runtime runs from codes to codes."""
-    matrix, window = next(iter(_matrices(operands)), None), settings.window
-    static = _static_codes(operands, settings, matrix)
-    if not (window and matrix and static):
-        return None
-    return convolution.requantizable(_unbatched(static[0]), static[1], window, matrix, scale, shift)
-
-
-def _multiply(operands: Operands, settings: Settings) -> tuple[Node, Any]:
-    """The products, but for a factor for each channel, which comes second."""
-    matrices, window = _matrices(operands), settings.window
-    if window:
-        return _slide(operands, settings, window, *matrices)
-    static = _static_codes(operands, settings, matrices[0])
-    rows = static[0] if static else _rounded(operands, settings)
-
-    def product(rows: Any, matrix: Matrix) -> Node:
-        if static:
-            return op("MatMul", static[1].decode(rows), weights.dequantize_linear(matrix))
-        # ONNX Runtime's fused kernel rounds float activations to 8 bits.
-        spec = settings.activations
-        may_round = not settings.precise if spec is None else spec.bits <= 8
-        is_packed = matrix.is_integer and matrix.spec.bits <= 8 and may_round
-        w = weights.dequantize_linear(matrix) if is_packed else weights.values(matrix).node
-        w.packed_dtype = weights.code_dtype(matrix) if is_packed else None
-        return op("MatMul", rows, w)
-
-    if len(matrices) == 1 and static:  # With two axes, it would become a float Gemm.
-        return reshape(product(rows, matrices[0]), (rows.shape[1], matrices[0].columns)), 1
-    if len(matrices) == 1:
-        return product(_unbatched(rows), matrices[0]), 1
-    ys = [product(op("Slice", rows, [i], [i + 1]), matrix) for i, matrix in enumerate(matrices)]
-    return op("Concat", *ys, axis=0), 1
-
-
-def _slide(
-    operands: Operands, settings: Settings, window: Window, matrix: Matrix | None = None
-) -> tuple[Node, Any]:
-    if matrix is None:
-        return convolution.in_float(_floats(operands.x), window, None), 1
-    spec = settings.activations
-    # ONNX Runtime's ConvInteger is slower than float for groups.
-    if window.groups == 1 and (static := _static_codes(operands, settings, matrix)):
-        codes, grid = _unbatched(static[0]), static[1]
-        if window == Window():
-            return op("MatMul", grid.decode(codes), weights.dequantize_linear(matrix)), 1
-        sums = convolution.integer_sums(codes, grid.zero_point, window, matrix)
-        return sums, matrix.scales()[0] * grid.scale
-    is_integer = spec and spec.levels.fits_int8 and spec.symmetric and matrix.fits_integer_product
-    if not (spec and is_integer and window.groups == 1):
-        # After a DequantizeLinear, ONNX Runtime would round the float weights in its own way.
-        return convolution.in_float(_unbatched(_rounded(operands, settings)), window, matrix), 1
-
-    def encode(inputs: Operands) -> tuple[Array, Array]:
-        codes, grid = plain.round_inputs(inputs, settings)
-        scales = grid.scale[0, :, None]  # An infinite one makes its codes NaN, which no byte is.
-        return codes.reshape(inputs.x.shape[1:]).astype(jnp.uint8), scales + 0 * scales
-
-    codes, scales = trace(encode, operands._replace(weights=None, after=After()))
-    sums = convolution.integer_sums(codes, spec.levels.zero, window, matrix)
-    return op("Mul", sums, scales), matrix.scales()[0]

@@ -23,7 +23,10 @@ from jaxquant.transform.sites.base import evaluate
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
 
-# Never computed whole, since that would compute the dead code inside them.
+# A constant this many times smaller than its operands is smaller than their codes too.
+SUMMARY = 32
+
+# Never computed whole, since that would expand the weights inside them.
 HOLD_JAXPRS: set[str] = set()
 
 
@@ -85,7 +88,8 @@ def _equation(eqn: JaxprEqn, operands: list[Tensor]) -> list[Tensor]:
         known = [lambda i=i: compute()[i] for i in range(len(types))]
         # What grows is left to the runtime, since it would swell the file.
         shrinks = all(x.is_folded for x in operands) and _bytes(types) <= _bytes(operands)
-        if shrinks or all(like.size == 1 for like in types):
+        is_summary = SUMMARY * _bytes(types) <= _bytes(operands)
+        if shrinks or is_summary or all(like.size == 1 for like in types):
             return [Tensor.folded(make, like) for make, like in zip(known, types)]
 
     values = []

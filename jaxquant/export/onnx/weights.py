@@ -1,7 +1,4 @@
-"""A stored matrix as ONNX initializers.
-
-Eight-bit codes stay unsigned: without VNNI, ONNX Runtime's products with signed ones saturate.
-"""
+"""A stored matrix as ONNX initializers."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -38,7 +35,7 @@ def code_dtype(matrix: Matrix) -> np.dtype:
 
 def dequantize_linear(matrix: Matrix) -> Node:
     """An integer matrix's values, by the operator that runtimes fuse into a matmul."""
-    dtype, is_grouped = code_dtype(matrix), matrix.group < matrix.depth
+    dtype, is_grouped = code_dtype(matrix), matrix.is_grouped
     shape = matrix.grid_shape if is_grouped else (matrix.columns,)
     scale, zero_point = _grid(matrix)
     parts = [reshape(scale, shape)]
@@ -52,18 +49,18 @@ def dequantize_linear(matrix: Matrix) -> Node:
 
 def parts(matrix: Matrix) -> tuple[Tensor, Tensor, Tensor | None]:
     """The operands of `decode`, with the codes in a dtype that any operator takes."""
-    dtype = {4: "int8", 8: "uint8", 16: "int32"}.get(matrix.spec.bits, "int16")
+    dtype = "int32" if matrix.spec.bits == 16 else "int16"
     dtype = "float32" if isinstance(matrix.spec.levels, Float8) else dtype
     return Tensor(cast(_codes(matrix), dtype), matrix.codes.shape, np.dtype(dtype)), *_grid(matrix)
 
 
 def decode(matrix: Matrix, codes: Array, scale: Array, zero_point: Array | None) -> Array:
     """The values of codes `[..., depth, column]`, given a grid `[..., group, column]`."""
-    levels, kind = to_groups(codes.astype(jnp.float32), -2, matrix.group), matrix.spec.levels
+    steps, kind = to_groups(codes.astype(jnp.float32), -2, matrix.group), matrix.spec.levels
     if not isinstance(kind, Float8):
         zero = kind.zero - _offset(matrix) if zero_point is None else zero_point[..., None, :]
-        levels = kind.decode(levels, zero)
-    return from_groups(levels * scale[..., None, :], -2, matrix.depth)
+        steps = kind.decode(steps, zero)
+    return from_groups(steps * scale[..., None, :], -2, matrix.depth)
 
 
 def values(matrix: Matrix) -> Tensor:
@@ -71,26 +68,25 @@ def values(matrix: Matrix) -> Tensor:
     return trace(partial(decode, matrix), *parts(matrix))
 
 
-def as_bytes(matrix: Matrix, zero: int) -> Tensor:
-    """Symmetric integer codes around `zero`, as uint8. Narrower ones stay narrow in the file."""
-    if matrix.spec.bits == 8 and zero == matrix.spec.levels.zero:
-        return Tensor.of(matrix.codes)
-    move = zero - matrix.spec.levels.zero + _offset(matrix)
-    return trace(lambda x: (x.astype(jnp.int32) + move).astype(jnp.uint8), parts(matrix)[0])
+def levels(matrix: Matrix) -> Tensor:
+    """Symmetric integers as int8. Narrower ones stay narrow in the file."""
+    if matrix.spec.bits == 8:
+        return Tensor.of(matrix.levels().astype(np.int8))
+    return Tensor(cast(_codes(matrix), np.int8), matrix.codes.shape, np.dtype(np.int8))
 
 
 def _offset(matrix: Matrix) -> int:
     """What is taken from each code before it is stored."""
-    is_signed = matrix.is_integer and matrix.spec.bits <= 4 and matrix.zero_point is None
+    is_signed = matrix.is_integer and matrix.spec.bits <= 8 and matrix.zero_point is None
     return matrix.spec.levels.zero if is_signed else 0
 
 
 def _codes(matrix: Matrix) -> Node:
     dtype, bits, offset = code_dtype(matrix), matrix.spec.bits, _offset(matrix)
-    if bits in (8, 16):
+    if isinstance(matrix.spec.levels, Float8):
         return as_node(matrix.codes.view(dtype))
-    if bits == 4:
-        return as_node((matrix.codes.astype(np.int8) - offset).astype(dtype))
+    if bits in (4, 8, 16):
+        return as_node((matrix.codes.astype(np.int32) - offset).astype(dtype))
 
     # ONNX has no such width. A runtime joins these planes of bits once, when it folds constants.
     def join(planes: list[Array]) -> Array:

@@ -14,7 +14,7 @@ from jax.extend.core import Var
 from jaxquant._compat import type_of
 from jaxquant.arrays import QArray
 from jaxquant.arrays.rounding import Grid, saturate
-from jaxquant.kernels.operands import After, Before, Coded, Operands, Settings, as_floats
+from jaxquant.kernels.operands import DECODE, After, Before, Coded, Operands, Settings
 from jaxquant.kernels.product import kernel_dtype, product
 from jaxquant.ops.numerics import largest_magnitude
 from jaxquant.ranges import Range
@@ -27,7 +27,7 @@ from jaxquant.transform.sites.base import ProductForm, labelled
 from jaxquant.transform.static import StaticRange
 
 # Traced once, and not for each layer.
-_decode = jax.jit(as_floats)
+_decode = jax.jit(lambda coded: DECODE(coded)[0])
 _grid: Callable[..., Grid] = jax.jit(Range.grid, static_argnums=1)
 
 
@@ -112,7 +112,9 @@ class Fuser:
         """
         chain, form, norm, source = fused
         target, dtype = self._target(fused), type_of(chain.result).dtype
-        as_float = target is None or not all(self._code_readers(chain, target))
+        as_float = not (
+            target and (self._is_rounded_image(fused) or all(self._code_readers(chain, target)))
+        )
         coded_inputs = self._as_codes(chain.x, source, form, form.x_order)
         inputs = coded_inputs or form.to_kernel(self.read(norm.x) if norm else x, form.x_order)
         operands = Operands(inputs, None, jnp.zeros(1, jnp.int32), after=self._after(fused, target))
@@ -155,7 +157,7 @@ class Fuser:
             rows = fused.form.to_kernel(x, fused.form.x_order).astype(jnp.float32)
             change = rows @ adapter.down[matrix] @ adapter.up[matrix]
             change *= 1 if after.scale is None else after.scale
-            residual = change if after.residual is None else change + as_floats(after.residual)
+            residual = change if after.residual is None else change + _decode(after.residual)
             after = after._replace(residual=residual)
         with labelled(site.leaf, is_fused=True):
             return product(Operands(operands.x, q.matrices(), matrix, before, after), settings)
@@ -203,7 +205,12 @@ class Fuser:
         # A later dynamic slice may not have its index yet; an enclosing scan does.
         has_indices = all(self.scope.is_inside(key) for key, _ in static.layers)
         is_known = has_indices and self.plan.static.is_known_ahead(static)
-        return static if is_known and any(self._code_readers(fused.chain, static)) else None
+        is_wanted = self._is_rounded_image(fused) or any(self._code_readers(fused.chain, static))
+        return static if is_known and is_wanted else None
+
+    def _is_rounded_image(self, fused: Fused) -> bool:
+        """Whether all readers get its codes' values. A matmul's result may hold a mask instead."""
+        return bool(fused.form.window) and fused.chain.result in self.points.rounded
 
     def _code_readers(self, chain: Chain, static: StaticRange) -> list[bool]:
         """For each reader of a chain's result, whether it is a product that takes these codes."""
@@ -238,7 +245,9 @@ class Fuser:
 
         def by_row(part: Array) -> Array:
             """A dense layer takes each pixel for a row. The maximum keeps a NaN scale."""
-            spread = jnp.repeat(part, max(rows // given, 1), axis=1).reshape(1, rows, -1)
+            is_symbolic = jax.export.is_symbolic_dim(rows // given)
+            repeats = codes.size // given if is_symbolic else max(rows // given, 1)
+            spread = jnp.broadcast_to(part[..., None], (1, given, repeats)).reshape(1, rows, -1)
             return part if rows == given else largest_magnitude(spread, (2,))[..., 0]
 
         return Coded(codes, jax.tree.map(by_row, coded.grid))

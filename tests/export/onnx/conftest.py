@@ -31,27 +31,16 @@ def operators(graph):
             yield from operators(attribute.g)
 
 
-@pytest.fixture(autouse=True)
-def plain_kernels(monkeypatch):
-    """They are the definition that an export must match, and the quickest to compile."""
-    monkeypatch.setenv("JAXQUANT_KERNEL", "plain")
-    # A GPU drops some casts, and the precision that tests ask of it rules out fused kernels.
-    with jax.default_device(jax.devices("cpu")[0]), jax.default_matmul_precision(None):
-        yield
-
-
 @pytest.fixture
 def export(tmp_path):
-    """Exports a call and loads it. With `exact`, float activations are not rounded to 8 bits."""
+    """Exports a call and loads it. The session has the default settings."""
 
-    def run(apply, params, *args, exact=False, **options):
+    def run(apply, params, *args, **options):
         path, settings = tmp_path / "model.onnx", onnxruntime.SessionOptions()
         jq.export_onnx(path, apply, params, *args, **options)
         onnx.checker.check_model(path, full_check=True)
         settings.optimized_model_filepath = str(tmp_path / "optimized.onnx")
         settings.log_severity_level, settings.intra_op_num_threads = 3, 1
-        if exact:
-            settings.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         session = onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])
         graph = onnx.load(settings.optimized_model_filepath, load_external_data=False).graph
         return Exported(path, session, collections.Counter(operators(graph)))

@@ -12,8 +12,10 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core.primitives import add_jaxvals_p
 
 import jaxquant as jq
-from jaxquant.arrays.basis import _rotate
+from jaxquant.arrays.basis import Basis, _rotate
+from jaxquant.arrays.rounding import Grid
 from jaxquant.export.onnx.graph import is_float
+from jaxquant.kernels.operands import DECODE, Coded
 from jaxquant.ops.derivatives import straight_through
 from jaxquant.ops.numerics import divide, largest_magnitude
 from tests.export.onnx.edge_values import (
@@ -475,6 +477,12 @@ OURS = {
         FLOAT32,
         ulps=1,
     )._replace(signed_zeros=False),
+    "hadamard_down": adding(lambda x: Basis(block=4).from_stored(x), FLOAT32, (1, 16, 9)),
+    "decode": Case(
+        lambda x, scale: [DECODE(Coded(x, Grid(s, 3.0))) for s in (scale, np.float32(0.25))],
+        dtypes("uint8"),
+        (Operand((9, 32)), Operand((9,), positive, np.dtype(np.float32))),
+    ),
     "fake_quant": each(lambda x: jq.fake_quant(x, -1.0, 2.0, bits=4), FLOAT32, ulps=1),
 }
 

@@ -29,7 +29,12 @@ def test_arrays_become_inputs_and_other_arguments_stay_fixed(export):
 def test_the_batch_size_may_be_counted_scanned_over_and_indexed_by(export):
     def model(_, x, gain):
         rows = lax.map(lambda row: row * x.mean(0), x)
-        return [x[jnp.arange(x.shape[0]), x.argmax(1)] * gain, rows.T, jnp.concatenate([x, x]), x @ x.T]
+        return [
+            x[jnp.arange(x.shape[0]), x.argmax(1)] * gain,
+            rows.T,
+            jnp.concatenate([x, x]),
+            x @ x.T,
+        ]
 
     gain = jnp.float32(3)
     exported = export(model, None, X[:2], gain, dynamic_batch=True)

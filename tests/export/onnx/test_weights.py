@@ -36,7 +36,7 @@ def tied(table, ids, x):
 )
 def test_a_tied_table_is_stored_once_at_its_own_width(export, spec, kernel):
     q = jq.quantize(TABLE, spec, contract_axes=1)
-    model = export(jq.quantized(tied, Recipe(spec)), q, IDS, X, exact=True)
+    model = export(jq.quantized(tied, Recipe(spec)), q, IDS, X)
     assert_close(model(IDS, X), tied(jq.dequantize(q), IDS, X))
     assert model.path.stat().st_size < 1.15 * q.nbytes
     assert model.kernels[kernel] == 2
@@ -87,7 +87,7 @@ def test_a_stack_with_a_basis_and_an_adapter(export):
         basis=Basis(jnp.exp(normal(6, 2, 1, 64) / 2), order[:, None], 32),
         adapter=Adapter(normal(7, 2, 1, 64, 4) / 8, normal(8, 2, 1, 4, 80) / 8),
     )
-    model = export(jq.quantized(stacked, "w4"), q, ids, x, exact=True)
+    model = export(jq.quantized(stacked, "w4"), q, ids, x)
     assert_close(model(ids, x), jax.jit(stacked)(jq.dequantize(q), ids, x))
     assert model.kernels["MatMulNBits"] == 5 and not model.kernels["Loop"]
 
@@ -114,6 +114,6 @@ def test_a_bfloat16_model_runs_in_float32(export):
 
     p = {"w": jq.quantize(TABLE.astype("bfloat16"), Spec("int8"), 1), "gain": normal(2, 500)}
     p["gain"], x = p["gain"].astype("bfloat16"), X.astype("bfloat16")
-    exported = export(jq.quantized(model, "w8"), p, x, exact=True)
+    exported = export(jq.quantized(model, "w8"), p, x)
     wide = {"w": jq.dequantize(dataclasses.replace(p["w"], dtype=X.dtype)), "gain": p["gain"]}
     assert_close(exported(x.astype("f4")), model(wide, x.astype("f4")))

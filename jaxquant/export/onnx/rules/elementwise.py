@@ -196,5 +196,5 @@ def _where(condition: Tensor, x: Tensor, y: Tensor) -> Node:
 
 
 RULES["divide"] = lambda eqn, x, y: [_divide(eqn, x, y)]
-for name in ("attention", "fake_quant", "hadamard", "quantized_ragged_product"):
+for name in ("attention", "fake_quant", "hadamard_down", "quantized_ragged_product"):
     RULES[name] = lambda eqn, *operands: trace(in_plain_jax(eqn), *operands)
