@@ -19,7 +19,9 @@ nav:
   - training.md
   - static.md
   - files.md
+  - serving.md
   - onnx.md
+  - litert.md
   - sharding.md
   - accelerators.md
   - operators.md

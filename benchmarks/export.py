@@ -1,4 +1,4 @@
-"""Exported image classifiers in ONNX Runtime and LiteRT: their agreement, size and speed."""
+"""Exported CNNs in ONNX Runtime and LiteRT: agreement, size, and time on one thread."""
 
 import argparse
 import contextlib
@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from ai_edge_litert.interpreter import Interpreter
 from flax import nnx
 
 import jaxquant as jq
@@ -22,22 +23,20 @@ RECIPES = ["w8a8-static", "w8a8-full"]
 
 
 def start_litert(path: Path) -> Any:
-    from ai_edge_litert.interpreter import Interpreter
-
-    run = Interpreter(str(path), num_threads=2).get_signature_runner()
+    run = Interpreter(str(path), num_threads=1).get_signature_runner()
     return lambda x: run(x=x)["output_0"]
 
 
 RUNTIMES = {
-    "onnx": lambda: (jq.export_onnx, onnx_peer.start),
-    "litert": lambda: (jq.export_litert, start_litert),
+    "onnx": (jq.export_onnx, partial(onnx_peer.start, threads=1)),
+    "litert": (jq.export_litert, start_litert),
 }
 
 
 def compare(name: str, args: Any, folder: Path) -> None:
     model, normalization = vision.load(name)
     files = vision.list_photos(args.photos)
-    samples, photos = np.split(vision.read_photos(files[:16], normalization), 2)
+    samples, photos = np.split(vision.read_photos(files[:8], normalization), 2)
     graph, state = nnx.split(model)
     params, photo = nnx.to_pure_dict(state), photos[:1]
 
@@ -46,10 +45,10 @@ def compare(name: str, args: Any, folder: Path) -> None:
 
     with contextlib.redirect_stdout(io.StringIO()):
         onnx_peer.write_float(model, source := folder / "float.onnx")
-        peer = onnx_peer.quantize(source, samples, "MinMax", reduce_range=False)
+        peer = onnx_peer.quantize(source, samples, "MinMax", reduce_range=False, threads=1)
     planes = photo.transpose(0, 3, 1, 2).copy()
     rivals = {"ONNX Runtime's own int8": partial(peer, planes)}
-    rivals["ONNX Runtime, float32"] = partial(onnx_peer.start(source), planes)
+    rivals["ONNX Runtime, float32"] = partial(onnx_peer.start(source, threads=1), planes)
     exact, notes = jax.jit(fn)(params, photos), {}
     for recipe in args.recipes:
         apply = jq.quantized(fn, recipe)
@@ -57,7 +56,7 @@ def compare(name: str, args: Any, folder: Path) -> None:
         ranges = jq.calibrate(apply, params, [samples], method="min_max")
         ours = apply(stored, photos, ranges=ranges)
         for runtime in args.runtimes:
-            (export, start), path = RUNTIMES[runtime](), folder / f"{recipe}.{runtime}"
+            (export, start), path = RUNTIMES[runtime], folder / f"{recipe}.{runtime}"
             export(path, apply, stored, ranges=ranges, x=photo)
             run, rival = start(path), f"{recipe}, {runtime}"
             theirs = np.concatenate([run(x[None]) for x in photos])
@@ -75,7 +74,7 @@ def compare(name: str, args: Any, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path, help="a folder of at least 16 images")
+    parser.add_argument("photos", type=Path, help="a folder of at least 8 images")
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--recipes", nargs="+", default=RECIPES)
     parser.add_argument("--runtimes", nargs="+", default=list(RUNTIMES), choices=RUNTIMES)

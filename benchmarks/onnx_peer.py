@@ -96,7 +96,9 @@ class Photos(quantization.CalibrationDataReader):
         return next(self.feeds, None)
 
 
-def quantize(source: Path, photos: np.ndarray, method: str, reduce_range: bool) -> Any:
+def quantize(
+    source: Path, photos: np.ndarray, method: str, reduce_range: bool, threads: int = 0
+) -> Any:
     """A function from images, channels first, to logits."""
     target = source.with_stem(f"{method}-{reduce_range}")
     quantization.quantize_static(
@@ -108,12 +110,13 @@ def quantize(source: Path, photos: np.ndarray, method: str, reduce_range: bool) 
         activation_type=quantization.QuantType.QUInt8,
         calibrate_method=quantization.CalibrationMethod[method],
     )
-    return start(target)
+    return start(target, threads)
 
 
-def start(model: Path | bytes) -> Any:
-    """A function from the input `x` to the first output."""
+def start(model: Path | bytes, threads: int = 0) -> Any:
+    """A function from the input `x` to the first output. By default it uses every core."""
     options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
     # Otherwise its threads go on spinning, on the cores that the next rival needs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])

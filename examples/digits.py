@@ -1,6 +1,12 @@
-"""Trains a small CNN on scikit-learn's digits: in float, then with 2- to 4-bit products."""
+"""Trains a small CNN on scikit-learn's digits: in float, then with 2- to 4-bit products.
+
+With the `litert` extra, each trained model also runs in the interpreter that phones use.
+"""
 
 import argparse
+import importlib.util
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
@@ -21,7 +27,7 @@ class Cnn(nn.Module):
         x = nn.relu(nn.Conv(16, (3, 3))(x))
         x = nn.relu(nn.Conv(32, (3, 3), strides=2)(x))
         x = nn.relu(nn.Conv(32, (3, 3), strides=2)(x))
-        return nn.Dense(10)(x.reshape(len(x), -1))
+        return nn.Dense(10)(x.reshape(x.shape[0], -1))
 
 
 def train(model: nn.Module, variables: Any, data: Any, steps: int, title: str) -> Any:
@@ -45,6 +51,16 @@ def train(model: nn.Module, variables: Any, data: Any, steps: int, title: str) -
     return variables
 
 
+def predict_in_litert(model: nn.Module, stored: Any, images: np.ndarray) -> np.ndarray:
+    from ai_edge_litert.interpreter import Interpreter
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "digits.tflite")
+        jq.export_litert(path, model.apply, stored, images[:1])
+        run = Interpreter(model_content=path.read_bytes()).get_signature_runner()
+    return np.array([run(input_0=image[None])["output_0"].argmax() for image in images])
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bits", type=int, nargs="+", default=[4, 3, 2])
@@ -59,7 +75,8 @@ def main(argv: list[str] | None = None) -> None:
         return float((jax.jit(model.apply)(variables, test_x).argmax(-1) == test_y).mean())
 
     params = train(Cnn(), Cnn().init(jax.random.key(0), x[:1]), (x, y), args.steps, "float")
-    print(f"{'bits':>4} {'float':>8} {'rounded':>8} {'trained':>8}")
+    has_litert = importlib.util.find_spec("litert_converter") is not None
+    print(f"{'bits':>4} {'float':>8} {'rounded':>8} {'trained':>8}" + "   LiteRT" * has_litert)
     for bits in args.bits:
         spec = jq.Spec(f"int{bits}", symmetric=False, learn="step")
         recipe = jq.Recipe(weights=spec, activations=spec, static=True)
@@ -68,7 +85,9 @@ def main(argv: list[str] | None = None) -> None:
         rounded = {**params, "quant_ranges": ranges}
         trained = train(model, rounded, (x, y), args.steps, f"{bits} bits")
         stored = jq.linen.convert(model, trained, x[:1])
-        scores = accuracy(Cnn(), params), accuracy(model, rounded), accuracy(model, stored)
+        scores = [accuracy(Cnn(), params), accuracy(model, rounded), accuracy(model, stored)]
+        if has_litert:
+            scores.append((predict_in_litert(model, stored, test_x) == test_y).mean())
         print(f"{bits:4}", *(f"{score:8.1%}" for score in scores))
 
 

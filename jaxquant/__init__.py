@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jaxquant import lora, ops
 from jaxquant.arrays import QArray, Spec, dequantize, quantize
 from jaxquant.arrays.cache import KVCache
+from jaxquant.export import pytrees as _pytrees
 from jaxquant.ops import fake_quant, nudge
 from jaxquant.ranges import Observer, Range, with_range_optimizer
 from jaxquant.recipe import Recipe, Rule, preset
@@ -16,6 +17,7 @@ from jaxquant.tree import dequantize_tree, quantize_tree, repack
 if TYPE_CHECKING:
     from jaxquant import io, linen, nnx
     from jaxquant import plots as plots
+    from jaxquant.export.litert import export_litert as export_litert
     from jaxquant.export.onnx import export_onnx as export_onnx
     from jaxquant.io import load, load_pretrained, quantize_file, save, save_pretrained
     from jaxquant.tuning.batches import Batch
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
     from jaxquant.tuning.measure import report
     from jaxquant.tuning.search import search
     from jaxquant.tuning.tune import tune
+
+_pytrees.register()
 
 # Without those that need an extra.
 __all__ = [
@@ -70,6 +74,7 @@ __all__ = [
 
 # These modules, and the packages that they need, load when one of their names is first used.
 _LAZY_MODULES = {
+    "export.litert": ("export_litert",),
     "export.onnx": ("export_onnx",),
     "io": ("load", "load_pretrained", "quantize_file", "save", "save_pretrained"),
     "linen": (),

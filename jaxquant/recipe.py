@@ -183,6 +183,9 @@ PRESETS = {
     "w4a8": Recipe(_INT4, Spec("int8", group_size=32)),
     "w8a8-static": Recipe(_INT8, Spec("int8", symmetric=False), static=True),
     "w8a8-full": Recipe(_INT8, _INT8, static=True, scale_table=ScaleTable()),
+    # What XNNPACK runs: no negative scales, and inputs with a zero point for each row.
+    "litert-w8a8": Recipe(_INT8, Spec("int8", symmetric=False)),
+    "litert-w4a8": Recipe(Spec("int4", group_size=32), Spec("int8", symmetric=False)),
     "fp8": Recipe(Spec("fp8_e4m3"), Spec("fp8_e4m3")),
     "nf4": Recipe(Spec("nf4", group_size=64, rotate=True)),
     "mxfp8": Recipe(Spec("mxfp8")),

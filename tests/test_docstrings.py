@@ -16,7 +16,7 @@ EXPORTED = {
     for module in MODULES
     for name in module.__all__
     if callable(getattr(module, name))
-} | {"jaxquant.export_onnx": jq.export_onnx}
+} | {"jaxquant.export_litert": jq.export_litert, "jaxquant.export_onnx": jq.export_onnx}
 
 
 def members(cls):

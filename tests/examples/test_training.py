@@ -3,10 +3,10 @@ from examples import digits, qlora
 
 def test_digits_training_beats_rounding(capsys):
     digits.main(["--bits=2", "--steps=100"])
-    _, in_float, rounded, trained = map(
+    in_float, rounded, trained, in_litert = map(
         float, capsys.readouterr().out.replace("%", "").split()[-4:]
     )
-    assert in_float > 85 and trained > rounded
+    assert in_float > 85 and trained > rounded and abs(in_litert - trained) < 1
 
 
 def test_qlora_lowers_the_loss(checkpoint, capsys):
