@@ -1,9 +1,12 @@
 """Arithmetic that rounds the same way eager and jitted."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.interpreters import batching
 
-from jaxquant.native.primitive import Operation
+from jaxquant.native.primitive import Operation, batched_in_front
 
 
 def divide(a: Array, b: Array | float) -> Array:
@@ -27,7 +30,7 @@ def unfused(x: Array) -> Array:
 
 def largest_magnitude(x: Array, axes: tuple[int, ...]) -> Array:
     """`max(abs(x))`, with the axes kept. XLA's own maximum over a large array may skip NaN."""
-    return LARGEST_MAGNITUDE(lax.stop_gradient(x), axes=tuple(axes))[0]
+    return LARGEST_MAGNITUDE(lax.stop_gradient(x), axes=tuple(axis % x.ndim for axis in axes))[0]
 
 
 def _largest_magnitude(x: Array, axes: tuple[int, ...]) -> list[Array]:
@@ -35,8 +38,14 @@ def _largest_magnitude(x: Array, axes: tuple[int, ...]) -> list[Array]:
     return [lax.bitcast_convert_type(bits.max(axes, keepdims=True, initial=0), x.dtype)]
 
 
+def _batch(leaves: list[Array], mapped: list[int | None], tree: Any, axes: tuple[int, ...]) -> Any:
+    (x,) = batched_in_front(leaves, mapped)
+    return [largest_magnitude(x, tuple(axis + 1 for axis in axes))], [0]
+
+
 # A primitive, so that exporters need not read bits.
 LARGEST_MAGNITUDE = Operation("largest_magnitude", _largest_magnitude)
+batching.primitive_batchers[LARGEST_MAGNITUDE.primitive] = _batch
 
 
 def round_half_away(x: Array) -> Array:
