@@ -176,6 +176,9 @@ def test_what_litert_cannot_run_is_named(export):
 
     with pytest.raises(NotImplementedError, match="inside 'while'"):
         export(jq.quantized(in_loop, "w8"), jq.quantize_tree({"w": W}, "w8"), X)
+    experts = jq.quantized(lambda p, x: lax.ragged_dot(x, p["w"], jnp.array([1, 3])), "w8")
+    with pytest.raises(NotImplementedError, match="'w' is chosen while running"):
+        export(experts, jq.convert(experts, {"w": jnp.stack([W, W])}, X), X)
     with pytest.raises(NotImplementedError, match="gives bfloat16"):
         export(lambda _, x: x.astype(jnp.bfloat16), None, X)
     with pytest.raises(NotImplementedError, match="cannot run"):

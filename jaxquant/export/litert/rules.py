@@ -5,7 +5,7 @@ Codes travel as the floats that they stand for. Their marks tell the converter t
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,7 @@ from jaxquant.kernels import plain
 from jaxquant.kernels.lookup import LOOKUP
 from jaxquant.kernels.operands import DECODE, UNBOUNDED, Bounds, Coded, Operands, Settings
 from jaxquant.kernels.product import PRODUCT
+from jaxquant.kernels.ragged import RAGGED_PRODUCT
 from jaxquant.kernels.window import Window
 from jaxquant.ranges.range import ROUND_TO_GRID
 
@@ -211,11 +212,15 @@ def _values(context: Context, matrix: Matrix, columns: Array | None = None) -> A
 
 def _matrix(context: Context, stack: Matrices, position: Any) -> Matrix:
     if not is_known((stack, position)):
-        raise NotImplementedError(
-            f"The weight {context.path!r} is chosen while running, but LiteRT's must be constant."
-        )
+        _chosen_while_running(context)
     with jax.ensure_compile_time_eval():
         return Matrix.of(stack, int(position))
+
+
+def _chosen_while_running(context: Context, *operands: Any, **settings: Any) -> NoReturn:
+    raise NotImplementedError(
+        f"The weight {context.path!r} is chosen while running, but LiteRT's must be constant."
+    )
 
 
 def _round_to_grid(_: Context, x: Array, grid: Any, floor: Any, spec: Spec) -> list[Array]:
@@ -257,6 +262,7 @@ def _floats(x: Array | Coded) -> Array:
 
 RULES: dict[Any, Callable[..., list[Any]]] = {
     PRODUCT.primitive: _product,
+    RAGGED_PRODUCT.primitive: _chosen_while_running,
     LOOKUP.primitive: _lookup,
     DEQUANTIZE.primitive: _dequantize,
     ROUND_TO_GRID.primitive: _round_to_grid,

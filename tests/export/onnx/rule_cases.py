@@ -460,6 +460,13 @@ OURS = {
         with_weights(matmul, WEIGHTS, Operand((9, 32), positive)),
         with_weights(convolve, FILTERS, Operand((9, 4, 4, 4), positive), recipe="w8a8"),
     ],
+    "quantized_ragged_product": with_weights(
+        lambda w, x: lax.ragged_dot(x, w, jnp.array([4, 5]), precision="highest"),
+        jq.quantize(
+            np.random.default_rng(2).uniform(1, 2, (2, 32, 16)), jq.Spec("int8"), 1, stack_axes=0
+        ),
+        Operand((9, 32), positive),
+    ),
     "quantized_lookup": with_weights(lambda w, i: w.T[i], WEIGHTS, index(40)),
     "dequantize": with_weights(lambda w, i: [w.T[i], w * i], WEIGHTS, index()),
     "attention": with_weights(
