@@ -1,7 +1,8 @@
 """A change of the contracted axis's basis, in which a matrix rounds better."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jaxquant.ops.numerics import largest_magnitude
 EXACT_BITS = 16
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True, eq=False)
 class Basis:
     """Makes `x @ w` equal `inputs(x) @ stored + x @ mean`.
@@ -34,8 +35,24 @@ class Basis:
 
     scale: Array | None = None
     order: Array | None = None
-    block: int = field(default=1, metadata={"static": True})
+    block: int = 1
     mean: Array | None = None
+
+    def __post_init__(self) -> None:
+        # Orbax records even a child that is None, and checkpoints exist that have no `mean`.
+        vars(self)["_children"] = ("scale", "order") + ("mean",) * (self.mean is not None)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[int, tuple[str, ...]]]:
+        names = vars(self)["_children"]
+        children = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names]
+        return children, (self.block, names)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[int, tuple[str, ...]], children: Any) -> "Basis":
+        block, names = static
+        basis = cls(block=block, **dict(zip(names, children)))
+        vars(basis)["_children"] = names  # Equinox's filters swap a leaf for None and back.
+        return basis
 
     def take(self, index: Array | np.ndarray) -> "Basis":
         if all(part.shape[0] == index.shape[0] == 1 for part in jax.tree.leaves(self)):

@@ -1,3 +1,4 @@
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -45,3 +46,10 @@ def test_the_transform_applies_it(recipe, tolerance):
     ranges = jq.calibrate(apply, W, [IDS]) if apply.recipe.static else None
     assert_close(apply(STORED, IDS, ranges=ranges), model(jq.dequantize(STORED), IDS), tolerance)
     assert "dequantized" not in str(jq.report(apply, STORED, IDS))
+
+
+@pytest.mark.parametrize("mean", [None, normal(3, 2, 96)], ids=["plain", "centred"])
+def test_equinox_parts_a_basis_and_joins_it_again(mean):
+    basis = Basis(BASIS.scale, ORDER, 32, mean)
+    joined = eqx.combine(*eqx.partition(basis, eqx.is_inexact_array))
+    assert jax.tree.structure(joined) == jax.tree.structure(basis) and joined.mean is mean

@@ -5,7 +5,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
-from jaxquant.io import plain
+from jaxquant.io import file_weight
 from tests.helpers import normal
 from tests.io.trees import arbitrary, assert_identical, with_extras
 
@@ -37,8 +37,10 @@ def saved(tmp_path):
     ],
 )
 def test_each_device_reads_only_its_share(saved, sharding, monkeypatch):
-    (path, tree), sizes, tile = saved, [], plain._tile
-    monkeypatch.setattr(plain, "_tile", lambda x, *rest: sizes.append(x.size) or tile(x, *rest))
+    (path, tree), sizes, tile = saved, [], file_weight._tile
+    monkeypatch.setattr(
+        file_weight, "_tile", lambda x, *rest: sizes.append(x.size) or tile(x, *rest)
+    )
     loaded = jq.load(path, sharding=sharding())
     assert_identical(loaded, tree)
     assert sizes == [tree["w"].codes.size // 4] * 4

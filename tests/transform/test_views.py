@@ -87,12 +87,13 @@ def test_joined_weights_each_follow_their_own_rule():
     assert relative_error(y[:, 12:], X @ w[1]) > 0.01
 
 
-@pytest.mark.parametrize("preset", ["w8a8", "w4a8"])
-def test_value_and_gradients_are_those_of_rounded_operands(preset):
+@pytest.mark.parametrize(("preset", "group"), [("w8a8", 40), ("w4a8", 32)])
+def test_value_and_gradients_are_those_of_rounded_operands(preset, group):
     w, g = normal(1, 40, 24), normal(2, 5, 24)
     apply = jq.quantized(lambda w, x: x @ w, preset)
     stored = jq.convert(apply, w, X)
-    x_rounded, w_rounded = jnp.asarray(rounded_rows(X)), jq.dequantize(stored)
+    levels = jnp.asarray(rounded_rows(stored.basis.inputs(X[None]), group))
+    x_rounded, w_rounded = stored.basis.from_inputs(levels)[0], jq.dequantize(stored)
     y, pull_back = jax.vjp(apply, w, X)
     assert_close((y, pull_back(g)), (x_rounded @ w_rounded, (x_rounded.T @ g, g @ w_rounded.T)))
     assert_close(jax.vjp(lambda x: apply(stored, x), X)[1](g)[0], g @ w_rounded.T)
@@ -117,13 +118,15 @@ def test_lookups(name):
 
 
 @pytest.mark.parametrize("options", [{}, {"mode": "clip"}, {"fill_value": 2.0}], ids=str)
-def test_lookups_keep_their_rule_for_ids_out_of_range(options):
+@pytest.mark.parametrize("rotate", [False, True])
+def test_lookups_keep_their_rule_for_ids_out_of_range(options, rotate):
     def fn(w, ids):
         return jnp.take(w, ids, axis=0, **options)
 
-    apply = jq.quantized(fn, "w4")
+    apply = jq.quantized(fn, jq.Recipe(jq.Spec("int4", group_size=32, rotate=rotate)))
     stored = jq.convert(apply, normal(1, 20, 40), IDS)
-    assert_array_equal(apply(stored, IDS), fn(jq.dequantize(stored), IDS))
+    # Only a rotation makes sums, whose order XLA may choose.
+    assert_allclose(apply(stored, IDS), fn(jq.dequantize(stored), IDS), 0, 1e-6 * rotate)
 
 
 def test_uses_that_the_codes_cannot_serve_are_dequantized():

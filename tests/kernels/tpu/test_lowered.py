@@ -23,7 +23,7 @@ from tests.kernels.platforms import (
 
 W, X = bfloat16(WIDTH, WIDTH), bfloat16(256, WIDTH)
 OPERANDS = {"w8a8": "i8", "w8a8-static": "i8", "w8a8-full": "i8", "fp8": "f8E4M3FN"}
-OPERANDS |= {f"hf-{name}": OPERANDS[name] for name in ("w8a8", "fp8")}
+OPERANDS |= {f"hf-{name}": OPERANDS[name] for name in ("w8a8", "fp8")} | {"litert-w8a8": "i8"}
 
 
 def dtypes_of_whole_products(text):
