@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad
 
+from jaxquant.arrays.rounding import fake_quantize_rows
+from jaxquant.arrays.spec import Spec
 from jaxquant.native.primitive import Operation
 from jaxquant.ops.numerics import largest_magnitude
 
@@ -149,6 +151,11 @@ def _hadamard_down(
     return [(sums(blocks) * (step * block**-0.5)).reshape(w.shape)]
 
 
+def _round_in_basis(x: Array, basis: Basis, spec: Spec) -> list[Array]:
+    return [basis.from_inputs(fake_quantize_rows(basis.inputs(x), spec))]
+
+
+ROUND_IN_BASIS = Operation("round_in_basis", _round_in_basis)
 HADAMARD = Operation("hadamard", _hadamard)
 HADAMARD.map_leading_axes()
 ad.deflinear2(HADAMARD.primitive, lambda gs, _, **params: HADAMARD.primitive.bind(*gs, **params))

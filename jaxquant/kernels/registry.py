@@ -13,7 +13,7 @@ from jax import Array
 from jax.interpreters import mlir
 
 from jaxquant import _compat
-from jaxquant.arrays.basis import HADAMARD, HADAMARD_DOWN
+from jaxquant.arrays.basis import HADAMARD, HADAMARD_DOWN, ROUND_IN_BASIS
 from jaxquant.arrays.matrices import DEQUANTIZE, QUANTIZE
 from jaxquant.kernels.attention import ATTENTION
 from jaxquant.kernels.backward import ROUNDED_PRODUCT, TRANSPOSE
@@ -114,7 +114,7 @@ def _lower(
 
 for _operation in (
     *(PRODUCT, TRANSPOSED_PRODUCT, RAGGED_PRODUCT, ROUNDED_PRODUCT, ATTENTION, TRANSPOSE),
-    *(QUANTIZE, DEQUANTIZE, HADAMARD, HADAMARD_DOWN, ROUND, ROUTE, DIVIDE),
+    *(QUANTIZE, DEQUANTIZE, HADAMARD, HADAMARD_DOWN, ROUND_IN_BASIS, ROUND, ROUTE, DIVIDE),
 ):
     for _platform in FOLDERS:
         mlir.register_lowering(

@@ -5,12 +5,21 @@ from typing import Any
 
 from jax import Array
 
-from jaxquant.arrays.basis import HADAMARD, HADAMARD_DOWN
+from jaxquant.arrays.basis import HADAMARD, HADAMARD_DOWN, ROUND_IN_BASIS
 from jaxquant.arrays.matrices import DEQUANTIZE, QUANTIZE
 from jaxquant.kernels import plain, sharded
 from jaxquant.kernels.attention import ATTENTION
 from jaxquant.kernels.backward import TRANSPOSE
-from jaxquant.kernels.cpu import attention, fake_quant, hadamard, isa, matrices, products, transpose
+from jaxquant.kernels.cpu import (
+    attention,
+    fake_quant,
+    hadamard,
+    isa,
+    matrices,
+    products,
+    rounded_inputs,
+    transpose,
+)
 from jaxquant.kernels.operands import Operands, Settings
 from jaxquant.kernels.product import PRODUCT, TRANSPOSED_PRODUCT
 from jaxquant.kernels.registry import Feature, Implementation, Implementations, always
@@ -34,6 +43,7 @@ def implementations() -> Implementations:
         DEQUANTIZE: tuned(matrices.can_dequantize, matrices.dequantize),
         HADAMARD: tuned(hadamard.can_rotate, hadamard.rotate),
         HADAMARD_DOWN: tuned(hadamard.can_rotate_down, hadamard.rotate_down),
+        ROUND_IN_BASIS: tuned(rounded_inputs.can_round, rounded_inputs.round_in_basis),
         ROUND: tuned(_is_large, fake_quant.round_),
         ROUTE: tuned(_is_large, fake_quant.route),
     }

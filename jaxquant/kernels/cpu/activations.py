@@ -59,7 +59,7 @@ class Records:
         f = x.f
 
         def write_group(start: Value, length: int | Value, end: Value | None) -> None:
-            largest = _largest(x, start, length, end)
+            largest = largest_in_row(x, start, length, end)
             if self.static:
                 scale = f.select(largest.equals(largest), grid[0], largest)
             else:
@@ -131,7 +131,7 @@ class Records:
             (record + SUM_AT).store(total.value.reduce("add") * self.sum_factor)
 
 
-def _largest(x: Value, start: Value, length: int | Value, end: Value | None) -> Value:
+def largest_in_row(x: Value, start: Value, length: int | Value, end: Value | None) -> Value:
     # As integers, magnitudes keep their order and NaN is the largest, so it reaches the scale.
     largest = Variable(x.f.value(0, vector(i32, LANES)))
     with x.f.loop(start, start + length, LANES) as first:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxquant.arrays import QArray, Role, Spec
-from jaxquant.arrays.basis import Basis
+from jaxquant.arrays.basis import ROUND_IN_BASIS, Basis
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.qarray import Adapter
 from jaxquant.arrays.rounding import Grid, fake_quantize_rows
@@ -87,8 +87,7 @@ def round_in_basis(x: Array, spec: Spec, grid: Grid | None, basis: Basis | None)
     """What a product's rounding makes of `x`, back in the model's basis, where ranges hold."""
     if basis is None or grid is not None:
         return fake_quantize_rows(x, spec, grid)
-    basis = lax.stop_gradient(basis)
-    return basis.from_inputs(fake_quantize_rows(basis.inputs(x), spec))
+    return ROUND_IN_BASIS(x, lax.stop_gradient(basis), spec=spec)[0]
 
 
 def _span(positions: np.ndarray) -> range:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import jaxquant as jq
-from jaxquant.arrays.basis import Basis
+from jaxquant.arrays.basis import ROUND_IN_BASIS, Basis
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.rounding import grid_for_range
 from jaxquant.kernels import backward, matmul, product
@@ -132,6 +132,20 @@ def test_rotation(data, block):
     x = normal(0, count, rows, blocks * block)
     for tuned, plain in tuned_and_plain(Basis(block=block).inputs, x):
         assert relative_error(tuned, plain) < 1e-6
+
+
+@pytest.mark.parametrize(("block", "group"), [(256, None), (4, None), (64, 32), (2, 24)])
+@few
+@given(st.integers(0, 99))
+def test_rounding_in_a_basis(block, group, seed):
+    depth, spec = block * 3 + 256 * (block < 8), jq.Spec("int8", group_size=group)
+    x = normal(seed, 2, SMALLEST_PASS // depth + 1, depth).at[0, 0].set(0).at[1, 1, 5].set(jnp.nan)
+    basis = Basis(jnp.exp(normal(1, 2, depth) / 2).astype(jnp.bfloat16), block=block)
+    for tuned, plain in tuned_and_plain(partial(ROUND_IN_BASIS, spec=spec), x, basis):
+        assert_array_equal(jnp.isnan(tuned), jnp.isnan(plain))
+        # The rotations sum in different orders, so a rare value falls on the other side of a tie.
+        is_same = abs(jnp.nan_to_num(tuned - plain)).max(2) < 1e-5
+        assert is_same.mean() > 0.95 and abs(jnp.nan_to_num(tuned - plain)).max() < 0.1
 
 
 @few
