@@ -7,6 +7,8 @@ ROOT = Path(__file__).parents[1]
 SNIPPETS = {
     page.name: re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
     for page in sorted(ROOT.glob("docs/*.md"))
+    # tests/libraries runs this page, which needs other packages.
+    if page.name != "libraries.md"
 }
 
 
