@@ -6,12 +6,13 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
@@ -49,6 +50,33 @@ def scope_names(eqn: JaxprEqn) -> str:
     return str(eqn.source_info.name_stack)
 
 
+def bind_params(eqn: JaxprEqn) -> dict[str, Any]:
+    """The keywords with which an equation's primitive is bound again."""
+    return eqn.primitive.get_bind_params(eqn.params)
+
+
+def trace_settings(eqn: JaxprEqn) -> Hashable:
+    """The settings that were in force when an equation was traced, such as the mesh."""
+    return eqn.ctx
+
+
+def under_trace_settings(eqn: JaxprEqn) -> contextlib.AbstractContextManager[None]:
+    """Puts an equation's `trace_settings` in force again."""
+    return eqn.ctx.manager
+
+
+def at_source_of(eqn: JaxprEqn) -> contextlib.AbstractContextManager[None]:
+    """Gives the equations that are traced inside it the traceback and named scopes of `eqn`."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    return source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+
+
+def default_device() -> Any:
+    """The device that a program is being traced for, or the name of its platform."""
+    target = jax.sharding.get_abstract_mesh().abstract_device
+    return target or jax.default_device.value or jax.default_backend()
+
+
 def size_variables(size: Any) -> set[str]:
     """The names in an axis's size, such as `batch` in `2*batch`."""
     return size._get_vars() if jax.export.is_symbolic_dim(size) else set()
@@ -76,7 +104,7 @@ def varying_axes(x: jax.Array) -> frozenset[str]:
 
 @contextlib.contextmanager
 def standard_promotion() -> Iterator[None]:
-    """For our own arithmetic. Users may have made JAX's promotion rules strict for theirs."""
+    """Restores JAX's usual promotion rules for our arithmetic, if a user has made them strict."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
 
@@ -113,9 +141,10 @@ def backward_sharding_barrier(x: Any) -> Any:
 
 
 def with_devices(context: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
-    """JAX lists the devices only if it saw `custom_partitioning` when tracing.
+    """A context that lists its devices, which `custom_partitioning` needs.
 
-    Any will do, since shardings reach the compiler as positions in the list.
+    JAX lists them only if it saw that primitive when tracing. Any devices will do, since shardings
+    reach the compiler as positions in the list.
     """
     module: Any = context.module_context
     devices = tuple(module.backend.devices()[: module.axis_context.num_devices])

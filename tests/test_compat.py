@@ -84,6 +84,28 @@ def test_a_named_scope_ends_the_name_and_survives_an_inlined_jit():
     assert _compat.scope_names(eqn) == "outer/weight[3] fused"
 
 
+def test_an_equation_is_bound_again_with_its_own_settings_and_scopes():
+    def trace(is_partitionable):
+        with jax.threefry_partitionable(is_partitionable):
+            return jax.make_jaxpr(jax.named_call(jax.nn.relu, name="layer"))(X).eqns[0]
+
+    def again(x):
+        with jax.named_scope("outer"), _compat.at_source_of(eqn), _compat.under_trace_settings(eqn):
+            return eqn.primitive.bind(x, **_compat.bind_params(eqn))
+
+    eqn = trace(False)
+    (new,) = jax.make_jaxpr(again)(X).eqns
+    assert _compat.scope_names(new) == "outer/layer"
+    assert len({_compat.trace_settings(each) for each in (eqn, new)}) == 1
+    assert _compat.trace_settings(trace(True)) != _compat.trace_settings(eqn)
+
+
+def test_the_default_device_is_the_one_that_was_set():
+    assert _compat.default_device() == jax.default_backend()
+    with jax.default_device(device := jax.devices("cpu")[1]):
+        assert _compat.default_device() == device
+
+
 def test_jit_and_scan_stage_but_grad_and_vmap_do_not():
     seen = []
 

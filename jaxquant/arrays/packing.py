@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxquant._compat import default_device
 from jaxquant.arrays import tiles
 from jaxquant.arrays.formats import Float8
 from jaxquant.arrays.spec import Spec
@@ -162,8 +163,7 @@ def platform_of(x: Any = None) -> str:
     """The platform that an array is on. If that is not known, the one that is being traced for."""
     sharding = None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
     if sharding is None or isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
-        target = jax.sharding.get_abstract_mesh().abstract_device
-        device = target or jax.default_device.value or jax.default_backend()
+        device = default_device()
     else:
         device = next(iter(sharding.device_set))
     name = getattr(device, "platform", device)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-from jaxquant._compat import open_jaxpr, type_of
+from jaxquant._compat import open_jaxpr, trace_settings, type_of
 from jaxquant.transform.sites.base import evaluate
 
 MOST_PROGRAMS = 128
@@ -50,11 +50,16 @@ def fingerprint(closed: Any, with_derivatives: bool) -> Hashable:
     parts: list[Hashable] = [*map(type_of, numbers), *map(_array_key, consts)]
 
     def name(var: Any) -> Hashable:
-        return (var.aval, _array_key(var.val)) if isinstance(var, Literal) else numbers[var]
+        return (type_of(var), _array_key(var.val)) if isinstance(var, Literal) else numbers[var]
 
     for eqn in jaxpr.eqns:
         params = [x for key, x in eqn.params.items() if key not in _DERIVATIVE_RULES]
-        parts += eqn.primitive, eqn.ctx, _key(params, with_derivatives), *map(name, eqn.invars)
+        parts += (
+            eqn.primitive,
+            trace_settings(eqn),
+            _key(params, with_derivatives),
+            *map(name, eqn.invars),
+        )
         if with_derivatives and eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
             parts.append(_derivative_key(eqn))
         for var in eqn.outvars:

@@ -12,10 +12,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxquant._compat import standard_promotion, type_of
+from jaxquant._compat import at_source_of, standard_promotion, type_of, under_trace_settings
 from jaxquant.arrays import QArray, dequantize
 from jaxquant.arrays.devices import pack_sharded
 from jaxquant.arrays.packing import packing_for, platform_of
@@ -148,9 +147,7 @@ class _Evaluator:
         fuser = self._fuser(scope, read)
         seen = self._round_points(scope, jaxpr.invars, values, seen)
         for position, eqn in enumerate(jaxpr.eqns):
-            names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-            source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
-            with source, eqn.ctx.manager:
+            with at_source_of(eqn), under_trace_settings(eqn):
                 if fuser and (fused := fuser.fused.get(position)):
                     if position == fused.chain.positions[-1]:
                         values[fused.chain.result], is_rounded = self._chain(fuser, fused, held)

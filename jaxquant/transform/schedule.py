@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn, Literal, Var
 
+from jaxquant._compat import trace_settings, type_of
 from jaxquant.transform.scope import Atom, Scope, variables
 from jaxquant.transform.sites.base import evaluate
 
@@ -77,10 +78,13 @@ def _segment(scope: Scope, positions: list[int]) -> Turn:
 
     def name(atom: Atom) -> Hashable:
         if isinstance(atom, Literal):
-            return atom.aval, np.asarray(atom.val).tobytes()
-        return atom.aval, numbers[atom]
+            return type_of(atom), np.asarray(atom.val).tobytes()
+        return type_of(atom), numbers[atom]
 
-    steps = ((eqn.primitive, eqn.ctx, *eqn.params.items(), *map(name, eqn.invars)) for eqn in eqns)
+    steps = (
+        (eqn.primitive, trace_settings(eqn), *eqn.params.items(), *map(name, eqn.invars))
+        for eqn in eqns
+    )
     key = tuple(steps), tuple(map(name, outputs))
     compiled = _SEGMENTS.setdefault(key, jax.jit(partial(_run, eqns, inputs, outputs)))
     return Turn(compiled, inputs, outputs)

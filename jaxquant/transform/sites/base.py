@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from jaxquant._compat import scope_names
+from jaxquant._compat import bind_params, scope_names, under_trace_settings
 from jaxquant.arrays import Layout, QArray, Role, Spec
 from jaxquant.arrays.rounding import Grid
 from jaxquant.kernels.window import Window, unfold
@@ -207,7 +207,7 @@ def label_of(eqn: JaxprEqn) -> tuple[int, bool] | None:
 
 def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> Any:
     """Evaluates an equation unchanged."""
-    return eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return eqn.primitive.bind(*operands, **bind_params(eqn))
 
 
 def gather_ones(eqn: JaxprEqn, table: Array, indices: Array) -> Array:
@@ -218,6 +218,6 @@ def gather_ones(eqn: JaxprEqn, table: Array, indices: Array) -> Array:
 
 def evaluate(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
     """`bind` in the equation's own context, with a list even for one result."""
-    with eqn.ctx.manager:
+    with under_trace_settings(eqn):
         results = bind(eqn, operands)
     return results if eqn.primitive.multiple_results else [results]
