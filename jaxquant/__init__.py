@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _pytrees.register()
 
-# Without those that need an extra.
+# The exporters and `plots` need an extra, so `import *` leaves them out.
 __all__ = [
     "Batch",
     "KVCache",

@@ -7,20 +7,23 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
 
 from jaxquant.io.checkpoints import is_gguf, open_checkpoint
 from jaxquant.io.conversion import convert_checkpoint, quantize_checkpoint
-from jaxquant.io.file_weight import FileWeight
+from jaxquant.io.file_weight import FileLeaf
 from jaxquant.io.nodes import walk
-from jaxquant.io.tensors import Tensor
 from jaxquant.naming import describe
 from jaxquant.recipe import PRESETS, Recipe, Rule, as_recipe
 
 CHECKPOINT = "a safetensors file, an index or folder of them, or a GGUF file"
 TARGET = "NAME.gguf, a folder NAME/ for compressed-tensors, or else a jaxquant safetensors file"
+PATTERN_OPTIONS = {
+    "--skip": "leave matching tensors float, as in 'lm_head.*'",
+    "--include": "quantize matching tensors, whatever their names",
+    "--input-first": "matching matrices are [input, output], as GPT-2's '*.c_*' are",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -37,27 +40,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         "--recipe",
         help=f"one of {', '.join(PRESETS)} (default: q4_0, hf-w4 or w4, by target)",
     )
-    quantize.add_argument(
-        "--skip",
-        action="append",
-        default=[],
-        metavar="PATTERN",
-        help="leave matching tensors float, as in 'lm_head.*'; may be repeated",
-    )
-    quantize.add_argument(
-        "--include",
-        action="append",
-        default=[],
-        metavar="PATTERN",
-        help="quantize matching tensors, whatever their names; may be repeated",
-    )
-    quantize.add_argument(
-        "--input-first",
-        action="append",
-        default=[],
-        metavar="PATTERN",
-        help="matching matrices are [input, output], as GPT-2's '*.c_*' are; may be repeated",
-    )
+    for flag, meaning in PATTERN_OPTIONS.items():
+        quantize.add_argument(
+            flag, action="append", default=[], metavar="PATTERN", help=f"{meaning}; may be repeated"
+        )
 
     convert = commands.add_parser("convert", help="change the file format, and round nothing")
     convert.set_defaults(run=_convert)
@@ -86,16 +72,17 @@ def _add_paths(command: argparse.ArgumentParser) -> None:
 
 
 def _like(options: argparse.Namespace) -> Path | None:
+    """The value of `--like`, which for a folder is the source by default."""
     is_folder = options.target.endswith(("/", os.sep)) or os.path.isdir(options.target)
     return options.like or (options.source if is_folder else None)
 
 
 def _convert(options: argparse.Namespace) -> None:
     convert_checkpoint(options.source, options.target, _like(options))
-    _report(Path(options.target))
+    _print_size(Path(options.target))
 
 
-def _report(target: Path) -> None:
+def _print_size(target: Path) -> None:
     files = list(target.iterdir()) if target.is_dir() else [target]
     print(f"Wrote {target}: {_size(sum(file.stat().st_size for file in files))}")
 
@@ -107,7 +94,7 @@ def _quantize(options: argparse.Namespace) -> None:
     rules += [Rule(pattern, preset.weights) for pattern in options.include]
     recipe = dataclasses.replace(preset, rules=rules)
     plan = quantize_checkpoint(options.source, target, recipe, None, options.input_first, like)
-    _report(target)
+    _print_size(target)
     if plan.left_float:
         print("Left float, unless --include names them:", *describe(plan.left_float), sep="\n  ")
 
@@ -115,16 +102,17 @@ def _quantize(options: argparse.Namespace) -> None:
 def _inspect(options: argparse.Namespace) -> None:
     with open_checkpoint(options.source, "read", others_as_float=True) as tree:
         leaves = list(walk(tree))
-    rows, first = [("tensor", "format", "shape", "size", "bits")], dict[Any, str]()
+    rows = [("tensor", "format", "shape", "size", "bits")]
+    first_paths: dict[FileLeaf, str] = {}
     for path, leaf in leaves:
-        if not isinstance(leaf, Tensor | FileWeight):
+        if not isinstance(leaf, FileLeaf):
             continue
-        kind, cost = leaf.format, _cost([leaf])
-        if first.setdefault(leaf, path) != path:
-            kind, cost = f"tied to {first[leaf]}", ("", "")
+        kind, cost = leaf.format, _size_and_bits([leaf])
+        if first_paths.setdefault(leaf, path) != path:
+            kind, cost = f"tied to {first_paths[leaf]}", ("", "")
         rows.append((path, kind, str(list(leaf.shape)), *cost))
-    values = sum(math.prod(leaf.shape) for leaf in first)
-    rows.append(("total", "", f"{values:,} values", *_cost(list(first))))
+    values = sum(math.prod(leaf.shape) for leaf in first_paths)
+    rows.append(("total", "", f"{values:,} values", *_size_and_bits(list(first_paths))))
     widths = [max(map(len, column)) for column in zip(*rows)]
     for row in rows:
         print("  ".join(f"{x:{side}{n}}" for x, side, n in zip(row, "<<<>>", widths)).rstrip())
@@ -133,7 +121,7 @@ def _inspect(options: argparse.Namespace) -> None:
             print(f"{path}: {leaf}")
 
 
-def _cost(leaves: list[Tensor | FileWeight]) -> tuple[str, str]:
+def _size_and_bits(leaves: list[FileLeaf]) -> tuple[str, str]:
     size, values = sum(x.nbytes for x in leaves), sum(math.prod(x.shape) for x in leaves)
     return _size(size), f"{8 * size / values:.2f}" if values else ""
 

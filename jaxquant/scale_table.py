@@ -113,7 +113,7 @@ def scale_algo(op: str, operand: str, table: ScaleTable | None = None) -> ScaleA
 
 
 def _as_entry(key: Any) -> tuple[str, str]:
-    """No model looks an unlisted pair up, so an override of one would do nothing."""
+    """Checks an override's key. No model looks up an unlisted pair, so it would have no effect."""
     if not isinstance(key, tuple | list) or len(key) != 2:
         raise TypeError(f"An override's key must be (operation, operand), got {key!r}.")
     op, operand = key

@@ -14,7 +14,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     Other files that are written beside the draft end up beside `path`.
     """
     path = Path(path)
-    target = path.resolve()  # A link stays one.
+    target = path.resolve()  # The file behind a symbolic link is replaced, not the link.
     if target.exists() and not target.is_file():
         raise OSError(f"Cannot write {path}: it is a folder or a device, not a file.")
     try:
@@ -24,10 +24,9 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
             draft.touch()
             usual_mode = draft.stat().st_mode
             yield draft
-            others = {
-                own: path.with_name(own.name) for own in draft.parent.iterdir() if own != draft
-            }
-            for new, old in (others | {draft: target}).items():
+            companions = [file for file in draft.parent.iterdir() if file != draft]
+            moves = {file: path.with_name(file.name) for file in companions} | {draft: target}
+            for new, old in moves.items():
                 with new.open("r+b") as file:
                     os.fsync(file.fileno())
                 new.chmod(old.stat().st_mode if old.is_file() else usual_mode)

@@ -13,12 +13,12 @@ from jax.typing import DTypeLike
 
 from jaxquant.arrays import Layout, QArray
 from jaxquant.io import files
-from jaxquant.io.file_weight import FileWeight
+from jaxquant.io.file_weight import FileLeaf, FileWeight
 from jaxquant.io.loading import materialize
 from jaxquant.io.nodes import map_leaves
 from jaxquant.io.published.layers import join_layers
 from jaxquant.io.shards import find_shards
-from jaxquant.io.tensors import PathLike, Tensor, blaming, open_tensors
+from jaxquant.io.tensors import LazyTensor, PathLike, blaming, open_tensors
 
 
 def load_pretrained(
@@ -56,15 +56,15 @@ def load_pretrained(
         {'fc.bias': Array([1., 1.], dtype=float32)}
     """
 
-    @functools.cache  # A tied weight stays one.
-    def cast(x: Tensor | FileWeight, dtype: np.dtype) -> Tensor | FileWeight:
+    @functools.cache  # The uses of a tied weight get one result, and so stay tied.
+    def cast(x: FileLeaf, dtype: np.dtype) -> FileLeaf:
         if isinstance(x, FileWeight):
             return dataclasses.replace(x, dtype=dtype)
         is_float = jnp.issubdtype(x.dtype, jnp.floating)
-        return Tensor(x.shape, dtype, lambda: x.read().astype(dtype)) if is_float else x
+        return LazyTensor(x.shape, dtype, lambda: x.read().astype(dtype)) if is_float else x
 
     def prepare(_: str, x: Any) -> Any:
-        is_cast = dtype is not None and isinstance(x, Tensor | FileWeight)
+        is_cast = dtype is not None and isinstance(x, FileLeaf)
         return cast(x, jnp.dtype(dtype)) if is_cast else x
 
     with open_checkpoint(path, "load", others_as_float) as tree:
@@ -86,11 +86,15 @@ def transpose(w: Any) -> Any:
         >>> jq.io.transpose(jq.quantize(jnp.ones((8, 64)), jq.Spec("int8"), contract_axes=1))
         QArray(int8, shape=(64, 8), dtype=float32)
     """
-    if w.ndim != 2 or (isinstance(w, QArray) and (len(w.layout.runs) > 2 or w.leading)):
+    if w.ndim != 2 or (isinstance(w, QArray) and w.leading):
         raise ValueError(f"Expected one matrix, got the shape {w.shape}.")
     if not isinstance(w, QArray):
         return w.T
-    layout = Layout(w.shape[::-1], w.layout.runs[::-1])
+    if [size for _, size in w.layout.runs] != [size for size in w.shape if size != 1]:
+        raise ValueError(
+            f"Expected one matrix, but {w!r} is stored for a product that reshapes it."
+        )
+    layout = Layout(w.shape[::-1], w.layout.runs[::-1], w.layout.taps)
     return dataclasses.replace(w, item_layout=layout, unsplit=w.unsplit[::-1])
 
 
@@ -100,7 +104,7 @@ def is_gguf(path: PathLike) -> bool:
 
 @contextlib.contextmanager
 def open_checkpoint(path: PathLike, verb: str, others_as_float: bool = False) -> Iterator[Any]:
-    """Its tree, with a `Tensor` for each array and a `FileWeight` for each quantized weight.
+    """Yields a checkpoint's tree, in which each array and quantized weight is a `FileLeaf`.
 
     Errors, also those of the caller's block, start with "Cannot `verb` `path`".
     """
@@ -111,18 +115,19 @@ def open_checkpoint(path: PathLike, verb: str, others_as_float: bool = False) ->
 
             yield gguf.read(path, others_as_float)
             return
-        (found, promised), tensors = find_shards(path), dict[str, Tensor]()
-        for shard in found:
+        shards, listed_names = find_shards(path)
+        tensors: dict[str, LazyTensor] = {}
+        for shard in shards:
             with contextlib.nullcontext() if shard == path else blaming(shard.name):
-                own, metadata = stack.enter_context(open_tensors(shard))
-                if twice := own.keys() & tensors.keys():
+                in_shard, metadata = stack.enter_context(open_tensors(shard))
+                if twice := in_shard.keys() & tensors.keys():
                     raise ValueError(f"another file has {min(twice)!r} too. Name one, or an index.")
-                if files.is_ours(metadata) and len(found) > 1:
+                if files.is_ours(metadata) and len(shards) > 1:
                     raise ValueError("it is a whole jaxquant file among others. Name one.")
-            tensors |= own
-        if missing := promised - tensors.keys():
+            tensors |= in_shard
+        if missing := listed_names - tensors.keys():
             raise ValueError(f"the index lists {min(missing)!r}, which no shard has.")
         if files.is_ours(metadata):
             yield files.decode(tensors, metadata)
         else:
-            yield join_layers(tensors, found[0].parent)
+            yield join_layers(tensors, shards[0].parent)

@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from jaxquant.io.tensors import Tensor
+from jaxquant.io.tensors import LazyTensor
 
 PREFIX = "jaxquant."
 HEADER_KEY, TENSORS_KEY = f"{PREFIX}header_crc32", f"{PREFIX}tensor_crc32"
@@ -23,7 +23,9 @@ def with_checksums(arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str]
     return metadata | {HEADER_KEY: _header_checksum(arrays, metadata)}
 
 
-def checked(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> dict[str, Tensor]:
+def checked(
+    tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str]
+) -> dict[str, LazyTensor]:
     """Checks the header now, and returns tensors that check their bytes when they are read."""
     if metadata[HEADER_KEY] != _header_checksum(tensors, metadata):
         raise ValueError("its header does not match its checksum.")
@@ -43,9 +45,9 @@ def _tensor_checksum(array: np.ndarray) -> int:
 
 
 def _header_checksum(
-    tensors: Mapping[str, Tensor | np.ndarray], metadata: Mapping[str, str]
+    tensors: Mapping[str, LazyTensor | np.ndarray], metadata: Mapping[str, str]
 ) -> str:
-    """Offsets need none: a wrong one gives some tensor other bytes."""
+    """Covers our metadata and the tensors' types. A wrong offset shows in a tensor's checksum."""
     ours = {key: text for key, text in metadata.items() if key.startswith(PREFIX)}
     ours.pop(HEADER_KEY, None)
     types = {name: (tensor.dtype.name, tensor.shape) for name, tensor in tensors.items()}

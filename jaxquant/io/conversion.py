@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -20,12 +20,18 @@ from jaxquant.io.nodes import map_leaves, walk
 from jaxquant.io.published.compressed_writer import float_tables
 from jaxquant.io.publishing import check_like, save_pretrained
 from jaxquant.io.shards import find_shards
-from jaxquant.io.tensors import PathLike, Tensor
+from jaxquant.io.tensors import LazyTensor, PathLike
 from jaxquant.recipe import Recipe, Rule, as_recipe
 from jaxquant.tree import ContractAxes, TreePlan, plan_tree
 
 # Rounding makes several float32 copies, so it takes only about this many values at a time.
 CHUNK = 2**21
+
+
+class _Task(NamedTuple):
+    tensor: LazyTensor
+    spec: Spec
+    layout: Layout
 
 
 def quantize_file(
@@ -83,16 +89,14 @@ def quantize_checkpoint(
     input_first: Sequence[str],
     like: PathLike | None,
 ) -> TreePlan:
-    """`quantize_file`, which returns what it did in place of a warning."""
+    """Does the work of `quantize_file`, and returns its plan so that the caller can report it."""
     like = _check_target(source, target, like)
     with open_checkpoint(source, "quantize") as tree:
-        paths, leaves = [], []
-        for path, leaf in walk(tree):
-            paths.append(path or "weight")
-            leaves.append(leaf)
+        paths = [path or "weight" for path, _ in walk(tree)]
+        leaves = [leaf for _, leaf in walk(tree)]
         Recipe(rules=[Rule(pattern, None) for pattern in input_first]).check_rules((), paths)
         abstract = list(map(_abstract, leaves))
-        is_bare = isinstance(tree, Tensor)
+        is_bare = isinstance(tree, LazyTensor)
         plan = plan_tree(paths, abstract, recipe, contract_axes, input_first, is_bare)
         if like and not is_gguf(target):
             for name in float_tables(paths, like):
@@ -106,30 +110,27 @@ def quantize_checkpoint(
 
 def _write(target: PathLike, tree: Any, like: Path | None, activations: Spec | None) -> None:
     if like is None:
-        save(target, tree)
-    else:
-        save_pretrained(
-            target, tree, like=like, activations=None if is_gguf(target) else activations
-        )
+        return save(target, tree)
+    save_pretrained(target, tree, like=like, activations=None if is_gguf(target) else activations)
 
 
 def _abstract(leaf: object) -> object:
     """The leaf as `load` would give it, without its values."""
     if isinstance(leaf, FileWeight):
         return leaf.abstract()
-    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if isinstance(leaf, LazyTensor) else leaf
 
 
 def _quantize_leaves(leaves: Sequence[Any], plan: TreePlan) -> list[Any]:
-    # A tied weight is rounded once. The largest go first, while little else is held.
-    keys = {i: (leaves[i], spec, layout) for i, (_, spec, layout) in plan.formats.items()}
-    paths = {key: plan.formats[i][0] for i, key in keys.items()}
-    total, done = sum(tensor.nbytes for tensor, *_ in paths), {}
+    """Rounds each weight once, even a tied one. The largest go first, while little else is held."""
+    tasks = {i: _Task(leaves[i], spec, layout) for i, (_, spec, layout) in plan.formats.items()}
+    paths = {task: plan.formats[i][0] for i, task in tasks.items()}
+    total, done = sum(task.tensor.nbytes for task in paths), {}
     with tqdm(desc="Quantizing", total=total, unit="B", unit_scale=True, delay=2) as progress:
-        for key in sorted(paths, key=lambda key: -key[0].nbytes):
-            done[key] = _quantize(key[0], stored_shapes(*key), paths[key])
-            progress.update(key[0].nbytes)
-    return [done[keys[i]] if i in keys else leaf for i, leaf in enumerate(leaves)]
+        for task in sorted(paths, key=lambda task: -task.tensor.nbytes):
+            done[task] = _quantize(task.tensor, stored_shapes(*task), paths[task])
+            progress.update(task.tensor.nbytes)
+    return [done[tasks[i]] if i in tasks else leaf for i, leaf in enumerate(leaves)]
 
 
 def _check_target(source: PathLike, target: PathLike, like: PathLike | None) -> Path | None:
@@ -153,28 +154,28 @@ def _check_target(source: PathLike, target: PathLike, like: PathLike | None) -> 
     return template
 
 
-def _quantize(tensor: Tensor, plan: QArray, path: str) -> FileWeight:
+def _quantize(tensor: LazyTensor, like: QArray, path: str) -> FileWeight:
+    """Rounds a tensor, some columns at a time, to the format and layout of an abstract weight."""
+    spec, (_, depth, columns) = like.spec, like.layout.matrices_shape
     # Columns share only their basis, unless the format has a scale for the whole matrix.
-    _, depth, columns = plan.layout.matrices_shape
-    is_whole = plan.spec.per_tensor or plan.unit is not None
+    is_whole = spec.per_tensor or like.unit is not None
     step = columns if is_whole else max(CHUNK // depth // TILE, 1) * TILE
     # A last chunk narrower than a tile would not be padded, so it joins the one before.
     cuts = range(step, columns - TILE + 1, step)
-    shapes, values = part_shapes(plan.spec, plan.layout), tensor.read()
-    parts, subject = dict[str, np.ndarray](), f"the weight {path!r}"
-    for number, matrix in enumerate(plan.layout.to_matrices(values)):  # type: ignore[arg-type]
-        basis = _basis(matrix, plan.spec) if plan.basis else None
+    shapes, parts = part_shapes(spec, like.layout), dict[str, np.ndarray]()
+    for number, matrix in enumerate(like.layout.to_matrices(tensor.read())):
+        basis = _basis(matrix, spec) if like.basis else None
         for start, chunk in zip((0, *cuts), np.split(matrix.T, cuts)):
             layout = Layout.from_axes(chunk.shape, 1)
-            q = store(np.array(chunk, order="C"), plan.spec, layout, subject, basis=basis)
+            q = store(np.array(chunk, order="C"), spec, layout, f"the weight {path!r}", basis=basis)
             for name, part in to_file_weight(q).parts.items():
                 if name not in parts:
                     parts[name] = np.empty(shapes[name], part.dtype)
                 at = (number, slice(start, start + len(chunk))) if name in BY_COLUMN else number
                 parts[name][at] = part.read()[0]
-    tensors = {name: Tensor.of(part) for name, part in parts.items()}
-    block = plan.basis.block if plan.basis else None
-    return FileWeight(plan.spec, plan.item_layout, plan.dtype, tensors, plan.leading, block)
+    tensors = {name: LazyTensor.of(part) for name, part in parts.items()}
+    block = like.basis.block if like.basis else None
+    return FileWeight(spec, like.item_layout, like.dtype, tensors, like.leading, block)
 
 
 def _basis(matrix: np.ndarray, spec: Spec) -> Basis:

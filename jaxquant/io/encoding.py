@@ -11,14 +11,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from tqdm import tqdm
 
 from jaxquant.arrays import Layout, QArray, Role, Spec
 from jaxquant.arrays.basis import Basis
 from jaxquant.arrays.qarray import Adapter
 from jaxquant.arrays.storing import check_has_values
-from jaxquant.io.file_weight import FileWeight, to_file_weight
+from jaxquant.io.file_weight import FileLeaf, FileWeight, to_file_weight
 from jaxquant.io.nodes import Unsaved, join, open_node
-from jaxquant.io.tensors import DTYPES, Tensor, blaming
+from jaxquant.io.tensors import DTYPES, LazyTensor, blaming
 from jaxquant.ranges import Observer, Range
 from jaxquant.recipe import Inherit, Recipe, Rule
 from jaxquant.scale_table import ScaleAlgo, ScaleTable
@@ -36,12 +37,13 @@ NUMBERS = {"float": float, "complex": complex}
 class Encoder:
     """Gathers a tree's `arrays` while it describes the tree. What appears twice is kept once."""
 
-    def __init__(self, progress: Any) -> None:
+    def __init__(self, progress: tqdm) -> None:
         self.arrays: dict[str, np.ndarray] = {}
         self._progress = progress
         self._seen: dict[int, tuple[Any, Any]] = {}
 
     def encode(self, x: Any, path: str = "", in_module: bool = False) -> Any:
+        """Describes `x` as JSON. Inside a module, a leaf that is not data becomes `Unsaved`."""
         x = x.item() if isinstance(x, np.character) else x
         cls, name = type(x), type(x).__name__
         if x is None or cls in (bool, int, str) or (cls is float and math.isfinite(x)):
@@ -50,7 +52,7 @@ class Encoder:
             return {"type": name, "value": x.hex() if cls is bytes else repr(x)}
         if isinstance(x, enum.Enum) and cls in ENUMS.values():
             return {"type": name, "value": x.name}
-        if is_array(x) or isinstance(x, Tensor | FileWeight):
+        if is_array(x) or isinstance(x, FileLeaf):
             if id(x) not in self._seen:  # Holding `x` keeps its id from being reused.
                 self._seen[id(x)] = x, self._leaf(x, path or "weight")
             return self._seen[id(x)][1]
@@ -74,9 +76,9 @@ class Encoder:
         return {"type": name if is_known else "dict", "items": items}
 
     def _key(self, key: Any, path: str) -> Any:
-        """A NumPy scalar is the same key as its Python number, which needs no tensor."""
-        plain = jax.tree.map(lambda x: x.item() if isinstance(x, np.generic) else x, key)
-        return self.encode(plain, path)
+        """Encodes a dict's key. A NumPy scalar becomes its Python number, which is an equal key."""
+        key = jax.tree.map(lambda x: x.item() if isinstance(x, np.generic) else x, key)
+        return self.encode(key, path)
 
     def _leaf(self, x: Any, path: str) -> dict[str, Any]:
         for part in jax.tree.leaves(x):
@@ -90,7 +92,7 @@ class Encoder:
         self._progress.update()
         if isinstance(x, QArray | FileWeight):
             return self._weight(to_file_weight(x) if isinstance(x, QArray) else x, path)
-        tensor = x if isinstance(x, Tensor) else _as_tensor(x)
+        tensor = x if isinstance(x, LazyTensor) else _as_tensor(x)
         entry, array = {"type": "array", "kind": tensor.kind}, tensor.read()
         if array.dtype.newbyteorder("=") not in DTYPES.values():
             if array.dtype.type is np.void:
@@ -98,42 +100,42 @@ class Encoder:
             entry["dtype"], array = array.dtype.name, array[..., None].view(np.uint8)
         return entry | {"tensor": self._add(path, array)}
 
-    def _weight(self, plain: FileWeight, path: str) -> dict[str, Any]:
+    def _weight(self, weight: FileWeight, path: str) -> dict[str, Any]:
         return {
             "type": "QArray",
-            "spec": self.encode(plain.spec),
-            "dtype": plain.dtype.name,
-            "leading": plain.leading,
-            "shape": plain.item_layout.shape,
-            "runs": [[role.name.lower(), size] for role, size in plain.item_layout.runs],
-            "taps": plain.item_layout.taps,
-            "basis_block": plain.basis_block,
-            "unsplit": self.encode(plain.unsplit),
-            "tensors": {n: self._add(f"{path}.{n}", t.read()) for n, t in plain.parts.items()},
+            "spec": self.encode(weight.spec),
+            "dtype": weight.dtype.name,
+            "leading": weight.leading,
+            "shape": weight.item_layout.shape,
+            "runs": [[role.name.lower(), size] for role, size in weight.item_layout.runs],
+            "taps": weight.item_layout.taps,
+            "basis_block": weight.basis_block,
+            "unsplit": self.encode(weight.unsplit),
+            "tensors": {n: self._add(f"{path}.{n}", t.read()) for n, t in weight.parts.items()},
         }
 
     def _add(self, name: str, array: np.ndarray) -> str:
         while name in self.arrays or name == "__metadata__":
             name += "'"
-        # As the file will hold it, so that its checksum is that of these very bytes.
+        # The checksum is taken of these bytes, so they must be the ones that the file will hold.
         self.arrays[name] = np.asarray(array, array.dtype.newbyteorder("<"), order="C")
         return name
 
 
-def _as_tensor(x: Any) -> Tensor:
+def _as_tensor(x: Any) -> LazyTensor:
     if not isinstance(x, jax.Array):
-        return Tensor.of(x, "numpy" if isinstance(x, np.ndarray) else "scalar")
+        return LazyTensor.of(x, "numpy" if isinstance(x, np.ndarray) else "scalar")
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-        return Tensor.of(jax.random.key_data(x), f"key:{jax.random.key_impl(x)}")
-    return Tensor.of(x, "weak" if jax.typeof(x).weak_type else "jax")
+        return LazyTensor.of(jax.random.key_data(x), f"key:{jax.random.key_impl(x)}")
+    return LazyTensor.of(x, "weak" if jax.typeof(x).weak_type else "jax")
 
 
 class Decoder:
-    """Rebuilds a tree with a `Tensor` for each array and a `FileWeight` for each `QArray`."""
+    """Rebuilds a tree with a `LazyTensor` for each array and a `FileWeight` for each `QArray`."""
 
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, tensors: Mapping[str, LazyTensor]) -> None:
         self._tensors = tensors
-        self._seen: dict[str, Tensor | FileWeight] = {}
+        self._seen: dict[str, FileLeaf] = {}
 
     def decode(self, entry: Any) -> Any:
         if not isinstance(entry, dict):
@@ -163,12 +165,14 @@ class Decoder:
             return RECORDS[name](**{n: self.decode(x) for n, x in entry.items() if n != "type"})
         raise ValueError(f"its tree holds the unknown type {name!r}.")
 
-    def _array(self, entry: dict[str, Any]) -> Tensor:
+    def _array(self, entry: dict[str, Any]) -> LazyTensor:
         raw = dataclasses.replace(self._tensors[entry["tensor"]], kind=entry["kind"])
         if "dtype" not in entry:
             return raw
         dtype = jnp.dtype(entry["dtype"])
-        return Tensor(raw.shape[:-1], dtype, lambda: raw.read().view(dtype).squeeze(-1), raw.kind)
+        return LazyTensor(
+            raw.shape[:-1], dtype, lambda: raw.read().view(dtype).squeeze(-1), raw.kind
+        )
 
     def _weight(self, entry: dict[str, Any]) -> FileWeight:
         runs = tuple((Role[role.upper()], size) for role, size in entry["runs"])

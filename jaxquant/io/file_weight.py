@@ -16,10 +16,12 @@ from jaxquant.arrays.basis import Basis
 from jaxquant.arrays.devices import repack
 from jaxquant.arrays.qarray import Adapter
 from jaxquant.arrays.tiles import QUAD, TILE
-from jaxquant.io.tensors import Tensor
+from jaxquant.io.tensors import LazyTensor
 
+# The parts that have a row for each output column.
 BY_COLUMN = ("codes", "scale", "zero_point")
-# What fills a last tile affects no value. It is kept apart, so that even those bits come back.
+# The padding of a last tile affects no value, but is saved under this suffix so that a loaded
+# weight equals the saved one bit for bit.
 SPARE = ".spare"
 
 
@@ -28,14 +30,14 @@ class FileWeight:
     """A `QArray`'s static fields, and its arrays in the shapes that `part_shapes` lists.
 
     Attributes:
-        leading: The axes that its arrays have before those of `Matrices`.
-        basis_block: None if it has no basis.
+        leading: The sizes of the axes that only stack matrices, as in `QArray.leading`.
+        basis_block: The block size of its basis, or None if it has no basis.
     """
 
     spec: Spec
     item_layout: Layout
     dtype: np.dtype
-    parts: Mapping[str, Tensor]
+    parts: Mapping[str, LazyTensor]
     leading: tuple[int, ...] = ()
     basis_block: int | None = None
     unsplit: tuple[Any, ...] = ()
@@ -71,14 +73,16 @@ class FileWeight:
 
     def skeleton(self) -> QArray:
         """The `QArray`, with the name of a part in place of each array."""
-        name: Any = {name: name for name in self.parts}.get
-        adapter = name("adapter.down") and Adapter(name("adapter.down"), name("adapter.up"))
-        basis = None
+
+        def if_present(name: str) -> Any:
+            return name if name in self.parts else None
+
+        down, up = map(if_present, ("adapter.down", "adapter.up"))
+        adapter, basis = down and Adapter(down, up), None
         if self.basis_block is not None:
-            basis = Basis(
-                name("basis.scale"), name("basis.order"), self.basis_block, name("basis.mean")
-            )
-        codes, scale, zero_point, unit = map(name, (*BY_COLUMN, "unit"))
+            factors, order, mean = map(if_present, ("basis.scale", "basis.order", "basis.mean"))
+            basis = Basis(factors, order, self.basis_block, mean)
+        codes, scale, zero_point, unit = map(if_present, (*BY_COLUMN, "unit"))
         static = self.spec, self.item_layout, self.dtype
         return QArray(codes, scale, zero_point, unit, *static, adapter, self.unsplit, basis)
 
@@ -103,8 +107,12 @@ class FileWeight:
             shape = [1, 1, 1]
         return (*self.leading, count, *shape)
 
-    def tiled(self, name: str, array: np.ndarray, index: tuple[slice, ...]) -> Any:
-        """One block of a part of the `QArray`. It touches only that block of the plain `array`."""
+    def tiled(self, name: str, array: np.ndarray, index: tuple[slice, ...]) -> Array | np.ndarray:
+        """Cuts the block at `index` out of one of the `QArray`'s arrays.
+
+        `array` is that part as the file holds it. Only the pages of that block are read, so a
+        device's share of a weight costs no more than its own size.
+        """
         shape = self.tiled_shape(name)
         if name not in BY_COLUMN:
             return np.array(array.reshape(shape)[index])
@@ -127,6 +135,10 @@ class FileWeight:
         if name == "codes":
             return _tile(block, self.spec.bits, skip, len(rows))[..., index[-1]]
         return block.mT[..., index[-1]]
+
+
+# An array or a quantized weight in an opened checkpoint, whose values have not been read yet.
+FileLeaf = LazyTensor | FileWeight
 
 
 def part_shapes(spec: Spec, layout: Layout, rank: int = 0) -> dict[str, tuple[int, ...]]:
@@ -160,15 +172,18 @@ def to_file_weight(q: QArray) -> FileWeight:
             x = np.asarray(_untile(x, q.spec.bits, depth)) if name == "codes" else x.mT
             x, spare = np.split(x.reshape(count, -1, x.shape[-1]), [columns], axis=1)
             if spare.size:
-                parts[name + SPARE] = Tensor.of(spare)
-        parts[name] = Tensor.of(x.ravel() if name == "unit" else x)
+                parts[name + SPARE] = LazyTensor.of(spare)
+        parts[name] = LazyTensor.of(x.ravel() if name == "unit" else x)
     block = q.basis.block if q.basis else None
     dtype = np.dtype(q.dtype)
     return FileWeight(q.spec, q.item_layout, dtype, parts, q.leading, block, q.unsplit)
 
 
-def refield(x: Any, old_width: int, new_width: int) -> Any:
-    """`tiles.recut` along the last axis of a NumPy or JAX array, which it pads with zeros."""
+def recut_rows(x: Any, old_width: int, new_width: int) -> Any:
+    """Reads each row as one bit string, and cuts it into fields of another width.
+
+    It takes NumPy and JAX arrays, and pads the rows with zeros to whole fields.
+    """
     xp, count = x.__array_namespace__(), math.lcm(old_width, new_width) // old_width
     if spare := -x.shape[-1] % count:
         x = xp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, spare)])
@@ -178,12 +193,12 @@ def refield(x: Any, old_width: int, new_width: int) -> Any:
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3))
-def _tile(strings: Array, bits: int, skip: int, lines: int) -> Array:
-    codes = refield(strings.astype(jnp.uint8 if bits <= 8 else jnp.uint16), 8, bits)
+def _tile(rows: Array, bits: int, skip: int, lines: int) -> Array:
+    codes = recut_rows(rows.astype(jnp.uint8 if bits <= 8 else jnp.uint16), 8, bits)
     return tiles.pack(codes.mT, bits)[..., skip : skip + lines, :]
 
 
 @partial(jax.jit, static_argnums=(1, 2))
 def _untile(packed: Array, bits: int, depth: int) -> Array:
-    strings = refield(tiles.unpack(packed, bits, depth).mT, bits, 8)
-    return strings[..., : math.ceil(depth * bits / 8)].astype(jnp.uint8)
+    rows = recut_rows(tiles.unpack(packed, bits, depth).mT, bits, 8)
+    return rows[..., : math.ceil(depth * bits / 8)].astype(jnp.uint8)

@@ -9,7 +9,7 @@ from tqdm import tqdm
 from jaxquant.io import checksums
 from jaxquant.io.encoding import Decoder, Encoder
 from jaxquant.io.loading import materialize
-from jaxquant.io.tensors import PathLike, Tensor, blaming, open_tensors, write_tensors
+from jaxquant.io.tensors import LazyTensor, PathLike, blaming, open_tensors, write_tensors
 
 VERSION = 2
 VERSION_KEY, TREE_KEY = "jaxquant.version", "jaxquant.tree"
@@ -73,11 +73,12 @@ def load(path: PathLike, like: Any = None, *, sharding: Any = None) -> Any:
 
 
 def is_ours(metadata: Mapping[str, str]) -> bool:
-    """Any of our keys tells, so that one damaged key does not make the file look foreign."""
+    """Whether `save` wrote a file. Any one of our keys is enough, since another may be damaged."""
     return any(key.startswith(checksums.PREFIX) for key in metadata)
 
 
-def decode(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> Any:
+def decode(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str]) -> Any:
+    """Checks the version and the header of one of our files, and returns its unread tree."""
     if not is_ours(metadata):
         raise ValueError("jaxquant did not write it. For other checkpoints use jq.load_pretrained.")
     with blaming("it is damaged"):

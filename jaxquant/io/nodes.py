@@ -1,4 +1,4 @@
-"""One level of a tree. Unlike JAX's flattening, it keeps a dict's order and takes any keys."""
+"""Walks trees one level at a time. Unlike JAX, it keeps a dict's order and takes any keys."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -26,19 +26,15 @@ class Unsaved:
 
 
 def open_node(tree: Any) -> Branch | None:
-    """None for a leaf, which None and a `QArray` are too."""
+    """The children of a tree's root, or None for a leaf. None and a `QArray` count as leaves."""
     if type(tree) in (dict, OrderedDict):
         return Branch(tree, lambda values: type(tree)(zip(tree, values)))
     if tree is None or isinstance(tree, QArray) or jax.tree_util.all_leaves([tree]):
         return None
     items, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda x: x is not tree)
-    keys = [key for (key,), _ in items]
     children = {_label(key): child for (key,), child in items}
-    return Branch(
-        children,
-        partial(jax.tree.unflatten, structure),
-        keys == [jax.tree_util.GetAttrKey("value")],
-    )
+    is_box = [key for (key,), _ in items] == [jax.tree_util.GetAttrKey("value")]
+    return Branch(children, partial(jax.tree.unflatten, structure), is_box)
 
 
 def walk(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:

@@ -7,10 +7,10 @@ from typing import Any
 from jaxquant.arrays import QArray, Spec
 from jaxquant.arrays.storing import check_has_values
 from jaxquant.io.checkpoints import is_gguf, open_checkpoint
-from jaxquant.io.file_weight import FileWeight
+from jaxquant.io.file_weight import FileLeaf
 from jaxquant.io.published import compressed_writer
 from jaxquant.io.published.outgoing import Outgoing
-from jaxquant.io.tensors import PathLike, Tensor, blaming
+from jaxquant.io.tensors import LazyTensor, PathLike, blaming
 from jaxquant.tree import is_array
 
 
@@ -91,9 +91,9 @@ def _outgoing(weights: Mapping[str, Any]) -> dict[str, Outgoing]:
         raise TypeError(f"{expected}, got a {type(weights).__name__}.")
     outgoing = {}
     for name, x in weights.items():
-        if not isinstance(name, str) or not (is_array(x) or isinstance(x, Tensor | FileWeight)):
+        if not isinstance(name, str) or not (is_array(x) or isinstance(x, FileLeaf)):
             raise TypeError(f"{expected}, but has a {type(x).__name__} at {name!r}.")
         check_has_values(x.codes if isinstance(x, QArray) else x, f"The weight {name!r}")
-        is_array_alone = not isinstance(x, QArray | Tensor | FileWeight)
-        outgoing[name] = Outgoing(name, Tensor.of(x) if is_array_alone else x)
+        is_array_alone = not isinstance(x, QArray | FileLeaf)
+        outgoing[name] = Outgoing(name, LazyTensor.of(x) if is_array_alone else x)
     return outgoing

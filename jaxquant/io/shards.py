@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from jaxquant.io.tensors import read_json
+from jaxquant.io.tensors import blaming, read_json
 
 # As in `model-00002-of-00003.safetensors` or `part-2.safetensors`.
 NUMBERED = re.compile(r"(.*?)(\d+)(?:[-_]of[-_](\d+))?(\.\w+)?\.safetensors")
@@ -14,7 +14,11 @@ WHOLE_NAMES = ("model.safetensors", "diffusion_pytorch_model.safetensors")
 
 
 def find_shards(path: Path) -> tuple[list[Path], set[str]]:
-    """The files of a file, an index or a folder, and the tensors that an index says they hold."""
+    """Finds a checkpoint's files, given one of them, an index or a folder.
+
+    Returns:
+        The files, and the names of the tensors that an index says they hold.
+    """
     if not path.is_dir():
         return _listed(path) if path.suffix.lower() == ".json" else ([path], set())
     # macOS leaves a hidden `._NAME` beside each file that it copies to another kind of disk.
@@ -22,11 +26,11 @@ def find_shards(path: Path) -> tuple[list[Path], set[str]]:
     if len(indexes) > 1:
         raise ValueError(f"it has several indexes. Name one, such as {indexes[0].name}.")
     if indexes:
-        found, promised = _listed(index := indexes[0])
+        found, names_listed = _listed(index := indexes[0])
         whole = index.with_name(index.name.removesuffix(".index.json"))
         if whole.exists() and whole not in found:
             raise ValueError(f"it has {whole.name}, and {index.name} lists other files. Name one.")
-        return found, promised
+        return found, names_listed
     if not (found := sorted(path.glob("[!.]*.safetensors"))):
         raise ValueError("it holds no safetensors files.")
     names = [file.name for file in found]
@@ -42,12 +46,12 @@ def find_shards(path: Path) -> tuple[list[Path], set[str]]:
 def _listed(index: Path) -> tuple[list[Path], set[str]]:
     if not (weight_map := read_json(index).get("weight_map")):
         raise ValueError(f"{index.name} is not an index of shards: it has no weight_map.")
-    names = sorted(set(weight_map.values()))
-    return [index.parent / name for name in names], set(weight_map)
+    with blaming(f"{index.name} must give a file's name for each tensor"):
+        return sorted({index.parent / name for name in weight_map.values()}), set(weight_map)
 
 
 def _complete_series(names: Iterable[str]) -> list[list[str]]:
-    """The runs of files whose names give their total. Raises if any numbered run has a gap."""
+    """Finds each set of files named `N-of-M`, and raises if any numbered set has a gap."""
     series = defaultdict[tuple[str, str, int], dict[int, str]](dict)
     for name in names:
         if match := NUMBERED.fullmatch(name):

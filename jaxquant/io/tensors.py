@@ -13,10 +13,13 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxquant.io.atomic import replacing
 
 PathLike = str | os.PathLike[str]
+# The contents of a JSON file, or of one of its objects.
+Config = dict[str, Any]
 
 DTYPES: dict[str, np.dtype] = {
     "BOOL": np.dtype(bool),
@@ -34,7 +37,7 @@ SMALLEST_MAPPED = 2**22
 
 
 @dataclass(frozen=True, eq=False)
-class Tensor:
+class LazyTensor:
     """An array that takes no memory until it is read.
 
     Attributes:
@@ -48,7 +51,7 @@ class Tensor:
     kind: str = "jax"
 
     @classmethod
-    def of(cls, x: Any, kind: str = "jax") -> "Tensor":
+    def of(cls, x: Array | np.ndarray | np.generic, kind: str = "jax") -> "LazyTensor":
         return cls(x.shape, x.dtype, partial(np.asarray, x), kind)
 
     @property
@@ -73,19 +76,23 @@ def blaming(subject: str) -> Iterator[None]:
         raise ValueError(f"{subject}: {error}") from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Config:
     with blaming(f"{path.name} is not valid JSON"):
         return json.loads(path.read_bytes(), parse_float=_number)
 
 
 def _number(text: str) -> float:
-    """JSON does not tell 4.0 from 4."""
+    """Reads a whole number as an int, since JSON does not tell 4.0 from 4."""
     return int(number) if (number := float(text)).is_integer() else number
 
 
 @contextlib.contextmanager
-def open_tensors(path: PathLike) -> Iterator[tuple[dict[str, Tensor], dict[str, str]]]:
-    """A file's tensors and metadata. It stays open, so a save meanwhile cannot mix two files."""
+def open_tensors(path: PathLike) -> Iterator[tuple[dict[str, LazyTensor], dict[str, str]]]:
+    """Yields a file's tensors and its metadata.
+
+    The file stays open until the block ends, so the tensors all come from one file even if another
+    process replaces it meanwhile.
+    """
     from safetensors import SafetensorError, safe_open
 
     with open(path, "rb") as file:
@@ -100,7 +107,7 @@ def open_tensors(path: PathLike) -> Iterator[tuple[dict[str, Tensor], dict[str, 
         yield {name: _tensor(file, 8 + length, name, header[name]) for name in header}, metadata
 
 
-def _tensor(file: BufferedReader, start: int, name: str, entry: dict[str, Any]) -> Tensor:
+def _tensor(file: BufferedReader, start: int, name: str, entry: dict[str, Any]) -> LazyTensor:
     if entry["dtype"] not in DTYPES:
         raise ValueError(f"the tensor {name!r} has the unsupported type {entry['dtype']}.")
     shape, dtype = tuple(entry["shape"]), DTYPES[entry["dtype"]]
@@ -115,11 +122,11 @@ def _tensor(file: BufferedReader, start: int, name: str, entry: dict[str, Any]) 
             raise ValueError(f"it was truncated while {name!r} was read.")
         return array
 
-    return Tensor(shape, dtype, read)
+    return LazyTensor(shape, dtype, read)
 
 
 def write_tensors(path: PathLike, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
-    """The arrays must be contiguous."""
+    """Writes contiguous arrays as a safetensors file, which replaces `path` only once whole."""
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 

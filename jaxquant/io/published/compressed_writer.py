@@ -9,7 +9,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,10 +18,11 @@ from tqdm import tqdm
 from jaxquant.arrays import Spec
 from jaxquant.arrays.formats import Integer
 from jaxquant.io.atomic import replacing
-from jaxquant.io.file_weight import FileWeight, refield
+from jaxquant.io.file_weight import FileLeaf, recut_rows
+from jaxquant.io.published.compressed_config import Scheme
 from jaxquant.io.published.layers import OWN_CONFIGS
-from jaxquant.io.published.outgoing import CannotHold, Outgoing, Rows, check_shapes
-from jaxquant.io.tensors import Tensor, blaming, read_json, write_tensors
+from jaxquant.io.published.outgoing import CannotHold, Outgoing, StoredRows, check_shapes
+from jaxquant.io.tensors import Config, blaming, read_json, write_tensors
 
 ADVICE = (
     "For compressed-tensors, quantize the float weights with the preset 'hf-w4', 'hf-w8', "
@@ -37,24 +38,14 @@ STATIC_GRIDS = ("input_scale", "input_zero_point", "output_scale", "output_zero_
 ACTIVATIONS = {Spec("int8"): "int", Spec("fp8_e4m3"): "float"}
 
 
-class Scheme(NamedTuple):
-    """What the config says of a group of layers."""
-
-    type: str
-    num_bits: int
-    strategy: str
-    group_size: int | None = None
-    symmetric: bool = True
-
-
 def write(
     path: Path,
     weights: Mapping[str, Outgoing],
     like: Path,
-    originals: Mapping[str, Tensor | FileWeight],
+    originals: Mapping[str, FileLeaf],
     activations: Spec | None,
 ) -> None:
-    """`originals` are the tensors of the folder `like`."""
+    """Writes the folder `path`. `originals` are the tensors of the folder `like`."""
     if activations is not None and activations not in ACTIVATIONS:
         raise ValueError(f"activations may be int8 or fp8_e4m3, but not {activations}. {ADVICE}")
     _check_target(path)
@@ -83,7 +74,7 @@ def write(
         for layer, part in itertools.product(layers, STATIC_GRIDS):
             arrays.pop(f"{layer}.{part}", None)
     floats = {name for name, w in tensors.items() if len(w.shape) == 2 and not w.is_stored}
-    floats |= {HEAD} - tensors.keys()
+    floats |= {HEAD} - tensors.keys()  # A tied head has no tensor, but is a layer of the model.
     for holder in (config, config.get("text_config") or {}):
         for key in ("quantization_config", "compression_config"):
             holder.pop(key, None)
@@ -107,13 +98,15 @@ def _check_target(path: Path) -> None:
 
 def float_tables(names: Collection[str], like: Path) -> set[str]:
     """The embeddings, and a head that is tied to one. transformers cannot load them packed."""
-    is_tied = read_json(like / CONFIG).get("tie_word_embeddings")
+    # transformers 4 ties them by default, and leaves its defaults out of config.json.
+    is_tied = read_json(like / CONFIG).get("tie_word_embeddings", True)
     return {name for name in names if EMBEDDING.search(name) or (is_tied and name == HEAD)}
 
 
 def _layer(
     name: str, w: Outgoing, activations: Spec | None
 ) -> tuple[Scheme, dict[str, np.ndarray]]:
+    """The scheme of one stored weight, and its tensors by their last names."""
     if len(w.shape) != 2 or not name.endswith(".weight"):
         raise ValueError(
             "compressed-tensors holds only the matrices of linear layers. Leave it "
@@ -133,13 +126,13 @@ def _layer(
     if _format(scheme, activations) == "int-quantized":
         return scheme, parts | {"weight": (rows.codes ^ 128).view(np.int8)}
     if rows.zero_point is not None:  # Packed along the outputs.
-        strings = refield(rows.zero_point.T, scheme.num_bits, 8)
-        parts["weight_zero_point"] = _words(strings, w.shape[0] * scheme.num_bits).T
+        by_group = recut_rows(rows.zero_point.T, scheme.num_bits, 8)
+        parts["weight_zero_point"] = _words(by_group, w.shape[0] * scheme.num_bits).T
     packed = _words(rows.codes, w.shape[1] * scheme.num_bits)
     return scheme, parts | {"weight_packed": packed, "weight_shape": np.array(w.shape, np.int64)}
 
 
-def _scheme(rows: Rows, depth: int) -> Scheme:
+def _scheme(rows: StoredRows, depth: int) -> Scheme:
     spec = rows.spec
     is_integer = isinstance(spec.levels, Integer) and spec.bits <= 8
     if not (is_integer or spec.format == "fp8_e4m3"):
@@ -163,23 +156,23 @@ def _format(scheme: Scheme, activations: Spec | None) -> str:
     return "int-quantized" if is_bytes else "pack-quantized"
 
 
-def _words(strings: np.ndarray, bits: int) -> np.ndarray:
-    """The first `bits` of each row, as int32."""
-    words = np.zeros((len(strings), math.ceil(bits / 32) * 4), np.uint8)
-    words[:, : strings.shape[1]] = strings[:, : words.shape[1]]
+def _words(packed: np.ndarray, bits: int) -> np.ndarray:
+    """The first `bits` of each row of bytes, as int32 words."""
+    words = np.zeros((len(packed), math.ceil(bits / 32) * 4), np.uint8)
+    words[:, : packed.shape[1]] = packed[:, : words.shape[1]]
     return words.view(np.int32)
 
 
 def _config(
     targets: Mapping[Scheme, list[str]], floats: Collection[str], activations: Spec | None
-) -> dict[str, Any]:
-    inputs = activations and Scheme(ACTIVATIONS[activations], 8, "token")._asdict()
+) -> Config:
+    inputs = activations and Scheme(ACTIVATIONS[activations], 8, "token").entry(is_dynamic=True)
     groups: dict[str, Any] = {
         f"group_{number}": {
             "targets": layers,
             "format": _format(scheme, activations),
-            "weights": scheme._asdict() | {"dynamic": False},
-            "input_activations": inputs and inputs | {"dynamic": True},
+            "weights": scheme.entry(is_dynamic=False),
+            "input_activations": inputs,
         }
         for number, (scheme, layers) in enumerate(targets.items())
     }
@@ -193,9 +186,7 @@ def _config(
     }
 
 
-def _write_folder(
-    path: Path, like: Path, arrays: Mapping[str, np.ndarray], config: Mapping[str, Any]
-) -> None:
+def _write_folder(path: Path, like: Path, arrays: Mapping[str, np.ndarray], config: Config) -> None:
     is_new = not path.exists()
     path.mkdir(exist_ok=True)
     try:

@@ -1,14 +1,13 @@
 """Layers of the method `fp8`, with a scale for each matrix, each output or each block."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.io.file_weight import FileWeight
-from jaxquant.io.published.weights import as_bytes, weight
-from jaxquant.io.tensors import Tensor
+from jaxquant.io.published.weights import as_bytes, build_weight
+from jaxquant.io.tensors import Config, LazyTensor
 
 # Despite its name, `weight_scale_inv` multiplies the codes, as `weight_scale` does.
 SCALES = ("weight_scale_inv", "weight_scale")
@@ -16,7 +15,7 @@ PARTS = (*SCALES, "weight")
 FORMATS = {np.dtype(jnp.float8_e4m3fn): "fp8_e4m3", np.dtype(jnp.float8_e5m2): "fp8_e5m2"}
 
 
-def check_config(config: dict[str, Any]) -> None:
+def check_config(config: Config) -> None:
     match config.get("weight_block_size"):
         case None:
             pass
@@ -26,7 +25,7 @@ def check_config(config: dict[str, Any]) -> None:
             raise ValueError(f"weight_block_size must be two positive integers, got {other!r}.")
 
 
-def read(layer: dict[str, Tensor], config: dict[str, Any]) -> FileWeight:
+def read(layer: dict[str, LazyTensor], config: Config) -> FileWeight:
     codes, scales = layer["weight"], [layer[name] for name in SCALES if name in layer]
     if len(codes.shape) != 2 or codes.dtype not in FORMATS:
         raise ValueError(f"it should be an FP8 matrix, but is {codes.dtype}{list(codes.shape)}.")
@@ -45,7 +44,7 @@ def read(layer: dict[str, Tensor], config: dict[str, Any]) -> FileWeight:
         scale = scale[np.arange(columns) // rows]
     else:
         raise ValueError(f"its scales should have the shape {grid}, but have {scale.shape}.")
-    return weight(
+    return build_weight(
         FORMATS[codes.dtype],
         codes.shape,
         scale.dtype,

@@ -18,18 +18,24 @@ DERIVED = ("rope_freqs.weight",)
 
 
 class Model(NamedTuple):
+    """What the converter needs to know of a model to rename and reorder its tensors."""
+
     architecture: str
     layers: int
     heads: int
     kv_heads: int
 
     def gguf_names(self, names: Collection[str]) -> dict[str, str]:
-        """For each name that has one."""
+        """Maps Hugging Face names to GGUF's, and leaves out those that have none."""
         known = gguf.get_tensor_name_map(gguf.MODEL_ARCH[self.architecture.upper()], self.layers)
         return {name: own for name in names if (own := known.get_name(name, (".weight", ".bias")))}
 
     def row_order(self, name: str, rows: int) -> np.ndarray | None:
-        """A Llama's rotary pairs are a head's two halves in a folder, and neighbours in GGUF."""
+        """The order in which GGUF holds the rows of a Hugging Face tensor, or None if the same.
+
+        A Llama's rotary embedding pairs the two halves of each head in a Hugging Face folder, and
+        neighbouring rows in GGUF.
+        """
         match = re.search(r"\.([qk])_proj\.\w+$", name)
         if not match or self.architecture != "llama":
             return None
@@ -38,7 +44,7 @@ class Model(NamedTuple):
 
 
 def to_gguf(weights: Mapping[str, Outgoing], reader: gguf.GGUFReader) -> dict[str, Outgoing]:
-    """Under the file's names. A name that is already one, or that has none, stays as it is."""
+    """Gives weights the names and row order of a GGUF file. Unknown names stay as they are."""
     present = {tensor.name for tensor in reader.tensors}
     if not (foreign := weights.keys() - present):
         return dict(weights)
@@ -67,7 +73,7 @@ def to_gguf(weights: Mapping[str, Outgoing], reader: gguf.GGUFReader) -> dict[st
 def from_gguf(
     weights: Mapping[str, Outgoing], present: Collection[str], config: Mapping[str, Any]
 ) -> dict[str, Outgoing]:
-    """Under the names that are `present` in a folder with this config."""
+    """Gives GGUF's weights the row order of a folder, and the names that are `present` in it."""
     if (family := config.get("model_type")) not in ARCHITECTURES:
         raise ValueError(f"GGUF's names are known for {', '.join(ARCHITECTURES)}, not {family!r}.")
     heads = config["num_attention_heads"]

@@ -7,7 +7,13 @@ import numpy as np
 
 
 class Plane(NamedTuple):
-    """Fields of `width` bits. Each `run` of bytes gives its lowest fields first, then the next."""
+    """Bytes that hold some bits of each code.
+
+    Attributes:
+        width: How many bits of a code it holds.
+        run: The codes go in runs of this many bytes. The lowest bits of each byte in a run come
+            first, then the next bits of each, and so on.
+    """
 
     width: int
     run: int
@@ -26,7 +32,7 @@ class Plane(NamedTuple):
 
 
 class Scales(NamedTuple):
-    """For each group, `[row, block, group]`. A value is `level * scale - minimum`."""
+    """A scale and minimum for each `[row, block, group]`. A value is `level * scale - minimum`."""
 
     scale: np.ndarray
     minimum: np.ndarray | None = None
@@ -34,12 +40,18 @@ class Scales(NamedTuple):
 
 @dataclass(frozen=True)
 class BlockType:
-    """A type whose block is one group, with a float16 scale and perhaps a float16 offset.
+    """The layout of one GGUF type.
+
+    Here a block is one group, with a float16 scale and perhaps a float16 offset. The subclasses
+    have several groups in a block, whose scales are multiples of one `unit`.
 
     Attributes:
         format: The format that it loads as.
-        record: A block's fields. `low` and `high` hold those bits of the codes.
+        record: The fields of a block.
+        low: How the field `low` holds the codes, or their low four bits.
+        high: How the field `high` holds their other bits, if they have more.
         size: How many values a block holds.
+        group_size: How many values share a scale.
     """
 
     format: str
@@ -54,7 +66,7 @@ class BlockType:
         return "offset" in (self.record.names or ())
 
     def read_codes(self, blocks: np.ndarray) -> np.ndarray:
-        """Unsigned, `[row, block, value]`."""
+        """The unsigned codes, `[row, block, value]`."""
         codes = self.low.split(blocks["low"]) ^ self._sign_bit()
         return codes | self.high.split(blocks["high"]) << 4 if self.high else codes
 
@@ -67,7 +79,7 @@ class BlockType:
         return Scales(blocks["unit"], -blocks["offset"] if self.has_minimum else None)
 
     def write_scales(self, blocks: np.ndarray, scales: Scales) -> None:
-        """What the type cannot hold reads back as something else."""
+        """Stores scales with no check. The caller reads them back to see if the type held them."""
         blocks["unit"] = scales.scale
         if scales.minimum is not None:
             blocks["offset"] = -scales.minimum
@@ -125,7 +137,10 @@ class _WithSixBitScales(BlockType):
 
 
 def _factor(values: np.ndarray, least: int, most: int) -> tuple[np.ndarray, np.ndarray]:
-    """A float16 unit for each block, and its multiples that give `values`. Zeros if none does."""
+    """Splits each block's `values` into a float16 unit and whole multiples of it.
+
+    The multiples lie from `least` to `most`. A block that has no such split gets zeros.
+    """
     rows = values.reshape(-1, values.shape[-1])
     extremes = np.take_along_axis(rows, abs(rows).argmax(1)[:, None], 1)
     units, multiples = np.zeros(extremes.shape, np.float16), np.zeros(rows.shape, np.int8)
@@ -140,7 +155,7 @@ def _factor(values: np.ndarray, least: int, most: int) -> tuple[np.ndarray, np.n
 
 
 def _record(**fields: int) -> np.dtype:
-    """From each field's size in bytes. A `unit` and an `offset` are float16."""
+    """A block's dtype, from each field's size in bytes. `unit` and `offset` are float16."""
     entries: list[Any] = [
         (name, "<f2", (1,)) if name in ("unit", "offset") else (name, "u1", (size,))
         for name, size in fields.items()

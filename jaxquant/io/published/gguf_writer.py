@@ -16,16 +16,17 @@ from tqdm import tqdm
 from jaxquant.arrays import Spec
 from jaxquant.arrays.formats import FORMATS, Integer
 from jaxquant.io.atomic import replacing
-from jaxquant.io.file_weight import refield
+from jaxquant.io.file_weight import recut_rows
 from jaxquant.io.published.gguf import open_file, shape_of
 from jaxquant.io.published.gguf_names import to_gguf
 from jaxquant.io.published.gguf_types import TYPES, BlockType, Scales
-from jaxquant.io.published.outgoing import CannotHold, Outgoing, Rows, check_shapes
+from jaxquant.io.published.outgoing import CannotHold, Outgoing, StoredRows, check_shapes
 from jaxquant.io.tensors import blaming
 
 ADVICE = "For GGUF, quantize the float weights with the preset 'q4_0', 'q4_k' or 'q8_0'."
 FLOATS = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(jnp.bfloat16)}
-# A minimum is a float16 times six bits, and a float32 zero point gives it back this closely.
+# A minimum is a float16 times a six-bit integer, so it has at most this many binary digits. The
+# product of a float32 zero point and a scale gives it back to within this relative error.
 MINIMUM_DIGITS, MINIMUM_TOLERANCE = 17, 2.0**-21
 
 
@@ -69,7 +70,7 @@ def _floats(w: Outgoing, old: gguf.ReaderTensor) -> tuple[Kind, np.ndarray]:
 
 
 def _blocks(w: Outgoing) -> tuple[Kind, np.ndarray]:
-    """The weight in the first type that holds its codes and scales."""
+    """Encodes a weight in the first GGUF type that holds its codes and scales exactly."""
     try:
         rows, depth = w.rows(), w.shape[-1]
         if depth % (least := min(kind.size for kind in TYPES.values())):
@@ -99,10 +100,10 @@ def _suits(kind: BlockType, spec: Spec, depth: int) -> bool:
 
 
 @np.errstate(all="ignore")
-def _fill(kind: BlockType, rows: Rows, depth: int) -> np.ndarray | None:
+def _fill(kind: BlockType, rows: StoredRows, depth: int) -> np.ndarray | None:
     """The blocks `[row, block]`, or None if their scales do not read back as they were."""
     blocks = np.zeros((len(rows.codes), depth // kind.size), kind.record)
-    codes = refield(rows.codes, 8, rows.spec.bits).reshape(*blocks.shape, kind.size)
+    codes = recut_rows(rows.codes, 8, rows.spec.bits).reshape(*blocks.shape, kind.size)
     owners = np.arange(0, depth, kind.group_size) // rows.spec.group_length(depth)
 
     def by_group(part: np.ndarray) -> np.ndarray:
@@ -119,14 +120,19 @@ def _fill(kind: BlockType, rows: Rows, depth: int) -> np.ndarray | None:
     held = kind.read_scales(blocks)
     if not (held.scale == scale).all():
         return None
-    if minimum is not None and not np.allclose(held.minimum, minimum, MINIMUM_TOLERANCE, 0):  # type: ignore[arg-type]
-        return None
+    if minimum is not None:
+        assert held.minimum is not None
+        if not np.allclose(held.minimum, minimum, rtol=MINIMUM_TOLERANCE, atol=0):
+            return None
     kind.write_codes(blocks, codes)
     return blocks
 
 
 def _header(reader: gguf.GGUFReader, entries: Sequence[_Entry]) -> bytes:
-    """Metadata is copied as bytes: the package's writer refuses some that its reader takes."""
+    """The file's header, with the metadata of `reader` and a line for each tensor.
+
+    The metadata is copied as bytes, since the package's writer refuses some that its reader takes.
+    """
     numbers = {
         gguf.Keys.General.QUANTIZATION_VERSION: gguf.GGML_QUANT_VERSION,
         gguf.Keys.General.FILE_TYPE: _file_type(entries),

@@ -2,13 +2,12 @@
 
 import math
 import re
-from typing import Any
 
 import numpy as np
 
-from jaxquant.io.file_weight import FileWeight, refield
-from jaxquant.io.published.weights import as_bytes, check, weight
-from jaxquant.io.tensors import Tensor
+from jaxquant.io.file_weight import FileWeight, recut_rows
+from jaxquant.io.published.weights import as_bytes, build_weight, check_type
+from jaxquant.io.tensors import Config, LazyTensor
 
 PARTS = ("qweight", "qzeros", "scales", "g_idx")
 
@@ -20,8 +19,8 @@ UNSUPPORTED_KEYS = {
     "rotation": "some layers need a Hadamard transform of their inputs",
     "adapter": "a low-rank correction in another file belongs to the weights",
 }
-# What GPTQModel subtracts from each word of zero points, in turn. For 3 bits it is not one from
-# each field, and version 7 stopped using it.
+# For each width, what GPTQModel subtracts from consecutive words of zero points. The 3-bit offsets
+# do not take one from each field, and version 7 stopped using them.
 WORD_OFFSETS = {
     2: [0x55555555],
     3: [0x24924924, 0x92492492, 0x49249249],
@@ -32,18 +31,18 @@ WORD_OFFSETS = {
 OFFSETS_FOLLOW_LAYER_SINCE = (7, 3, 2)
 
 
-def check_gptq(config: dict[str, Any]) -> None:
+def check_gptq(config: Config) -> None:
     _check_keys(config)
     layout = "marlin" if config.get("is_marlin_format") else layout_name(config, "gptq")
     if layout not in ("gptq", "gptq_v2"):
         raise ValueError(f"GPTQ's {layout!r} format is not supported, only 'gptq' and 'gptq_v2'.")
 
 
-def read_gptq(layer: dict[str, Tensor], config: dict[str, Any]) -> FileWeight:
+def read_gptq(layer: dict[str, LazyTensor], config: Config) -> FileWeight:
     """`qweight` is int32 `[input * bits / 32, output]`, and `qzeros` is packed along outputs."""
     qweight, qzeros, scales = layer["qweight"], layer["qzeros"], np.array(layer["scales"].read())
     (count, columns), row_bits = scales.shape, qweight.shape[0] * qweight.dtype.itemsize * 8
-    if "g_idx" in layer:  # Then the tensors tell, which matters where layers differ.
+    if "g_idx" in layer:  # It shows this layer's bits and groups, which may not be the config's.
         groups = np.array(layer["g_idx"].read())
         bits, group_size = row_bits // len(groups), int((groups == 0).sum())
     elif config.get("desc_act") and not config.get("static_groups") and count > 1:
@@ -53,10 +52,10 @@ def read_gptq(layer: dict[str, Tensor], config: dict[str, Any]) -> FileWeight:
     if bits not in (2, 3, 4, 8):
         raise ValueError(f"GPTQ with {bits} bits is not supported, only with 2, 3, 4 or 8.")
     depth = row_bits // bits if groups is None else len(groups)
-    check("qweight", qweight, np.int32, (math.ceil(depth * bits / 32), columns))
-    check("qzeros", qzeros, np.int32, (count, math.ceil(columns * bits / 32)))
+    check_type("qweight", qweight, np.int32, (math.ceil(depth * bits / 32), columns))
+    check_type("qzeros", qzeros, np.int32, (count, math.ceil(columns * bits / 32)))
     zeros = _zero_points(qzeros.read().view(np.uint32), bits, columns, config)
-    return weight(
+    return build_weight(
         f"int{bits}",
         (columns, depth),
         scales.dtype,
@@ -68,11 +67,14 @@ def read_gptq(layer: dict[str, Tensor], config: dict[str, Any]) -> FileWeight:
     )
 
 
-def _zero_points(words: np.ndarray, bits: int, columns: int, config: dict[str, Any]) -> np.ndarray:
-    """`[group, output]`. The first format holds each less one, which writers do differently."""
+def _zero_points(words: np.ndarray, bits: int, columns: int, config: Config) -> np.ndarray:
+    """Reads the zero points as `[group, output]`.
+
+    The format `gptq` stores each of them less one, and its writers differ in how they subtract.
+    """
 
     def fields(words: np.ndarray) -> np.ndarray:
-        return refield(as_bytes(words), 8, bits)[:, :columns]
+        return recut_rows(as_bytes(words), 8, bits)[:, :columns]
 
     if layout_name(config, "gptq") == "gptq_v2":
         return fields(words)
@@ -97,13 +99,13 @@ def _zero_points(words: np.ndarray, bits: int, columns: int, config: dict[str, A
     )
 
 
-def _gptqmodel_version(config: dict[str, Any]) -> tuple[int, ...] | None:
-    """None if another tool wrote the checkpoint."""
+def _gptqmodel_version(config: Config) -> tuple[int, ...] | None:
+    """The version of GPTQModel that wrote the checkpoint, or None if another tool did."""
     match = re.search(r"gptqmodel:v?(\d+(\.\d+)*)", str(config.get("meta")).lower())
     return tuple(map(int, match[1].split("."))) if match else None
 
 
-def check_awq(config: dict[str, Any]) -> None:
+def check_awq(config: Config) -> None:
     _check_keys(config)
     layout = "llm-awq" if config.get("backend") == "llm-awq" else layout_name(config, "gemm")
     bits = config.get("bits", config.get("w_bit"))
@@ -113,36 +115,36 @@ def check_awq(config: dict[str, Any]) -> None:
         )
 
 
-def read_awq(layer: dict[str, Tensor], config: dict[str, Any]) -> FileWeight:
+def read_awq(layer: dict[str, LazyTensor], config: Config) -> FileWeight:
     """`qweight` is int32 `[input, output / 8]`, and `qzeros` is packed alike."""
     qweight, qzeros, scales = layer["qweight"], layer["qzeros"], np.array(layer["scales"].read())
     (count, columns), depth = scales.shape, qweight.shape[0]
-    check("qweight", qweight, np.int32, (depth, columns // 8))
-    check("qzeros", qzeros, np.int32, (count, columns // 8))
+    check_type("qweight", qweight, np.int32, (depth, columns // 8))
+    check_type("qzeros", qzeros, np.int32, (count, columns // 8))
 
-    def by_output(tensor: Tensor) -> np.ndarray:
-        fields = refield(as_bytes(tensor.read()), 8, 4)
+    def by_output(tensor: LazyTensor) -> np.ndarray:
+        fields = recut_rows(as_bytes(tensor.read()), 8, 4)
         return fields.reshape(len(fields), -1, 8).take(AWQ_PLACES, -1).reshape(fields.shape).T
 
-    return weight(
+    return build_weight(
         "int4",
         (columns, depth),
         scales.dtype,
-        lambda: refield(by_output(qweight), 4, 8),
+        lambda: recut_rows(by_output(qweight), 4, 8),
         scales.T,
         group_size=config.get("group_size", config.get("q_group_size")) if count > 1 else None,
         zero_point=by_output(qzeros),
     )
 
 
-def layout_name(config: dict[str, Any], default: str) -> str:
-    """How the codes are packed, which each tool has its own key for."""
+def layout_name(config: Config, default: str) -> str:
+    """The name of the way that the codes are packed. Each tool has its own key for it."""
     is_awq = str(config.get("quant_method")).lower() == "awq"
     keys = ["version"] * is_awq + ["checkpoint_format", "format"]
     return str(next(filter(None, map(config.get, keys)), default)).lower()
 
 
-def _check_keys(config: dict[str, Any]) -> None:
+def _check_keys(config: Config) -> None:
     for key, meaning in UNSUPPORTED_KEYS.items():
         if config.get(key):
             raise ValueError(f"the config's {key!r} is not supported: {meaning}.")

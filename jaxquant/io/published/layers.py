@@ -3,31 +3,39 @@
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jaxquant.io.file_weight import FileWeight
-from jaxquant.io.published import compressed, fp8, gptq, mxfp4
+from jaxquant.io.file_weight import FileLeaf
+from jaxquant.io.published import compressed, compressed_config, fp8, gptq, mxfp4
 from jaxquant.io.published.raw_codes import find_raw_codes
-from jaxquant.io.tensors import Tensor, blaming, read_json
+from jaxquant.io.tensors import Config, LazyTensor, blaming, read_json
 
-Config = dict[str, Any]
-Joined = dict[str, Tensor | FileWeight]
+Joined = dict[str, FileLeaf]
 
 
 class Method(NamedTuple):
-    """How to read a `quant_method` whose layers have `parts`. Any of its `marks` shows one."""
+    """How to read the layers of one `quant_method`.
+
+    Attributes:
+        marks: The last names of tensors that show that their layer is quantized.
+        parts: The last names of all the tensors that make up such a layer's weight.
+        check: Raises if the config asks for something that is not supported.
+        read: Makes a weight from the parts of one layer.
+    """
 
     marks: tuple[str, ...]
     parts: tuple[str, ...]
     check: Callable[[Config], None]
-    read: Callable[[dict[str, Tensor], Config], FileWeight | Tensor]
+    read: Callable[[dict[str, LazyTensor], Config], FileLeaf]
 
-    def join(self, tensors: Mapping[str, Tensor], config: Config) -> Joined:
+    def join(self, tensors: Mapping[str, LazyTensor], config: Config) -> Joined:
         self.check(config)
-        joined, leaves = Joined(tensors), {name: name.rpartition(".")[2] for name in tensors}
-        prefixes = {name.removesuffix(part) for name, part in leaves.items() if part in self.marks}
-        for name, part in leaves.items():
-            is_known = part in self.parts or LEAVES_WEIGHT_ALONE.fullmatch(part)
+        joined, last_names = Joined(tensors), {name: name.rpartition(".")[2] for name in tensors}
+        prefixes = {
+            name.removesuffix(part) for name, part in last_names.items() if part in self.marks
+        }
+        for name, part in last_names.items():
+            is_known = part in self.parts or OTHER_PARTS.fullmatch(part)
             if name.removesuffix(part) in prefixes and not is_known:
                 raise ValueError(f"{name!r} is an unknown part of a quantized layer.")
         for prefix in sorted(prefixes):
@@ -39,27 +47,30 @@ class Method(NamedTuple):
         return joined
 
 
-METHODS: dict[str, Callable[[Mapping[str, Tensor], Config], Joined]] = {
+METHODS: dict[str, Callable[[Mapping[str, LazyTensor], Config], Joined]] = {
     "gptq": Method(("qweight",), gptq.PARTS, gptq.check_gptq, gptq.read_gptq).join,
     "awq": Method(("qweight",), gptq.PARTS, gptq.check_awq, gptq.read_awq).join,
     "compressed-tensors": Method(
-        ("weight_scale",), compressed.PARTS, compressed.check_config, compressed.read
+        ("weight_scale",), compressed.PARTS, compressed_config.check_config, compressed.read
     ).join,
     "fp8": Method(fp8.SCALES, fp8.PARTS, fp8.check_config, fp8.read).join,
     "mxfp4": mxfp4.join,
 }
 SUPPORTED = ", ".join(METHODS)
-# The quantizers' own files, and the method of one that names none.
+# The quantizers' own config files, each with the method to assume if it names none.
 OWN_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 # What else a quantized layer may hold: its bias, and the grids of activations and caches.
-LEAVES_WEIGHT_ALONE = re.compile(r"bias|(input|output|act\w*|[qkv]+)_\w*(scale|zero_point)")
+OTHER_PARTS = re.compile(r"bias|(input|output|act\w*|[qkv]+)_\w*(scale|zero_point)")
 
 
-def join_layers(tensors: Mapping[str, Tensor], folder: Path) -> Joined:
-    """The tensors, with each quantized layer's as `NAME.weight`. No codes are left as numbers."""
+def join_layers(tensors: Mapping[str, LazyTensor], folder: Path) -> Joined:
+    """Replaces the tensors of each quantized layer by one weight, called `NAME.weight`.
+
+    It raises if any tensor that is left holds codes, which would otherwise pass for numbers.
+    """
     config = _read_config(folder)
     joined = Joined(tensors) if config is None else _join(tensors, config)
-    if evidence := find_raw_codes({n: x for n, x in joined.items() if isinstance(x, Tensor)}):
+    if evidence := find_raw_codes({n: x for n, x in joined.items() if isinstance(x, LazyTensor)}):
         if config is None:
             cause = f"no config.json beside it says how. The supported methods are {SUPPORTED}"
         else:
@@ -68,7 +79,7 @@ def join_layers(tensors: Mapping[str, Tensor], folder: Path) -> Joined:
     return joined
 
 
-def _join(tensors: Mapping[str, Tensor], config: Config) -> Joined:
+def _join(tensors: Mapping[str, LazyTensor], config: Config) -> Joined:
     if (name := _method_name(config)) not in METHODS:
         raise ValueError(f"the quant_method {name!r} is not supported, only {SUPPORTED}.")
     return dict(sorted(METHODS[name](tensors, config).items()))

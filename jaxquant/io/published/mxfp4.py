@@ -2,22 +2,21 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.arrays import Layout
-from jaxquant.io.file_weight import FileWeight
-from jaxquant.io.published.weights import check, weight
-from jaxquant.io.tensors import Tensor, blaming
+from jaxquant.io.file_weight import FileLeaf, FileWeight
+from jaxquant.io.published.weights import build_weight, check_type
+from jaxquant.io.tensors import Config, LazyTensor, blaming
 
 BLOCK_BYTES = 16
 
 
-def join(tensors: Mapping[str, Tensor], config: dict[str, Any]) -> dict[str, Tensor | FileWeight]:
+def join(tensors: Mapping[str, LazyTensor], config: Config) -> dict[str, FileLeaf]:
     """Each pair becomes `NAME`, of the shape `[expert, input, output]` that it has as floats."""
-    joined = dict[str, Tensor | FileWeight](tensors)
+    joined = dict[str, FileLeaf](tensors)
     for name in (name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")):
         with blaming(f"at {name!r}"):
             joined[name] = _experts(tensors[f"{name}_blocks"], tensors[f"{name}_scales"])
@@ -25,14 +24,14 @@ def join(tensors: Mapping[str, Tensor], config: dict[str, Any]) -> dict[str, Ten
     return joined
 
 
-def _experts(blocks: Tensor, scales: Tensor) -> FileWeight:
+def _experts(blocks: LazyTensor, scales: LazyTensor) -> FileWeight:
     if len(blocks.shape) != 4:
         raise ValueError(f"its blocks should have four axes, but have the shape {blocks.shape}.")
     count, columns, groups, _ = blocks.shape
-    check("blocks", blocks, np.uint8, (count, columns, groups, BLOCK_BYTES))
-    check("scales", scales, np.uint8, (count, columns, groups))
+    check_type("blocks", blocks, np.uint8, (count, columns, groups, BLOCK_BYTES))
+    check_type("scales", scales, np.uint8, (count, columns, groups))
     depth, scale = groups * BLOCK_BYTES * 2, np.array(scales.read()).view(jnp.float8_e8m0fnu)
-    by_output = weight(
+    by_output = build_weight(
         "mxfp4",
         (count, columns, depth),
         jnp.bfloat16,

@@ -9,16 +9,16 @@ import numpy as np
 
 from jaxquant._errors import suggestion
 from jaxquant.arrays import Layout, QArray, Spec, dequantize
-from jaxquant.io.file_weight import FileWeight, to_file_weight
+from jaxquant.io.file_weight import FileLeaf, FileWeight, to_file_weight
 from jaxquant.io.loading import materialize
-from jaxquant.io.tensors import Tensor
+from jaxquant.io.tensors import LazyTensor
 
 
 class CannotHold(ValueError):
     """The target cannot hold a weight's format. The writer adds which recipes it can."""
 
 
-class Rows(NamedTuple):
+class StoredRows(NamedTuple):
     """A stored weight with one row for each output.
 
     Attributes:
@@ -37,12 +37,13 @@ class Outgoing:
     """A tensor that is copied only when it is read.
 
     Attributes:
-        name: What the caller called it.
+        name: The caller's name for it, which errors use.
+        source: Its values.
         order: The order in which to write its rows, if that is not their own.
     """
 
     name: str
-    source: Tensor | FileWeight | QArray
+    source: FileLeaf | QArray
     order: np.ndarray | None = None
 
     @property
@@ -51,18 +52,18 @@ class Outgoing:
 
     @property
     def is_stored(self) -> bool:
-        return not isinstance(self.source, Tensor)
+        return not isinstance(self.source, LazyTensor)
 
     def reordered(self, order: np.ndarray | None) -> "Outgoing":
         return dataclasses.replace(self, order=order)
 
     def dequantized(self) -> "Outgoing":
-        q = self.source if isinstance(self.source, QArray) else materialize(self.source, None, None)
-        return dataclasses.replace(self, source=Tensor.of(dequantize(q)))
+        q = self.source if isinstance(self.source, QArray) else materialize(self.source)
+        return dataclasses.replace(self, source=LazyTensor.of(dequantize(q)))
 
     def values(self, wanted: np.dtype) -> np.ndarray:
-        """A plain tensor, in the `wanted` dtype if that changes no value, or else in its own."""
-        assert isinstance(self.source, Tensor)
+        """Reads a tensor that is not quantized, in the `wanted` dtype if that changes no value."""
+        assert isinstance(self.source, LazyTensor)
         x = self._in_order(self.source.read())
         if x.dtype == wanted or not all(jnp.issubdtype(t, jnp.floating) for t in (x.dtype, wanted)):
             return x
@@ -70,8 +71,8 @@ class Outgoing:
             cast = x.astype(wanted)
         return cast if (cast.astype(x.dtype) == x).all() else x
 
-    def rows(self) -> Rows:
-        """A stored weight. Raises if its values are more than its codes and their grid."""
+    def rows(self) -> StoredRows:
+        """Reads a stored weight. It raises if codes and scales alone do not give its values."""
         w = to_file_weight(self.source) if isinstance(self.source, QArray) else self.source
         assert isinstance(w, FileWeight)
         if w.basis_block is not None:
@@ -85,12 +86,12 @@ class Outgoing:
             )
         count, _, columns = w.layout.matrices_shape
 
-        def by_row(part: Tensor) -> np.ndarray:
+        def by_row(part: LazyTensor) -> np.ndarray:
             whole = np.broadcast_to(part.read(), (count, columns, part.shape[2]))
             return self._in_order(whole.reshape(count * columns, -1))
 
         zero_point = None if w.spec.symmetric else by_row(w.parts["zero_point"])
-        return Rows(w.spec, by_row(w.parts["codes"]), by_row(w.parts["scale"]), zero_point)
+        return StoredRows(w.spec, by_row(w.parts["codes"]), by_row(w.parts["scale"]), zero_point)
 
     def equals(self, other: "Outgoing") -> bool:
         """Whether both would be written alike."""
@@ -106,7 +107,7 @@ class Outgoing:
 
 
 def check_shapes(weights: Mapping[str, Outgoing], shapes: Mapping[str, tuple[int, ...]]) -> None:
-    """Each weight must take the place of a tensor of its own shape."""
+    """Raises unless each weight takes the place of a tensor of its own shape."""
     for name, w in weights.items():
         if name not in shapes:
             raise ValueError(f"like= has no tensor for {w.name!r}.{suggestion(name, shapes)}")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import jax.numpy as jnp
 
-from jaxquant.io.tensors import Tensor
+from jaxquant.io.tensors import LazyTensor
 
 # Names that no float checkpoint has.
 QUANTIZED_PART = re.compile(
@@ -23,8 +23,8 @@ PART_WORDS = SCALE_WORDS | WEIGHT_WORDS | {"inv", "blocks", "codes", "data", "pa
 PART_WORDS |= {"q", "qdata", "qvalue", "quant", "quantized", "value", "values"}
 
 
-def find_raw_codes(tensors: Mapping[str, Tensor]) -> str | None:
-    """What shows that some of the tensors are parts of a quantized weight, or None."""
+def find_raw_codes(tensors: Mapping[str, LazyTensor]) -> str | None:
+    """Describes the first sign that some tensors are parts of a quantized weight, if any."""
     for name in tensors:
         if QUANTIZED_PART.search(name):
             return f"it has {name!r}"
@@ -59,7 +59,11 @@ def _words(name: str) -> list[str]:
 
 
 def _subject(name: str) -> tuple[str, ...]:
-    """The same for `up_proj_blocks` and `up_proj_scales`, or `weight._data` and `weight._scale`."""
+    """The words of a name, without those that tell a weight's codes from its scales.
+
+    They are the same for `up_proj_blocks` and `up_proj_scales`, and for `weight._data` and
+    `weight._scale`.
+    """
     words = _words(name)
     while words and words[-1] in PART_WORDS:
         if words.pop() in WEIGHT_WORDS:  # What comes before is the layer, which may be called `q`.

@@ -2,21 +2,21 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxquant.arrays import Layout, Spec
 from jaxquant.arrays.formats import FORMATS
-from jaxquant.io.file_weight import FileWeight, refield
-from jaxquant.io.tensors import Tensor
+from jaxquant.io.file_weight import FileWeight, recut_rows
+from jaxquant.io.tensors import LazyTensor
 
 
-def weight(
+def build_weight(
     format: str,
     shape: tuple[int, ...],
-    dtype: Any,
-    strings: Callable[[], np.ndarray],
+    dtype: DTypeLike,
+    read_codes: Callable[[], np.ndarray],
     scale: np.ndarray,
     *,
     group_size: int | None = None,
@@ -24,12 +24,18 @@ def weight(
     groups: np.ndarray | None = None,
     unit: np.ndarray | None = None,
 ) -> FileWeight:
-    """A weight of the shape `[..., output, input]`.
+    """Builds a weight of the shape `[..., output, input]`, without reading its codes yet.
 
     Args:
-        strings: Reads the codes, as a little-endian bit string in bytes for each output.
-        scale: `[..., output, group]`, like `zero_point`, or one value for the whole matrix.
-        groups: Each input's group, if they may be out of order.
+        format: The name of its number format.
+        shape: That of the float weight.
+        dtype: The float dtype that it stands for.
+        read_codes: Reads the codes, as a little-endian bit string in bytes for each output.
+        scale: `[..., output, group]`, or one value for the whole matrix.
+        group_size: How many inputs share a scale, or None for all.
+        zero_point: Shaped like `scale`. It is dropped if it is that of a symmetric format.
+        groups: The group of each input, if the inputs of a group need not be neighbours.
+        unit: For `nvfp4`, a factor of all the scales.
     """
     layout = Layout.from_axes(shape, -1, range(len(shape) - 2))
     (count, depth, columns), bits = layout.matrices_shape, FORMATS[format].bits
@@ -42,19 +48,19 @@ def weight(
     length = math.ceil(depth * bits / 8)
 
     def codes() -> np.ndarray:
-        rows = strings()
+        rows = read_codes()
         if order is not None:
-            rows = refield(refield(rows, 8, bits).take(order, axis=-1), bits, 8)
+            rows = recut_rows(recut_rows(rows, 8, bits).take(order, axis=-1), bits, 8)
         return rows[..., :length].reshape(count, columns, length)
 
-    parts = {"codes": Tensor((count, columns, length), np.dtype(np.uint8), codes)}
+    parts = {"codes": LazyTensor((count, columns, length), np.dtype(np.uint8), codes)}
     for name, grid in (("scale", scale), ("zero_point", zero_point)):
         if grid is not None:
-            parts[name] = Tensor.of(grid.reshape(count, 1 if per_tensor else columns, -1))
+            parts[name] = LazyTensor.of(grid.reshape(count, 1 if per_tensor else columns, -1))
     if unit is not None:
-        parts["unit"] = Tensor.of(unit)
+        parts["unit"] = LazyTensor.of(unit)
     if order is not None:
-        parts["basis.order"] = Tensor.of(order[None])
+        parts["basis.order"] = LazyTensor.of(order[None])
     leading, item = layout.unstacked()
     return FileWeight(spec, item, np.dtype(dtype), parts, leading, None if order is None else 1)
 
@@ -64,19 +70,14 @@ def as_bytes(x: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(x).view(np.uint8)
 
 
-def unsigned(codes: np.ndarray, bits: int = 8) -> np.ndarray:
-    """Signed integers as codes, whose middle is zero."""
-    return codes.view(np.uint8) + np.uint8(2 ** (bits - 1))
-
-
-def check(name: str, tensor: Tensor, dtype: Any, shape: tuple[int, ...]) -> None:
+def check_type(name: str, tensor: LazyTensor, dtype: DTypeLike, shape: tuple[int, ...]) -> None:
     if (tensor.dtype, tensor.shape) != (dtype, shape):
         expected = f"{np.dtype(dtype)}{list(shape)}"
         raise ValueError(f"{name} should be {expected}, but is {tensor.dtype}{list(tensor.shape)}.")
 
 
 def _order(groups: np.ndarray, depth: int, length: int) -> np.ndarray | None:
-    """The order of the inputs that makes each group a run. None if they already are."""
+    """An order of the inputs that makes each group a run, or None if the present one does."""
     order = np.argsort(groups, kind="stable").astype(np.int32)
     if not np.array_equal(groups[order], np.arange(depth) // length):
         raise ValueError(f"g_idx does not cut {depth} inputs into groups of {length}.")
