@@ -1,10 +1,10 @@
 """Chooses a basis from a weight alone, with no data.
 
-Training keeps a layer's outputs in bounds, so the inputs that are loudest meet the smallest
-weights. Scaling each row to one typical size therefore quiets those inputs, and gives their weights
-finer steps. A rotation then spreads what outliers are left on either side.
+Training keeps a layer's outputs in bounds, so its largest inputs tend to meet its smallest weights.
+Scaling each row of the weight to one typical size therefore shrinks those inputs, and gives their
+weights finer steps. A rotation then spreads the outliers that are left on either side.
 
-Like rounding, it sums integers, so that training and `convert` get the same basis.
+Like `rounding`, this module sums integers, so that training and `convert` get the same basis.
 """
 
 import math
@@ -26,15 +26,17 @@ LARGEST_BLOCK, LARGEST_GROUPED_BLOCK = 256, 64
 DROPPED_BITS, OCTAVE = 19, 16
 # No row is scaled by more than two to this power.
 MOST_OCTAVES = 5
-# Nor is its size taken to be more than two to this power below its mean magnitude.
+# A row's typical size is at least its mean magnitude divided by two to this power.
 FLOOR_OCTAVES = 2
-# A matrix with this many columns, and this many for each row, is taken for a vocabulary.
+# A matrix with this many columns, and this many for each row, is taken for a vocabulary's table.
 TABLE_COLUMNS, TABLE_RATIO = 2048, 12
-# Its rows are compared on this many columns for each row, in chunks whose sums are exact.
+# A table's rows are compared on a sample of this many columns for each row. The sample is summed
+# in chunks that are short enough for float32 to be exact.
 SAMPLES_PER_ROW, CHUNK = 8, 1024
 
 
 def block_for(spec: Spec, depth: int) -> int:
+    """How many neighbouring inputs each rotation mixes."""
     return math.gcd(depth, LARGEST_GROUPED_BLOCK if spec.group_size else LARGEST_BLOCK)
 
 
@@ -44,18 +46,18 @@ def _random_signs(depth: int) -> Array:
 
 
 def choose_basis(w: Array, spec: Spec) -> Basis:
-    """For float32 `[matrix, depth, column]`."""
+    """The basis in which to round float32 weights `[matrix, depth, column]`."""
     return basis_of(measure_rows(w, w.shape[1]), spec)
 
 
-class Rows(NamedTuple):
+class RowStatistics(NamedTuple):
     """What a basis needs to know of each row, `[matrix, row, ...]`.
 
     Attributes:
         size: The logarithm of its typical magnitude, or zero if it holds only zeros.
         mean: For a vocabulary, what its columns have in common. A softmax ignores that, but
             rounding would spend its steps on it.
-        sample: For a vocabulary, some of its columns as int8 multiples of a share of that size.
+        sample: For a vocabulary, some of its columns as int8, in eighths of that size.
     """
 
     size: Array
@@ -63,22 +65,21 @@ class Rows(NamedTuple):
     sample: Array | None
 
 
-def measure_rows(w: Array, depth: int) -> Rows:
-    """For some or all of the `depth` rows of each matrix."""
+def measure_rows(w: Array, depth: int) -> RowStatistics:
+    """Measures some or all of the `depth` rows of each matrix, so that a file can go in chunks."""
     columns = w.shape[2]
     if columns < max(TABLE_COLUMNS, TABLE_RATIO * depth):
-        return Rows(_typical_size(w), None, None)
+        return RowStatistics(_typical_size(w), None, None)
     mean = _row_means(w)
     w = w - mean[..., None].astype(jnp.float32)
     size, count = _typical_size(w), max(SAMPLES_PER_ROW * depth, TABLE_COLUMNS)
-    steps = (
-        w[..., :: columns // count]
-        * (8 / jnp.maximum(_exponential(size), SMALLEST_SCALE * 8))[..., None]
-    )
-    return Rows(size, mean, jnp.clip(jnp.round(steps), -127, 127).astype(jnp.int8))
+    inverse_step = 8 / jnp.maximum(_exponential(size), SMALLEST_SCALE * 8)
+    steps = w[..., :: columns // count] * inverse_step[..., None]
+    return RowStatistics(size, mean, jnp.clip(jnp.round(steps), -127, 127).astype(jnp.int8))
 
 
-def basis_of(rows: Rows, spec: Spec) -> Basis:
+def basis_of(rows: RowStatistics, spec: Spec) -> Basis:
+    """The basis that brings all rows to one size, and then rotates them."""
     size, depth = rows.size, rows.size.shape[1]
     if rows.sample is not None:
         size = jnp.where(size > 0, jnp.maximum(size + _unpredictable_share(rows.sample), 1), 0)
@@ -89,9 +90,10 @@ def basis_of(rows: Rows, spec: Spec) -> Basis:
 
 
 def _unpredictable_share(sample: Array) -> Array:
-    """The logarithm of what is left of each row once the others have predicted all they can.
+    """The logarithm of the share of each row that the other rows cannot predict.
 
-    An output head cancels a loud input by rows that offset each other, and not only by small ones.
+    An output head can cancel a large input with rows that offset each other, so a row may meet such
+    an input although its own weights are not small.
     """
 
     def add(total: Array, chunk: Array) -> tuple[Array, None]:
@@ -133,10 +135,10 @@ def _typical_size(x: Array) -> Array:
 
 
 def _row_means(w: Array) -> Array:
-    """In bfloat16, by a sum of whole steps."""
+    """Each row's mean in bfloat16, from a sum of integers."""
     steps = 2**30 // w.shape[2]
     step = jnp.maximum(largest_magnitude(w, (2,)) * (1 / steps), SMALLEST_SCALE)
     total = jnp.round(w * (1 / step)).astype(jnp.int32).sum(2)
-    # By bits, because XLA may drop a cast to bfloat16.
+    # This truncates the bits, because XLA may drop a cast to bfloat16.
     mean = lax.bitcast_convert_type(total * (step[..., 0] * (1 / w.shape[2])), jnp.uint32)
     return lax.bitcast_convert_type((mean >> 16).astype(jnp.uint16), jnp.bfloat16)

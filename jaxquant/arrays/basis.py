@@ -22,17 +22,17 @@ EXACT_BITS = 16
 @jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True, eq=False)
 class Basis:
-    """Makes `x @ w` equal `inputs(x) @ stored + x @ mean`.
+    """A change of basis, with which `x @ w` equals `inputs(x) @ stored + x @ mean`.
 
-    The inputs are scaled, reordered, then rotated.
+    The inputs are scaled, reordered and then rotated. The weight gets the inverse of each step.
 
     Attributes:
-        scale: `[matrix, depth]`, which moves the inputs' outliers into the weight. Its signs
-            make the rotation a random one.
+        scale: `[matrix, depth]`, which moves the inputs' outliers into the weight. Its signs make
+            the rotation a random one.
         order: int32 `[matrix, depth]`: for each stored row, the input that it meets.
         block: How many neighbours each Hadamard rotation mixes: a power of two that divides the
             depth.
-        mean: `[matrix, depth]`: a column that was taken from every column before rounding.
+        mean: `[matrix, depth]`: a column that was subtracted from every column before rounding.
     """
 
     scale: Array | None = None
@@ -57,12 +57,13 @@ class Basis:
         return basis
 
     def take(self, index: Array | np.ndarray) -> "Basis":
+        """The bases of the matrices at a vector of valid positions."""
         if all(part.shape[0] == index.shape[0] == 1 for part in jax.tree.leaves(self)):
             return self
         return jax.tree.map(lambda part: jnp.take(part, index, axis=0, mode="clip"), self)
 
     def inputs(self, x: Array) -> Array:
-        """`[matrix, row, depth]` in float32, as the stored matrices take it."""
+        """Takes inputs `[matrix, row, depth]` into the basis, in float32."""
         x = x.astype(jnp.float32) * _as_rows(self.scale, 1)
         if self.order is not None:
             x = jnp.take_along_axis(x, self.order[:, None], 2, mode="clip")
@@ -73,15 +74,17 @@ class Basis:
         return self._unshuffle(x) * (1 / _as_rows(self.scale, 1))
 
     def with_mean(self, y: Array, x: Array) -> Array:
-        """`x @ w`, given `y = inputs(x) @ stored`."""
+        """Completes `x @ w`, given `y = inputs(x) @ stored`."""
         if self.mean is None:
             return y
-        return y + (x.astype(jnp.float32) * _as_rows(self.mean, 0)).sum(2)[..., None].astype(
-            y.dtype
-        )
+        of_mean = (x.astype(jnp.float32) * _as_rows(self.mean, 0)).sum(2)
+        return y + of_mean[..., None].astype(y.dtype)
 
     def to_stored(self, w: Array) -> Array:
-        """For float32 `[matrix, depth, column]`. It gives the same bits however XLA runs it."""
+        """Takes float32 weights `[matrix, depth, column]` into the basis.
+
+        The result has the same bits however XLA fuses the computation.
+        """
         w = w if self.mean is None else w - _as_rows(self.mean, 0).mT
         factors = jnp.broadcast_to(1 / _as_rows(self.scale, 1), (len(w), 1, w.shape[1])).mT
         if self.order is not None:
@@ -107,7 +110,7 @@ class Basis:
 
 
 def _as_rows(vectors: Array | None, default: int) -> Array:
-    """`[matrix, 1, depth]` in float32."""
+    """Vectors as float32 `[matrix, 1, depth]`, or a `default` that broadcasts to that."""
     return jnp.full((1, 1, 1), default, "f4") if vectors is None else vectors[:, None].astype("f4")
 
 
@@ -117,6 +120,7 @@ def _rotate(x: Array, block: int) -> Array:
 
 
 def hadamard_signs(block: int) -> np.ndarray:
+    """The Hadamard matrix of a size that is a power of two, with entries of plus or minus one."""
     numbers = np.arange(block)
     return ((-1.0) ** np.bitwise_count(numbers[:, None] & numbers)).astype(np.float32)
 
@@ -152,6 +156,7 @@ def _hadamard_down(
 
 
 def _round_in_basis(x: Array, basis: Basis, spec: Spec) -> list[Array]:
+    """Rounds inputs as a product in this basis does, and returns them in their own."""
     return [basis.from_inputs(fake_quantize_rows(basis.inputs(x), spec))]
 
 

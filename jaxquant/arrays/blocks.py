@@ -20,21 +20,23 @@ class Units(NamedTuple):
 
 
 def block_units(lower: Array, upper: Array, spec: Spec) -> Units | None:
-    """From the extremes `[matrix, group, 1, column]`. None unless the format is `Blocked`."""
+    """The units of each group's block, or None unless the format is `Blocked`.
+
+    `lower` and `upper` are the groups' extremes, `[matrix, group, 1, column]`.
+    """
     levels = spec.levels
     if not isinstance(levels, Blocked):
         return None
 
     def unit(wanted: Array) -> Array:
         count, groups, _, columns = wanted.shape
-        blocks = pad_to_multiple(wanted, 1, levels.groups).reshape(
-            count, -1, levels.groups, 1, columns
-        )
+        padded = pad_to_multiple(wanted, 1, levels.groups)
+        blocks = padded.reshape(count, -1, levels.groups, 1, columns)
         units = round_up_to_float16(blocks.max(2) * (1 / levels.largest_multiple))
         return units.repeat(levels.groups, 1)[:, :groups]
 
     scale, minimum = unit((upper - lower) * (1 / (2**spec.bits - 1))), unit(-lower)
-    # Only the scales are checked for overflow.
+    # `store` looks for overflow only in the scales, so an infinite minimum must show there.
     return Units(jnp.where(jnp.isinf(minimum), minimum, scale), minimum)
 
 
@@ -54,7 +56,10 @@ def on_units(
 
 
 def round_up_to_float16(x: Array) -> Array:
-    """The least positive float16 that is at least `x`, as a float32. XLA may drop a plain cast."""
+    """The least positive float16 that is at least `x`, as a float32.
+
+    It works on the bits, because XLA may drop a cast to float16 that is later undone.
+    """
     tiny, spare = float(_HALF.smallest_subnormal), 23 - _HALF.nmant
     bits = (lax.bitcast_convert_type(x, jnp.uint32) + (2**spare - 1)) >> spare << spare
     normal = lax.bitcast_convert_type(bits, jnp.float32)

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_index
 
 from jaxquant.arrays.rounding import round_rows
@@ -41,7 +40,7 @@ class KVCache(Serializable):
     dtype: jnp.dtype = field(metadata={"static": True})
 
     @classmethod
-    def zeros(cls, shape: Sequence[int], dtype: Any = jnp.float32) -> "KVCache":
+    def zeros(cls, shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> "KVCache":
         """Makes an empty cache.
 
         Args:

@@ -22,15 +22,17 @@ from jaxquant.arrays.sharding import (
 
 
 def pack_sharded(pack: Callable[..., QArray], sharding: NamedSharding, *operands: Any) -> QArray:
-    """`pack(*operands)`, split over explicit mesh axes as a float weight with this type's is."""
+    """Calls `pack(*operands)`, and splits its result as a float weight with `sharding` is split.
+
+    Only explicit mesh axes count. The compiler chooses for the others.
+    """
 
     def specs() -> QArray:
         whole = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
-        return jax.tree.map(
-            lambda x: x.spec, part_shardings(jax.eval_shape(pack, *whole), sharding)
-        )
+        shardings = part_shardings(jax.eval_shape(pack, *whole), sharding)
+        return jax.tree.map(lambda each: each.spec, shardings)
 
-    return _noting_split(auto_sharded(pack, specs, *operands), sharding)
+    return _with_unsplit(auto_sharded(pack, specs, *operands), sharding)
 
 
 def part_shardings(q: QArray, weight: NamedSharding) -> QArray:
@@ -38,24 +40,24 @@ def part_shardings(q: QArray, weight: NamedSharding) -> QArray:
     if len(weight.spec) > q.ndim:
         raise ValueError(f"{weight.spec} has more axes than {q!r}.")
 
-    def split(part: Any) -> NamedSharding:
+    def split(part: Array) -> NamedSharding:
         return weight.update(spec=part_spec(weight, q.layout, part.shape))
 
-    def like_rows(part: Any) -> NamedSharding:
+    def like_rows(part: Array) -> NamedSharding:
         *stack, _, rows = tuple(split(q.codes).spec)[: len(q.leading) + 3]
         return where_it_fits(weight.update(spec=PartitionSpec(*stack, rows)), part.shape)
 
-    def own(path: Any, part: Any) -> NamedSharding:
+    def of_part(path: jax.tree_util.KeyPath, part: Array) -> NamedSharding:
         if path[0].name == "adapter":
             return weight.update(spec=PartitionSpec())
         return like_rows(part) if path[0].name == "basis" else split(part)
 
-    return jax.tree.map_with_path(own, q)
+    return jax.tree.map_with_path(of_part, q)
 
 
 def place(q: QArray, weight: NamedSharding) -> QArray:
     """`jax.device_put` for a stored weight, given the sharding that it would have as floats."""
-    return _noting_split(jax.tree.map(move, q, part_shardings(q, weight)), weight)
+    return _with_unsplit(jax.tree.map(move, q, part_shardings(q, weight)), weight)
 
 
 def repack(q: QArray, platform: str) -> QArray:
@@ -87,14 +89,15 @@ def split_like(q: QArray, w: Array) -> QArray:
 
 
 def known_sharding(w: Array) -> NamedSharding | None:
+    """The sharding of a concrete array over a mesh, outside any `shard_map`. Otherwise None."""
     sharding = None if isinstance(w, jax.core.Tracer) else w.sharding
-    return (
-        sharding if isinstance(sharding, NamedSharding) and not sharding.mesh.manual_axes else None
-    )
+    if isinstance(sharding, NamedSharding) and not sharding.mesh.manual_axes:
+        return sharding
+    return None
 
 
-def _noting_split(q: QArray, weight: NamedSharding) -> QArray:
-    """Sets `unsplit`, so that `dequantize` gives back the weight's type."""
+def _with_unsplit(q: QArray, weight: NamedSharding) -> QArray:
+    """Records in `unsplit` a split that the codes do not show, for `dequantize` to restore."""
     wanted = explicit_spec(weight.mesh, (*weight.spec, *[None] * q.ndim)[: q.ndim])
     is_implied = not any(wanted) or weight_spec(jax.typeof(q.codes).sharding, q.layout) == wanted
     return replace(q, unsplit=() if is_implied else tuple(wanted)[::-1])

@@ -7,21 +7,25 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxquant.ops.numerics import unfused
+
+ZeroPoint = Array | int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Format:
-    """What all formats have.
+    """A number format: the levels that its codes stand for, in units of the scale.
 
     Attributes:
+        bits: The width of one code.
         largest: The highest level.
         zero: The code of zero, unless a zero point says otherwise.
         dot_dtype: The dtype in which hardware multiplies its levels, if there is one.
-        group_size: The one that its specification fixes, if any.
-        scale_dtype: Likewise. E8M0 scales are powers of two, and E4M3 ones are multiples of one
-            float32 scale for the whole matrix.
+        group_size: The group size that its specification fixes, if any.
+        scale_dtype: The dtype of scales that its specification fixes, if any. E8M0 scales are
+            powers of two, and E4M3 ones are multiples of one float32 scale for the whole matrix.
         search: The value of `Spec.search` that it fixes, if any.
         portable: Whether it is another runtime's own, and so implies `Spec.portable`.
     """
@@ -40,15 +44,21 @@ class Format:
         """Whether its levels are integers that the integer kernels take as they are."""
         return self.dot_dtype == jnp.int8
 
-    def encode(self, steps: Array, zero_point: Any, lowest: int, noise: Array | None) -> Array:
-        """The nearest codes, as floats. `noise` in [0, 1) makes the rounding stochastic."""
+    def encode(
+        self, steps: Array, zero_point: ZeroPoint, lowest: int, noise: Array | None
+    ) -> Array:
+        """Rounds values in units of the scale to codes from `lowest` up, which it gives as floats.
+
+        With `noise`, uniform in [0, 1), the rounding is stochastic.
+        """
         raise NotImplementedError
 
-    def as_levels(self, codes: Array, dtype: Any) -> Array:
+    def as_levels(self, codes: Array, dtype: DTypeLike) -> Array:
         """The levels that codes stand for if the zero point is `zero`."""
         raise NotImplementedError
 
-    def decode(self, codes: Array, zero_point: Any) -> Array:
+    def decode(self, codes: Array, zero_point: ZeroPoint) -> Array:
+        """The float32 levels that codes stand for. Only integer formats use the zero point."""
         return self.as_levels(codes, jnp.float32)
 
 
@@ -61,14 +71,16 @@ class Integer(Format):
         zero, dot_dtype = 2 ** (bits - 1), jnp.int8 if bits <= 8 else None
         return cls(bits=bits, largest=zero - 1, zero=zero, dot_dtype=dot_dtype, **fixed)
 
-    def encode(self, steps: Array, zero_point: Any, lowest: int, noise: Array | None) -> Array:
+    def encode(
+        self, steps: Array, zero_point: ZeroPoint, lowest: int, noise: Array | None
+    ) -> Array:
         whole = jnp.round(steps) if noise is None else jnp.floor(unfused(steps) + noise)
         return jnp.clip(whole + zero_point, lowest, 2**self.bits - 1)
 
-    def as_levels(self, codes: Array, dtype: Any) -> Array:
+    def as_levels(self, codes: Array, dtype: DTypeLike) -> Array:
         return (codes.astype(jnp.int32) - self.zero).astype(dtype)
 
-    def decode(self, codes: Array, zero_point: Any) -> Array:
+    def decode(self, codes: Array, zero_point: ZeroPoint) -> Array:
         return codes.astype(jnp.float32) - zero_point
 
 
@@ -87,15 +99,19 @@ class Blocked(Integer):
     largest_multiple: int = 63
     otherwise: str
 
-    def encode(self, steps: Array, zero_point: Any, lowest: int, noise: Array | None) -> Array:
-        return super().encode(unfused(steps) + unfused(zero_point), 0, lowest, noise)
+    def encode(
+        self, steps: Array, zero_point: ZeroPoint, lowest: int, noise: Array | None
+    ) -> Array:
+        return super().encode(unfused(steps) + unfused(jnp.asarray(zero_point)), 0, lowest, noise)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Float8(Format):
     """An 8-bit float, whose code is its bit pattern. It saturates."""
 
-    def encode(self, steps: Array, zero_point: Any, lowest: int, noise: Array | None) -> Array:
+    def encode(
+        self, steps: Array, zero_point: ZeroPoint, lowest: int, noise: Array | None
+    ) -> Array:
         # Rounding is spelled out, since on a GPU XLA drops a cast that is later undone.
         info = jnp.finfo(self.dot_dtype)
         exponent = lax.bitcast_convert_type(steps, jnp.int32) >> 23 & 0xFF
@@ -108,7 +124,7 @@ class Float8(Format):
         levels = jnp.clip(steps, -self.largest, self.largest).astype(self.dot_dtype)
         return lax.bitcast_convert_type(levels, jnp.uint8).astype(jnp.float32)
 
-    def as_levels(self, codes: Array, dtype: Any) -> Array:
+    def as_levels(self, codes: Array, dtype: DTypeLike) -> Array:
         return lax.bitcast_convert_type(codes.astype(jnp.uint8), self.dot_dtype).astype(dtype)
 
 
@@ -119,7 +135,9 @@ class Table(Format):
     values: tuple[float, ...]
     bits: int = 4
 
-    def encode(self, steps: Array, zero_point: Any, lowest: int, noise: Array | None) -> Array:
+    def encode(
+        self, steps: Array, zero_point: ZeroPoint, lowest: int, noise: Array | None
+    ) -> Array:
         levels, order = np.unique(self.values, return_index=True)
         codes = jnp.full(steps.shape, order[0], jnp.float32)
         for below, level, code in zip(levels.tolist(), levels[1:].tolist(), order[1:].tolist()):
@@ -127,7 +145,7 @@ class Table(Format):
             codes = jnp.where(steps > border if code % 2 else steps >= border, code, codes)
         return codes
 
-    def as_levels(self, codes: Array, dtype: Any) -> Array:
+    def as_levels(self, codes: Array, dtype: DTypeLike) -> Array:
         return jnp.array(self.values, dtype).at[codes.astype(jnp.int32)].get(mode="clip")
 
 

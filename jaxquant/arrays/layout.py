@@ -25,12 +25,14 @@ class Role(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Layout:
-    """An array's shape, and its row-major order cut into runs of one role each.
+    """How an array's elements, in row-major order, map to `[matrix, depth, column]`.
 
-    Runs need not follow the axes, so a weight that a model reshapes before use has a layout too.
-
-    A convolution's depth is stored with its input channels last, as images have them. Where the
-    weight has them first, `taps` is the size of the window that follows them.
+    Attributes:
+        shape: The array's shape.
+        runs: That order cut into runs, each with a role and a size. Runs need not follow the axes,
+            so a weight that a model reshapes before use has a layout too.
+        taps: A convolution's depth is stored with its input channels last, as images have them. If
+            the weight has its channels first, this is the size of the window that follows them.
     """
 
     shape: tuple[int, ...]
@@ -41,7 +43,7 @@ class Layout:
     def from_runs(
         cls, shape: Sequence[int], runs: Iterable[tuple[Role, int]], taps: int = 1
     ) -> "Layout":
-        """Joins neighbours of one role, so that layouts that mean the same are equal."""
+        """Builds a layout with neighbouring runs of one role joined, so that it has one form."""
         grouped = itertools.groupby((run for run in runs if run[1] != 1), key=lambda run: run[0])
         joined = tuple((role, math.prod(size for _, size in run)) for role, run in grouped)
         return cls(tuple(shape), joined, taps)
@@ -76,9 +78,10 @@ class Layout:
         return by_role.transpose(np.argsort(self._order()).tolist()).reshape(self.shape)
 
     def locate(self, stride: int, extent: int) -> tuple[Role, int] | None:
-        """The role of an axis of the flat array, and its stride within that role.
+        """Finds an axis of the flat array, given its stride and its length.
 
-        None if the axis does not lie inside one run.
+        Returns:
+            Its role and its stride within that role, or None if it does not lie inside one run.
         """
         run_stride, role_strides = 1, dict.fromkeys(Role, 1)
         for role, size in reversed(self.runs):
@@ -107,10 +110,12 @@ class Layout:
         )
 
     def _reorder(self, role: Role, stride: int, extent: int) -> tuple[Role, int] | None:
+        """Turns a stride in the weight's own order of depth into one in the stored order."""
         if role != Role.CONTRACT or stride % self.taps == 0:
             return role, stride // self.taps if role == Role.CONTRACT else stride
         is_in_window = self.taps % (stride * extent) == 0
         return (role, stride * self.size(role) // self.taps) if is_in_window else None
 
     def _order(self) -> list[int]:
+        """The positions of the runs, sorted by role."""
         return sorted(range(len(self.runs)), key=lambda run: self.runs[run][0])

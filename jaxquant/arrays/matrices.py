@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxquant.arrays.formats import Blocked
 from jaxquant.arrays.packing import TILED, Packing
@@ -66,7 +67,7 @@ class Matrices:
     def on_grid(
         cls, w: Array, spec: Spec, grid: Grid, noise: Array | None = None, packing: Packing = TILED
     ) -> "Matrices":
-        """Rounds to a grid that broadcasts to `group(w, spec)`."""
+        """Rounds floats to a given grid, which broadcasts to `group(w, spec)`."""
         codes = grid.encode(group(w, spec), spec, None if noise is None else group(noise, spec))
         scale, zero_point = grid.scale.squeeze(2), None
         unit = matrix_scale(scale) if spec.scale_dtype == jnp.float8_e4m3fn else None
@@ -87,7 +88,7 @@ class Matrices:
         spec: Spec,
         packing: Packing,
     ) -> "Matrices":
-        """From int32 codes `[matrix, depth, column]`, and grids `[matrix, group, column]`."""
+        """Packs int32 codes `[matrix, depth, column]` and grids `[matrix, group, column]`."""
         _, depth, columns = codes.shape
         zero_point, unit = jax.tree.map(packing.pack_grid, (zero_point, unit))
         scale = packing.pack_grid(scale, SMALLEST_SCALE)
@@ -116,12 +117,12 @@ class Matrices:
     def has_float_zero_point(self) -> bool:
         return self.zero_point is not None and self.zero_point.dtype == jnp.float32
 
-    def levels(self, dtype: Any) -> Array:
+    def levels(self, dtype: DTypeLike) -> Array:
         """`[matrix, depth, column]`: what the codes stand for with no scale or zero point."""
         return self.packing.levels(self.codes, self.spec, self.depth, self.columns, dtype)
 
     def grid(self) -> Grid:
-        """In float32, `[matrix, group, 1, column]`, so that it broadcasts to `group`'s result."""
+        """The scales and zero points as float32 `[matrix, group, 1, column]`, to match `group`."""
         scale, zero_point, unit = jax.tree.map(
             lambda part: part[:, :, None].astype(jnp.float32), self._unpack_grids()
         )
@@ -129,9 +130,10 @@ class Matrices:
         return Grid(scale if unit is None else scale * unit, zero_point)
 
     def dequantize(self, after: Array | None = None) -> Array:
-        """The float32 values, `[matrix, depth, column]`, made no sooner than the array `after`.
+        """The float32 values, `[matrix, depth, column]`.
 
-        Left alone, XLA dequantizes every layer before a backward pass begins.
+        Given `after`, they are computed only once that array is ready. Otherwise XLA would
+        dequantize every layer before a backward pass begins, and hold them all.
         """
         return DEQUANTIZE(self, None if after is None else (after.ravel()[:1] > 0).any())[0]
 
@@ -154,7 +156,7 @@ class Matrices:
         return _widen(rows, step, self.depth), _widen(columns, self.packing.width, self.columns)
 
     def block(self, rows: range, columns: range) -> "Matrices":
-        """Part of each matrix, with bounds from `cover`."""
+        """Cuts a block out of each matrix. Its bounds must come from `cover`."""
         ends = (
             self.packing.codes_shape((1, n, 1), self.spec.bits) for n in (rows.start, rows.stop)
         )
@@ -190,20 +192,21 @@ def _quantize(w: Array, seed: Array | None, spec: Spec, packing: Packing) -> lis
 
 def _dequantize(m: Matrices, wait: Array | None) -> list[Array]:
     codes, *_ = m.unpack()
-    if wait is not None:  # This changes no code, but makes them wait. On a CPU no barrier would.
+    # This changes no code, but makes the codes depend on `wait`. A barrier has no effect on a CPU.
+    if wait is not None:
         codes |= codes & wait
     groups = to_groups(codes, 1, m.spec.group_length(m.depth))
     return [from_groups(m.grid().decode(groups, m.spec), 1, m.depth)]
 
 
-def result_type(like: Any, shape: tuple[int, ...], dtype: Any = jnp.float32) -> Any:
+def result_type(like: Any, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> Any:
     """A result's type that varies over the same devices as `like`."""
     whole = like.sharding.update(spec=jax.sharding.PartitionSpec())
     return like.update(shape=shape, dtype=jnp.dtype(dtype), weak_type=False, sharding=whole)
 
 
 def quantized_types(w: Any, seed: Any, spec: Spec, packing: Packing) -> list[Any]:
-    """Those of `_quantize`, of which a search takes long to trace, and changes no type."""
+    """The types of `_quantize`'s results. It traces no search, which is slow and changes none."""
     definition = partial(_quantize, seed=None, spec=replace(spec, search=False), packing=packing)
     types = jax.eval_shape(definition, jax.ShapeDtypeStruct(w.shape, w.dtype))
     return [result_type(getattr(w, "aval", w), each.shape, each.dtype) for each in types]
@@ -218,6 +221,7 @@ DEQUANTIZE = Operation("dequantize", _dequantize, _dequantized_types)
 
 
 def _units(span: range, unit: int) -> slice:
+    """The positions of the units of this length that a span touches."""
     return slice(span.start // unit, math.ceil(span.stop / unit))
 
 

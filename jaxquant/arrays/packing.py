@@ -6,11 +6,12 @@ sharding and slicing work alike on all. Other modules see `[matrix, depth, colum
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxquant._compat import default_device
 from jaxquant.arrays import tiles
@@ -33,7 +34,7 @@ class Packing:
     width: ClassVar[int]
 
     def depth_step(self, bits: int) -> int:
-        """Codes can be cut at multiples of this depth."""
+        """The depth at whose multiples the packed codes can be cut."""
         raise NotImplementedError
 
     def codes_shape(self, matrices_shape: Sequence[int], bits: int) -> tuple[int, ...]:
@@ -43,13 +44,15 @@ class Packing:
         raise NotImplementedError
 
     def pack(self, codes: Array, spec: Spec) -> Array:
-        """Packs int32 codes."""
+        """Packs int32 codes `[matrix, depth, column]`."""
         raise NotImplementedError
 
     def unpack(self, packed: Array, spec: Spec, depth: int, columns: int) -> Array:
         raise NotImplementedError
 
-    def levels(self, packed: Array, spec: Spec, depth: int, columns: int, dtype: Any) -> Array:
+    def levels(
+        self, packed: Array, spec: Spec, depth: int, columns: int, dtype: DTypeLike
+    ) -> Array:
         """What the codes stand for, before any scale or zero point of their own."""
         return spec.levels.as_levels(self.unpack(packed, spec, depth, columns), dtype)
 
@@ -61,7 +64,7 @@ class Packing:
         raise NotImplementedError
 
     def take_columns(self, packed: Array, matrix: Array, column: Array, is_codes: bool) -> Array:
-        """The array of a one-column matrix for each pair of positions in two vectors."""
+        """Takes a one-column matrix out of codes or a grid, for each pair of positions."""
         raise NotImplementedError
 
 
@@ -96,7 +99,7 @@ class Tiled(Packing):
         return tiles.from_tiles(packed, columns)
 
     def take_columns(self, packed: Array, matrix: Array, column: Array, is_codes: bool) -> Array:
-        # As integers, or XLA on a CPU widens all of a 16-bit table to gather from it.
+        # It gathers integers, because XLA on a CPU would first widen all of a 16-bit float table.
         bits = lax.bitcast_convert_type(packed, f"uint{8 * packed.dtype.itemsize}")
         by_column = bits.reshape(*packed.shape[:3], -1, tiles.QUAD if is_codes else 1)
         picked = by_column.at[matrix, column // self.width, :, column % self.width].get(mode="clip")
@@ -133,7 +136,9 @@ class Untiled(Packing):
             return lax.bitcast_convert_type(packed.mT, jnp.uint8).astype(jnp.int32)
         return packed.astype(jnp.int32).mT + 2 ** (spec.bits - 1)
 
-    def levels(self, packed: Array, spec: Spec, depth: int, columns: int, dtype: Any) -> Array:
+    def levels(
+        self, packed: Array, spec: Spec, depth: int, columns: int, dtype: DTypeLike
+    ) -> Array:
         if spec.levels.dot_dtype:
             return packed.astype(dtype).mT
         return super().levels(packed, spec, depth, columns, dtype)
@@ -159,7 +164,7 @@ def packing_for(platform: str, spec: Spec) -> Packing:
     return TILED if platform == "cuda" and spec.group_size else UNTILED
 
 
-def platform_of(x: Any = None) -> str:
+def platform_of(x: object = None) -> str:
     """The platform that an array is on. If that is not known, the one that is being traced for."""
     sharding = None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
     if sharding is None or isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):

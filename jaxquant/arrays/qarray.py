@@ -107,7 +107,7 @@ class QArray(Serializable):
     @property
     def leading(self) -> tuple[int, ...]:
         """The sizes of the axes that only stack matrices."""
-        # Tree maps put shardings, booleans and the like in the fields.
+        # After a tree map, `codes` may be a sharding, a boolean or anything else.
         return getattr(self.codes, "shape", ())[: -self.packing.rank]
 
     @property
@@ -167,11 +167,11 @@ class QArray(Serializable):
             The same values in that packing.
         """
         packing = other.packing if other else TILED
-        return (
-            self if packing == self.packing else self.with_matrices(self.matrices().repack(packing))
-        )
+        if packing == self.packing:
+            return self
+        return self.with_matrices(self.matrices().repack(packing))
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
         raise TypeError(
             f"{self!r} is a stored weight, not an array. Pass it to a function from jq.quantized, "
             "or get its values with jq.dequantize."
@@ -225,7 +225,7 @@ class QArray(Serializable):
                 f"The codes of {self!r} have become {self.codes.dtype}, as a cast of a whole tree "
                 "makes them. Cast the float weights before they are quantized."
             )
-        # A cast of a tree's floats reaches these too, but kernels read only some dtypes.
+        # A cast of a tree's floats changes the grids too, and kernels read only some dtypes.
         scale = self.scale if self.scale.dtype in SCALE_DTYPES else self.scale.astype(jnp.float32)
         others = jax.tree.map(
             lambda part: part if part.dtype.kind == "u" else part.astype(jnp.float32),
@@ -251,13 +251,13 @@ class QArray(Serializable):
         return replace(new, adapter=self.adapter, basis=self.basis, unsplit=self.unsplit)
 
     def _held_layout(self) -> Layout:
-        """`item_layout`, less what `shard_map` has given to other devices."""
+        """The layout of the part that this device holds, which inside a `shard_map` is a shard."""
         whole = self.packing.codes_shape(self.item_layout.matrices_shape, self.spec.bits)
         held = self._item_shape(self.codes)
         rows = {part.shape[-1] for part in jax.tree.leaves(self.basis)}
         if held == whole and rows <= {self.item_layout.matrices_shape[1]}:
             return self.item_layout
-        shards = [max(all_of_it // own, 1) for all_of_it, own in zip(whole, held)]
+        shards = [max(size // held_size, 1) for size, held_size in zip(whole, held)]
         layout = shard_layout(self.item_layout, shards)
         if layout is None or not self._is_block(layout):
             raise ValueError(

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxquant.arrays.blocks import Units, block_units, on_units, round_up_to_float16
 from jaxquant.arrays.formats import E4M3, Blocked, Table
@@ -22,13 +23,13 @@ SMALLEST_SCALE = 2.0**-125
 LARGEST_SCALE = 2.0**126
 
 NOISE_BITS = 16
-# A search measures errors in these parts of a step.
+# A search measures errors in whole fractions of a step, of which there are this many.
 ERROR_RESOLUTION = 32
 
 # A search tries scales that put the extreme value this many steps past the last level. Clipping
 # harder lowers the weights' error but raises a model's: its largest weights matter most.
 OVERSHOOTS = (-1.0, -0.8, -0.6, -0.4, -0.2, 0.0, 0.2)
-# After a rotation, no weight matters more than the others.
+# After a rotation no weight matters more than the others, so the search may clip harder.
 ROTATED_OVERSHOOTS = (-0.6, -0.3, 0.0, 0.2, 0.4, 0.7, 1.0)
 
 
@@ -46,6 +47,7 @@ class Grid(NamedTuple):
         return spec.levels.decode(codes, self.zero_point) * self.scale
 
     def round(self, x: Array, spec: Spec, noise: Array | None = None) -> Array:
+        """The level nearest to each value, in float32. NaN stays NaN."""
         x = x.astype(jnp.float32)
         y = self.decode(self.encode(x, spec, noise), spec)
         # The other formats' codes, as floats, carry NaN themselves.
@@ -53,7 +55,10 @@ class Grid(NamedTuple):
 
 
 def noise_bits(positions: Any, seed: Any) -> Any:
-    """Hashes uint32 positions, in JAX or in a kernel. JAX's generators cost more than a matmul."""
+    """Hashes uint32 positions to `NOISE_BITS` random bits each.
+
+    It takes JAX arrays or a kernel's vectors. JAX's own generators would cost more than a matmul.
+    """
     bits = (positions ^ seed) * 0x2C1B3C6D
     bits = (bits ^ (bits >> 15) ^ (seed >> 7)) * 0x297A2D39
     return (bits ^ (bits >> 14)) * 0x7FEB352D >> 32 - NOISE_BITS
@@ -72,19 +77,22 @@ def to_groups(x: Array, axis: int, length: int) -> Array:
 
 
 def from_groups(groups: Array, axis: int, size: int) -> Array:
+    """The inverse of `to_groups`, for an axis of this `size`."""
     axis %= groups.ndim - 1
     return lax.slice_in_dim(lax.collapse(groups, axis, axis + 2), 0, size, axis=axis)
 
 
 def fit_grid(x: Array, axes: tuple[int, ...], spec: Spec, is_stored: bool = False) -> Grid:
-    """One grid for all values along `axes`. If it `is_stored`, its scale fits its dtype."""
-    if spec.per_tensor and not is_stored:  # Or one row's NaN would reach all the others.
+    """Chooses a grid for the values that `axes` run over, with those axes kept.
+
+    If it `is_stored` with a weight, its scale is one that the spec's `scale_dtype` holds exactly.
+    """
+    if spec.per_tensor and not is_stored:  # A NaN in one row must not reach the other rows.
         x = jnp.where(x == x, x, 0)
     peak = largest_magnitude(x, axes)
     if spec.symmetric and not spec.search:
         return grid_for_range(-peak, peak, spec, is_stored)
-    extremes = (reduce(x, axes, keepdims=True, initial=0) for reduce in (jnp.min, jnp.max))
-    lower, upper = (jnp.where(peak == peak, extreme, peak) for extreme in extremes)
+    lower, upper = (jnp.where(peak == peak, extreme, peak) for extreme in extremes(x, axes))
     if not spec.search:
         return grid_for_range(lower, upper, spec, is_stored)
 
@@ -98,17 +106,29 @@ def fit_grid(x: Array, axes: tuple[int, ...], spec: Spec, is_stored: bool = Fals
     return scaled_grid(lower, upper, best, spec, is_stored, units)
 
 
+def extremes(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """The bounds of the smallest range that holds the values and zero, with `axes` kept."""
+    return x.min(axes, keepdims=True, initial=0), x.max(axes, keepdims=True, initial=0)
+
+
 def search_factors(spec: Spec) -> list[float]:
+    """The values of `scaled_grid`'s `factor` that a search tries."""
     overshoots = ROTATED_OVERSHOOTS if spec.rotate else OVERSHOOTS
     return [spec.levels.zero / (spec.levels.zero + steps) for steps in overshoots]
 
 
 def scaled_grid(
-    lower: Array, upper: Array, factor: Any, spec: Spec, is_stored: bool, units: Units | None = None
+    lower: Array,
+    upper: Array,
+    factor: ArrayLike,
+    spec: Spec,
+    is_stored: bool,
+    units: Units | None = None,
 ) -> Grid:
-    """A search's candidate. At a `factor` of one, the extreme is half the codes away from zero.
+    """One candidate grid of a search, whose scale is `factor` times a base.
 
-    A weight in a `Blocked` format needs the `units` that `block_units` gives.
+    At a factor of one, the extreme value is half the codes away from zero. A weight in a `Blocked`
+    format needs the `units` that `block_units` gives.
     """
     if not spec.symmetric:
         span = (upper * 0.5 - lower * 0.5) * (1 / spec.levels.zero)
@@ -134,10 +154,10 @@ def grid_for_range(lower: Array, upper: Array, spec: Spec, is_stored: bool = Fal
 def round_rows(
     x: Array, spec: Spec, grid: Grid | None = None, group: int = 0
 ) -> tuple[Array, Grid]:
-    """The codes `[..., row, group, member]` of activations `[..., row, depth]`, and their grid.
+    """Rounds activations `[..., row, depth]` to codes `[..., row, group, member]`.
 
-    A static `grid` of shape `[...]` is used as it is; otherwise each group gets its own.
-    A `group` takes the place of the spec's size.
+    A static `grid` of shape `[...]` is used as it is; otherwise each group gets its own. A nonzero
+    `group` takes the place of the spec's group size. It returns the codes and their grid.
     """
     groups = to_groups(x.astype(jnp.float32), -1, group or spec.group_length(x.shape[-1]))
     if grid is None and not spec.per_tensor:
@@ -163,7 +183,7 @@ def saturate(x: Array, dtype: jnp.dtype) -> Array:
 
 
 def matrix_scale(scales: Array) -> Array:
-    """What E4M3 scales `[matrix, ...]` are multiples of: the largest is E4M3's largest."""
+    """The unit of each matrix's E4M3 scales, such that its largest scale is E4M3's largest."""
     unit = largest_magnitude(scales, tuple(range(1, scales.ndim))) * (1 / E4M3.largest)
     return jnp.where(unit < SMALLEST_SCALE * 2**9, SMALLEST_SCALE * 2**9, unit)
 
@@ -188,12 +208,13 @@ def _with_zero_point(scale: Array, lower: Array, spec: Spec) -> Grid:
 
 
 def _storable(scale: Array, spec: Spec, is_stored: bool) -> Array:
+    """Raises a scale to at least the smallest, and to one that a weight can store exactly."""
     scale = jnp.where(scale < SMALLEST_SCALE, SMALLEST_SCALE, scale)
     if is_stored and spec.scale_dtype == jnp.float16:
         return round_up_to_float16(scale)
     if not is_stored or spec.scale_dtype != jnp.bfloat16:
         return scale
-    # Rounds up, so that nothing clips, and by bits, because XLA may drop a cast to bfloat16.
+    # Rounding up clips nothing. It works on the bits, because XLA may drop a cast to bfloat16.
     bits = (lax.bitcast_convert_type(scale, jnp.uint32) + 0xFFFF) >> 16 << 16
     return jnp.where(scale == scale, lax.bitcast_convert_type(bits, jnp.float32), scale)
 

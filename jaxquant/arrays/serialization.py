@@ -21,7 +21,7 @@ class Serializable:
         raise NotImplementedError
 
     def packed_like(self, other: Any = None) -> Any:
-        """Itself in the packing of `other`, or in the one that saved states have."""
+        """Repacks it like `other`, or as saved states are. Most types have only one packing."""
         return self
 
 

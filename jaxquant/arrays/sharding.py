@@ -6,7 +6,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax import Array
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxquant.arrays.layout import Layout, Role
 from jaxquant.arrays.packing import Packing
@@ -33,8 +34,8 @@ def auto_sharded(fn: Callable[..., Any], out_specs: Callable[[], Any], *operands
         return auto(*operands)
 
 
-def move(x: Any, sharding: NamedSharding) -> Any:
-    """`jax.device_put`, which under `jit` would not bind the compiler on automatic axes."""
+def move(x: Array, sharding: NamedSharding) -> Array:
+    """Gives an array a sharding. Under `jit`, `device_put` would not bind automatic mesh axes."""
     if isinstance(x, jax.core.Tracer) and not sharding.mesh.explicit_axes:
         return jax.lax.with_sharding_constraint(x, sharding)
     return jax.device_put(x, sharding)
@@ -56,12 +57,13 @@ def where_it_fits(sharding: NamedSharding, shape: tuple[int, ...]) -> NamedShard
 def part_spec(weight: NamedSharding, layout: Layout, part_shape: tuple[int, ...]) -> PartitionSpec:
     """How to split codes or scales like the weight. What does not divide evenly is replicated."""
     entries: list[Any] = [None] * len(part_shape)
-    for axis, part_axis in _matching_axes(layout).items():
+    followed = _matching_axes(layout)
+    for axis, part_axis in followed.items():
         names = weight.spec[axis] if axis < len(weight.spec) else None
         if names and part_shape[part_axis] % device_count(weight.mesh, names) == 0:
             entries[part_axis] = names
-    # A split that the stored order cannot follow still saves its memory, along the columns.
-    columns, followed = len(layout.unstacked()[0]) + 1, _matching_axes(layout)
+    # If the stored order cannot follow a split, splitting the columns saves as much memory.
+    columns = len(layout.unstacked()[0]) + 1
     for axis, names in enumerate(weight.spec):
         fits = names and part_shape[columns] % device_count(weight.mesh, names) == 0
         if axis not in followed and fits and entries[columns] is None:
@@ -79,16 +81,16 @@ def weight_spec(codes: NamedSharding, layout: Layout) -> PartitionSpec:
     return PartitionSpec(*entries)
 
 
-def explicit_spec(mesh: Any, entries: Sequence[Any]) -> PartitionSpec:
+def explicit_spec(mesh: Mesh | AbstractMesh, entries: Sequence[Any]) -> PartitionSpec:
     """What an array's type shows of a spec: only the mesh's explicit axes."""
     shown = ([n for n in jax.tree.leaves(names) if n in mesh.explicit_axes] for names in entries)
     return PartitionSpec(*(tuple(names) or None for names in shown))
 
 
 def shard_layout(layout: Layout, counts: Sequence[int]) -> Layout | None:
-    """What is left of an unstacked layout when its parts' axes are cut into `counts` shards.
+    """The layout of one shard, when the axes of an unstacked weight's parts are cut `counts` ways.
 
-    None if that is no block of the weight.
+    It is None if such a shard is not a block of the weight.
     """
     shape, runs = list(layout.shape), list(layout.runs)
     axes = {PART_ROLES[part_axis]: axis for axis, part_axis in _matching_axes(layout).items()}
@@ -119,14 +121,15 @@ def can_split_depth(spec: Spec, packing: Packing, depth: int, shards: int) -> bo
     return depth % (shards * step) == 0 and not cuts_groups(spec, depth, shards)
 
 
-def device_count(mesh: Any, names: str | tuple[str, ...]) -> int:
+def device_count(mesh: Mesh | AbstractMesh, names: str | tuple[str, ...]) -> int:
     return math.prod(mesh.shape[name] for name in jax.tree.leaves(names))
 
 
 def read_splits(arrays: Sequence[Any]) -> tuple[Mesh, list[Splits]]:
-    """A mesh, and how the compiler has split each array over it, as nearly as that can be said.
+    """Describes the shardings that the compiler chose for some arrays, as splits over a new mesh.
 
-    The compiler may use part of one of the user's mesh axes, so these axes have prime sizes.
+    The compiler may use only part of one of the user's mesh axes, so the new axes have prime sizes.
+    If no such mesh describes the shardings exactly, the result is an approximation.
     """
     devices = np.array(list(arrays[0].sharding.devices_indices_map((0,) * arrays[0].ndim)))
     for sizes in _factorings(len(devices)):
@@ -139,7 +142,7 @@ def read_splits(arrays: Sequence[Any]) -> tuple[Mesh, list[Splits]]:
 
 
 def _splits(x: Any, mesh: Mesh) -> Splits:
-    """A mesh axis splits the axis in which one step along it starts another block."""
+    """Assigns each mesh axis to the array axis along which its next device's block starts."""
     blocks = x.sharding.devices_indices_map((mesh.size,) * x.ndim)
     steps = np.eye(len(mesh.axis_names), dtype=int)
     starts = {
@@ -157,7 +160,10 @@ def _factorings(n: int) -> list[tuple[int, ...]]:
 
 
 def _matching_axes(layout: Layout) -> dict[int, int]:
-    """For the weight's leading axes and the outermost of each role, the axis of a stored part."""
+    """Maps each axis of a weight whose split its parts can follow to the axis of those parts.
+
+    They are the leading stack axes, and the outermost axis of each role.
+    """
     leading, item = layout.unstacked()
     unmatched = {role: axis for axis, role in enumerate(PART_ROLES)}
     matches = {axis: axis for axis in range(len(leading))}

@@ -63,7 +63,7 @@ class Spec:
         object.__setattr__(self, "portable", self.portable or self.levels.portable)
         if (search := self.levels.search) is not None:
             symmetric = not isinstance(self.levels, Blocked)
-            if self.learn or self.search > search or self.symmetric < symmetric:
+            if self.learn or (self.search and not search) or (symmetric and not self.symmetric):
                 raise ValueError(f"{self.format} fixes search, learn and symmetric itself.")
             object.__setattr__(self, "search", search)
             object.__setattr__(self, "symmetric", symmetric)

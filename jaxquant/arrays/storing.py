@@ -59,9 +59,15 @@ def store(
     seed: Array | None = None,
     basis: Basis | None = None,
 ) -> QArray:
-    """`quantize` for any layout. Errors call the weight `name`. A `seed` rounds stochastically.
+    """Does the work of `quantize`, for any layout.
 
-    If `w` is only some of a weight's columns, `basis` is that of the whole.
+    Args:
+        w: The float weight, or some of its columns.
+        spec: The format and granularity.
+        layout: How the axes of `w` map to matrices.
+        name: What errors call the weight.
+        seed: If given, the rounding is stochastic.
+        basis: That of the whole weight, if `w` is only some of its columns.
     """
     if not isinstance(spec, Spec):
         raise TypeError(f"Expected a Spec such as Spec('int8'), got {spec!r}.")
@@ -71,7 +77,7 @@ def store(
     if not jnp.issubdtype(w.dtype, jnp.floating) or w.size == 0:
         raise ValueError(f"{name} must be a non-empty float array, got {w.dtype}{list(w.shape)}.")
     q, largest = _store(w, spec, layout, seed, known_sharding(w), packing, basis)
-    # The scales tell of any trouble, which spares ordinary weights a second pass.
+    # A value that is huge or not finite shows in the scales, so most weights need no second pass.
     if not isinstance(largest, jax.core.Tracer) and not float(largest) < 2.0**100:
         check_finite(w, name)
         if largest > LARGEST_SCALE or not jnp.isfinite(dequantize(q)).all():
@@ -79,7 +85,7 @@ def store(
     return split_like(q, w)
 
 
-def check_has_values(x: Any, name: str) -> None:
+def check_has_values(x: object, name: str) -> None:
     if isinstance(x, jax.ShapeDtypeStruct):
         raise TypeError(f"{name} is abstract, with no values.")
     if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.is_deleted():
@@ -111,7 +117,8 @@ def _store(
         return QArray.of(Matrices.quantize(values, spec, seed, packing), layout, w.dtype, basis)
 
     q = pack_sharded(pack, jax.typeof(w).sharding, w, seed)
-    if sharding and not sharding.mesh.explicit_axes:  # Or XLA may make them whole on each device.
+    if sharding and not sharding.mesh.explicit_axes:
+        # Without the constraint, XLA may compute all of the codes on each device.
         q = jax.lax.with_sharding_constraint(q, part_shardings(q, sharding))
     scales = q.scale.astype(jnp.float32) * (1 if q.unit is None else q.unit)
     return q, largest_magnitude(scales, tuple(range(scales.ndim))).squeeze()

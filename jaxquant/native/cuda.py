@@ -22,6 +22,7 @@ Job = TypeVar("Job")
 
 
 def is_available() -> bool:
+    """Whether all local devices are NVIDIA GPUs that can run our PTX."""
     capabilities = [getattr(device, "compute_capability", "0") for device in jax.local_devices()]
     # AMD's devices are GPUs to JAX too, with names such as "gfx942" here.
     return all(
@@ -47,14 +48,16 @@ class Thread(NamedTuple):
 
 
 class CudaKernel(Kernel, Generic[Job]):
+    """A kernel with a part that runs on the host and starts it, and a part for each thread."""
+
     platform = "CUDA"
 
     def describe_launch(self, call: Call) -> Launch[Job]:
-        """Writes the host's part."""
+        """Writes the host's code, which reads the call's arguments and sizes the launch."""
         raise NotImplementedError
 
     def write_thread(self, job: Job, thread: Thread) -> None:
-        """Writes the device's part."""
+        """Writes the code that each thread of the device runs."""
         raise NotImplementedError
 
     def write_body(self, call: Call) -> None:
@@ -95,8 +98,8 @@ class CudaKernel(Kernel, Generic[Job]):
     def link(self) -> None:
         library, code = ctypes.c_void_p(), ctypes.c_void_p()
         ptx = compiler.cached(f"{self.name} ptx", self.ptx)
-        _ask("cuLibraryLoadData", ctypes.byref(library), ptx, None, None, 0, None, None, 0)
-        _ask("cuLibraryGetKernel", ctypes.byref(code), library, b"thread")
+        _call_driver("cuLibraryLoadData", ctypes.byref(library), ptx, None, None, 0, None, None, 0)
+        _call_driver("cuLibraryGetKernel", ctypes.byref(code), library, b"thread")
         # The driver may read the text only when a device first needs it.
         _LOADED.append(ptx)
         llvm.add_symbol(f"{self.name}_on_device", code.value)
@@ -118,7 +121,7 @@ def synchronize_block(f: Function) -> None:
 
 
 def load(address: Value, kind: ir.Type) -> Value:
-    """From an address that is a multiple of the size, as a GPU needs for a single access."""
+    """Loads with one access, so the address must be a multiple of the size, or of 16."""
     return address.f.emit("load", address, align=min(size_of(kind), 16), typ=kind)
 
 
@@ -134,7 +137,7 @@ def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def _ask(function: str, *arguments: object) -> None:
+def _call_driver(function: str, *arguments: object) -> None:
     if status := getattr(_driver(), function)(*arguments):
         raise RuntimeError(
             f"The CUDA driver's {function} gave error {status}. JAXQUANT_KERNEL=plain avoids it."

@@ -31,10 +31,14 @@ def straight_through(value: Array, surrogate: Array) -> Array:
 def with_derivative_of(
     surrogate: Callable[..., T], values: T, *operands: Any, replaces: bool = False
 ) -> T:
-    """`straight_through(values, surrogate(*operands))` for pytrees, traced only for a derivative.
+    """Gives a pytree of `values` the derivatives of `surrogate(*operands)`.
 
-    `surrogate` must not close over arrays that are being traced. If it `replaces` the values,
-    then a derivative takes its results too, and nothing is computed twice.
+    Args:
+        surrogate: It is traced only when a derivative is taken, and must not close over tracers.
+        values: The result.
+        *operands: Pytrees of arrays.
+        replaces: Whether a derivative takes the surrogate's results in the place of `values`, so
+            that nothing is computed twice.
     """
     (results, result_tree), (leaves, tree) = map(jax.tree.flatten, (values, operands))
 
@@ -101,10 +105,11 @@ batching.fancy_primitive_batchers[_surrogate_p] = _surrogate_batch
 
 
 def mixed_term(x: Array, w: Array) -> Array:
-    """`(x - stop_gradient(x)) @ (w - stop_gradient(w))` for two stacks of matrices, at no cost.
+    """Stands for `(x - stop_gradient(x)) @ (w - stop_gradient(w))`, and computes nothing.
 
-    It and its first derivatives are zero. A product whose derivative by `x` reads the codes, and
-    not `w`, needs it for a derivative by both, such as a gradient penalty's.
+    Its value and its first derivatives are zero, but its derivative by both `x` and `w` is not. A
+    product whose derivative by `x` reads the codes lacks that term, which a gradient penalty needs.
+    The operands are stacks of matrices.
     """
     return _product(x, w, (True, True))
 

@@ -122,7 +122,7 @@ def _checked_range(lower: ArrayLike, upper: ArrayLike, bits: int) -> tuple[Array
 
 @partial(jax.jit, static_argnums=(2, 3))
 def _nudge(lower: Array, upper: Array, bits: int, narrow_range: bool) -> tuple[Nudged, Array]:
-    """Also returns `1 / scale` as TensorFlow rounds it. A range of no width has scale zero."""
+    """`nudge`, and `1 / scale` as TensorFlow rounds it. A range of no width has the scale zero."""
     qmin, qmax = float(narrow_range), 2.0**bits - 1
     # XLA would fold constant bounds into their neighbours, which moves ties.
     lower, upper = jax.lax.optimization_barrier((lower, upper))
@@ -168,6 +168,7 @@ def clip_to_range(x: Array, lower: Array, upper: Array, bits: int, narrow_range:
 def _clipping_bounds(
     lower: Array, upper: Array, bits: int, narrow_range: bool
 ) -> tuple[Array, Array]:
+    """The nudged bounds, outside which gradients stop. A range of no width stops none."""
     (lower, upper, scale, _), _ = _nudge(lower, upper, bits, narrow_range)
     return jnp.where(scale > 0, lower, -jnp.inf), jnp.where(scale > 0, upper, jnp.inf)
 

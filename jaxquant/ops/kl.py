@@ -37,15 +37,18 @@ def kl_threshold(histogram: ArrayLike, bin_width: ArrayLike, bits: int = 8) -> A
         )
     best = partial(_best_bin, levels=levels)
     if isinstance(histogram, jax.core.Tracer):
-        result = jax.ShapeDtypeStruct((), jnp.int32)
-        return (
-            jax.pure_callback(best, result, histogram, vmap_method="sequential") + 0.5
-        ) * bin_width
+        bin_type = jax.ShapeDtypeStruct((), jnp.int32)
+        best_bin = jax.pure_callback(best, bin_type, histogram, vmap_method="sequential")
+        return (best_bin + 0.5) * bin_width
     return (float(best(histogram)) + 0.5) * bin_width
 
 
 def divergence(counts: np.ndarray, clipped: float, levels: int) -> float:
-    """KL(P || Q): P is `counts` with `clipped` in its last bin, Q `counts` in `levels` groups."""
+    """The KL divergence between a clipped histogram and its quantized form.
+
+    The first is `counts`, with the `clipped` values added to its last bin. The second is `counts`
+    spread evenly within each of `levels` groups of bins.
+    """
     groups = np.minimum(np.arange(len(counts)) // (len(counts) // levels), levels - 1)
     p = np.append(counts[:-1], counts[-1] + clipped)
     used = p != 0

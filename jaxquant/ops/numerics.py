@@ -10,7 +10,7 @@ from jaxquant.native.primitive import Operation, batched_in_front
 
 
 def divide(a: Array, b: Array | float) -> Array:
-    """`a / b` for an `a` of the result's shape, correctly rounded."""
+    """Divides with correct rounding on every platform. `a` must have the result's shape."""
     return DIVIDE(a, jnp.where(a == a, b, 1).astype(a.dtype))[0]
 
 
@@ -24,12 +24,12 @@ DIVIDE.map_leading_axes()
 
 
 def unfused(x: Array) -> Array:
-    """`x`, kept from fusing into a multiply-add with what follows. NaN becomes zero."""
+    """Keeps XLA from fusing the product `x` into a multiply-add. NaN becomes zero."""
     return jnp.where(x == x, x, 0)
 
 
 def largest_magnitude(x: Array, axes: tuple[int, ...]) -> Array:
-    """`max(abs(x))`, with the axes kept. XLA's own maximum over a large array may skip NaN."""
+    """`max(abs(x))` with the axes kept. It keeps NaN, which XLA's maximum may skip."""
     return LARGEST_MAGNITUDE(lax.stop_gradient(x), axes=tuple(axis % x.ndim for axis in axes))[0]
 
 

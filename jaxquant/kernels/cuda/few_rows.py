@@ -49,11 +49,21 @@ class Corner(NamedTuple):
 
 @dataclass(frozen=True)
 class FewRows(cuda.CudaKernel[Job]):
+    """The kernel for one format and blocking.
+
+    Attributes:
+        reader: Loads and decodes the weights.
+        terms: How many bfloat16 terms stand for each activation. One means that it is a bfloat16.
+        result_dtype: The name of the result's dtype.
+        blocks: How many blocks of eight rows each warp takes.
+        tiles: How many tiles of columns each warp takes.
+        unrolled: How many steps of depth a warp fetches at once.
+        warps: How many warps share out the depth.
+    """
+
     reader: TileReader
-    # How many bfloat16 terms stand for each activation. With one, they are bfloat16 already.
     terms: int
     result_dtype: str
-    # What each warp takes at once: blocks of rows, tiles, and steps of depth.
     blocks: int
     tiles: int
     unrolled: int
@@ -94,11 +104,10 @@ class FewRows(cuda.CudaKernel[Job]):
 
     def _sums(self, job: Job, thread: cuda.Thread, corner: Corner) -> list[Value]:
         """This warp's share of the result: four floats for each tile and block of rows."""
-        f, reader, item, (i, j) = job.y.f, self.reader, 2 if self.terms == 1 else 4, lane(thread)
-        matrix, tile_count = (
-            cuda.load(job.matrix + corner.batch * 4, i32).to(i64),
-            job.weights.tiles,
-        )
+        f, reader, tile_count = job.y.f, self.reader, job.weights.tiles
+        item = 2 if self.terms == 1 else 4  # The bytes in an activation.
+        i, j = lane(thread)
+        matrix = cuda.load(job.matrix + corner.batch * 4, i32).to(i64)
         # Past the last tile, row or step, a thread repeats it, and drops the result.
         tiles = [
             matrix * tile_count.to(i64) + f.minimum(corner.tile + t, tile_count - 1).to(i64)
@@ -117,7 +126,7 @@ class FewRows(cuda.CudaKernel[Job]):
             return [xs, *(reader.fetch(job.weights, thread, tile, step) for tile in tiles)]
 
         totals = [[[Variable(f.value(0, f32)) for _ in range(4)] for _ in rows] for _ in tiles]
-        # Each turn asks for the next one's operands, or the compiler would wait for each in turn.
+        # Each turn fetches the next turn's operands, so that the loads overlap the arithmetic.
         stride = self.warps * self.unrolled
         offsets = range(0, stride, self.warps)
         ahead = jax.tree.map(Variable, [fetch(thread.warp + n) for n in offsets])
@@ -163,9 +172,8 @@ class FewRows(cuda.CudaKernel[Job]):
             row = corner.row + (n >> 2) % self.blocks * BLOCK_ROWS + 2 * j + (n & 1)
             column = (corner.tile + (n >> 2) // self.blocks) * TILE + 2 * i + (n >> 1 & 1)
             with f.when((row < job.rows) & (column < job.columns)):
-                at = (corner.batch * job.rows.to(i64) + row.to(i64)) * job.columns.to(
-                    i64
-                ) + column.to(i64)
+                flat_row = corner.batch * job.rows.to(i64) + row.to(i64)
+                at = flat_row * job.columns.to(i64) + column.to(i64)
                 if self.result_dtype == "bfloat16":
                     total = f.assembly("cvt.rn.bf16.f32 $0, $1;", "=h,f", i16, total)
                 cuda.store(job.y + at * np.dtype(self.result_dtype).itemsize, total)

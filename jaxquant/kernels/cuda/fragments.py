@@ -28,7 +28,7 @@ SIDE = 64
 # In each run of this much depth, a thread holds two neighbouring values of two columns.
 RUN = 8
 LAYOUT = plgpu.Layout.WGMMA
-# In a warpgroup.
+# The number of threads in a warpgroup.
 THREADS = 128
 
 # A Pallas reference, or a view of one.
@@ -101,11 +101,12 @@ class FragmentDecoder:
         return lax.bitcast_convert_type((exponent << 23) | ((exponent + 1) >> 8), jnp.float32)
 
     def _integers(self, codes: Array, zero_point: Array | None) -> Array:
-        """Codes less their zero points: in bfloat16, two at a time, where that loses nothing."""
+        """Subtracts the zero points, in bfloat16 if that is exact, which takes two at a time."""
         is_whole = zero_point is None or zero_point.dtype == jnp.uint8
         is_narrow = is_whole and self.spec.bits < 8 and self.scale_dtype == jnp.bfloat16
         dtype = np.dtype(jnp.bfloat16 if is_narrow else jnp.float32)
-        # Under this power of two's exponent, the mantissa counts in ones. Converting is slower.
+        # The mantissa of this power of two counts in ones, so setting its bits converts an
+        # integer. The conversion instruction is slower.
         offset, unsigned = 2 ** jnp.finfo(dtype).nmant, f"u{dtype.itemsize}"
         exponent, mask = np.array(offset, dtype).view(unsigned).item(), 2**self.spec.bits - 1
 

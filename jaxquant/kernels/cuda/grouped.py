@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.tiles import TILE, pad_to_multiple
@@ -23,7 +24,8 @@ from jaxquant.kernels.cuda.fragments import SIDE, THREADS, FragmentDecoder, Ref
 
 WARPGROUPS = 2
 BLOCK_COLUMNS = WARPGROUPS * SIDE
-# An H100's. The shared memory is what is left beside the result's buffers and the barriers.
+# These are an H100's. The pipeline gets the shared memory that the result's buffers and the
+# barriers leave.
 MULTIPROCESSORS, PIPELINE_BYTES = 132, 184 * 1024
 
 
@@ -78,11 +80,13 @@ class Blocking:
         return min(options, key=cycles)
 
     def steps(self, depth: int) -> int:
-        """How many each block takes."""
+        """How many steps of depth each block takes."""
         return pl.cdiv(depth, self.step * self.splits)
 
 
-def multiply(x: Array, weights: Matrices, index: Array, dtype: Any, interpret: Any = None) -> Array:
+def multiply(
+    x: Array, weights: Matrices, index: Array, dtype: DTypeLike | None, interpret: Any = None
+) -> Array:
     """Computes `x[b] @ weights[index[b]]` from bfloat16 operands, with float32 sums.
 
     Args:
@@ -214,7 +218,7 @@ def _block(
     )(*operands)
 
 
-def swizzled(dtype: Any) -> tuple[Any, ...]:
+def swizzled(dtype: jnp.dtype) -> tuple[Any, ...]:
     """How lines of 64 values lie in shared memory, so that no two threads wait for one bank."""
     span = min(SIDE * dtype.itemsize, 128)
     return plgpu.TilingTransform((8, span // dtype.itemsize)), plgpu.SwizzleTransform(span)

@@ -16,7 +16,7 @@ from jaxquant.kernels.operands import Operands, Settings, leading
 from jaxquant.kernels.registry import Feature, Implementation
 from jaxquant.kernels.window import unfold
 
-# With more, unpacking the whole matrix for XLA's own product is faster.
+# With more rows than this, unpacking the whole matrix for XLA's own product is faster.
 MOST_FEW_ROWS = 96
 
 
@@ -43,7 +43,7 @@ def _few_rows(operands: Operands, settings: Settings) -> Array:
 
 
 def _may_use_mosaic(settings: Settings) -> bool:
-    """Its kernels have not run on a GPU, so they must be asked for. They compile with no device."""
+    """The Mosaic kernels compile with no device but have not run on one, so they are opt-in."""
     return os.environ.get("JAXQUANT_KERNEL") == "mosaic" and settings.window is None
 
 
@@ -53,9 +53,8 @@ def _takes_mosaic(operands: Operands, settings: Settings) -> bool:
         return False
     from jaxquant.kernels.cuda import grouped  # Mosaic loads on first use.
 
-    return (
-        settings.operand_dtype == jnp.bfloat16 and not settings.precise and grouped.takes(weights)
-    )
+    is_bfloat16 = settings.operand_dtype == jnp.bfloat16 and not settings.precise
+    return is_bfloat16 and grouped.takes(weights)
 
 
 def _mosaic(operands: Operands, settings: Settings) -> Array:
@@ -67,7 +66,10 @@ def _mosaic(operands: Operands, settings: Settings) -> Array:
 
 
 def _unpacked(operands: Operands, settings: Settings) -> Array:
-    """Rescaling the sums of every group would cost more than 8-bit products save."""
+    """Dequantizes the weights, and multiplies floats with XLA's own product.
+
+    An 8-bit product would have to rescale the sums of every group, which costs more than it saves.
+    """
     x, weights = pad_to_multiple(_rounded(operands, settings), 2, STEP), operands.weights
     assert weights and settings.dtype is not None
     values = Unpack(TileReader.of(weights), x.dtype.name)(weights, operands.matrix).mT
@@ -76,7 +78,7 @@ def _unpacked(operands: Operands, settings: Settings) -> Array:
 
 
 def _is_narrow(operands: Operands, settings: Settings) -> bool:
-    """XLA has 8-bit convolutions on a GPU for few shapes, and refuses the rest."""
+    """Whether it is one 8-bit matmul. XLA refuses most 8-bit convolutions on a GPU."""
     window = settings.window
     is_matmul = window is None or (window.is_pointwise and not any(map(any, window.padding)))
     return is_matmul and plain.is_one_narrow_product(operands, settings)
@@ -87,7 +89,8 @@ def _narrow(operands: Operands, settings: Settings) -> Array:
     if window := settings.window:
         pixels = unfold(lax.collapse(x.levels, 0, 2), window)
         x = x._replace(levels=pixels.reshape(*x.levels.shape[:2], *pixels.shape[1:]))
-    # Left alone, XLA rounds inside a slower product of its own, and scales its sums in a pass more.
+    # Without the barrier, XLA fuses the rounding into a slower product, and takes an extra pass
+    # to scale the sums.
     x, scale = lax.optimization_barrier((x, w.scale))
     return plain.whole_product(x, w._replace(scale=scale), None, settings.operand_dtype)
 

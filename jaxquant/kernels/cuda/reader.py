@@ -43,7 +43,7 @@ class TileReader:
         return cls(weights.spec, weights.scale.dtype.name)
 
     def arguments(self, call: Call) -> Tiles:
-        """On the host: the next arguments, with sizes in the 32 bits that a GPU is fast at."""
+        """Reads the weights from a call on the host, with their sizes as int32 for the GPU."""
         weights = Tiles.read(call, has_zero_points=not self.spec.symmetric)
         return Tiles(*weights[:3], *(size.to(i32) for size in weights[3:]))
 
@@ -92,18 +92,20 @@ class TileReader:
             return _multiply_add(moved, 2.0 ** (126 + info.minexp), codes.f.value(0, i32))
 
         def digit(shift: int, bits: int) -> Value:
-            # Under the exponent of 128, seven bits count in ones. Under that of 2048, in sixteens.
+            # The mantissa of the bfloat16 128 counts in ones, and that of 2048 in sixteens. So
+            # putting bits there converts them, and subtracting the zero point's cancels the rest.
             mask, exponent = (2**bits - 1) * BOTH, _pair(128 << shift)
             operands = codes.f.unify(codes >> shift, mask, exponent)
             masked = codes.f.assembly("lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", i32, *operands)
             return _multiply_add(zero_point >> shift & mask | exponent, -1, masked)
 
-        return (
-            digit(0, levels.bits) if levels.bits < 8 else _multiply_add(digit(0, 4), 1, digit(4, 4))
-        )
+        if levels.bits < 8:
+            return digit(0, levels.bits)
+        return _multiply_add(digit(0, 4), 1, digit(4, 4))
 
 
 def lane(thread: cuda.Thread) -> tuple[Value, Value]:
+    """A thread's place in its warp, as the `(i, j)` of lane `4 * i + j`."""
     return thread.number >> 2 & 7, thread.number & 3
 
 
@@ -113,10 +115,11 @@ def pick_bytes(low: Value, high: Value, order: int) -> Value:
 
 
 def _pair(value: float) -> int:
+    """The word that holds a number twice, as bfloat16."""
     return np.full(2, value, jnp.bfloat16).view(np.int32).item()
 
 
 def _multiply_add(a: Value, b: float, c: Value) -> Value:
-    """On pairs of bfloat16."""
+    """`a * b + c`, where each word of `a` and `c` is a pair of bfloat16."""
     operands = a.f.unify(a, _pair(b), c)
     return a.f.assembly("fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", i32, *operands)

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from jaxquant.arrays import Spec
 from jaxquant.arrays.basis import hadamard_signs
@@ -37,7 +38,7 @@ def rotate_and_round(x: Array, scale: Array, block: int, interpret: Any = None) 
     Args:
         x: bfloat16 `[batch, row, depth]`, of a shape that `takes` accepts.
         scale: bfloat16 `[batch, depth]`.
-        block: The rotation's.
+        block: How many neighbours each rotation mixes.
         interpret: Parameters for Pallas's GPU interpreter, or None to compile for Hopper.
 
     Returns:
@@ -48,7 +49,7 @@ def rotate_and_round(x: Array, scale: Array, block: int, interpret: Any = None) 
     sizes = max(block // SIDE, 1), min(block, SIDE)
     factors = np.stack([np.kron(np.eye(SIDE // n), hadamard_signs(n)) for n in sizes])
 
-    def buffers(count: int, dtype: Any) -> Any:
+    def buffers(count: int, dtype: DTypeLike) -> Any:
         return plgpu.SMEM((count, SIDE, SIDE), dtype, transforms=swizzled(np.dtype(dtype)))
 
     levels, steps = plgpu.kernel(
@@ -89,7 +90,7 @@ def _row(rows: int, block: int, x: Ref, scale: Ref, factors: Ref, *refs: Ref) ->
         return _sum_of_products([(term, right) for term in bfloat16_terms(half, 3)]) * block**-0.5
 
     squares = [rotated(pairs[2 * i : 2 * i + 2]) for i in range(count)]
-    # As integers, so that a NaN is the largest.
+    # The magnitudes are compared as integers, so that a NaN is the largest.
     bits = reduce(jnp.maximum, (lax.bitcast_convert_type(abs(y), jnp.int32) for y in squares))
     peak = lax.bitcast_convert_type(bits.max(1).max(0), jnp.float32)
     grid = grid_for_range(-peak, peak, INT8)

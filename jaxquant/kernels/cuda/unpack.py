@@ -30,7 +30,7 @@ class Job(NamedTuple):
 
 @dataclass(frozen=True)
 class Unpack(cuda.CudaKernel[Job]):
-    """Gives the values as float32 or bfloat16."""
+    """The kernel for one format, which writes values of the `dtype` float32 or bfloat16."""
 
     reader: TileReader
     dtype: str
@@ -50,10 +50,8 @@ class Unpack(cuda.CudaKernel[Job]):
 
     def write_thread(self, job: Job, thread: cuda.Thread) -> None:
         f, item, (i, j) = job.y.f, np.dtype(self.dtype).itemsize, lane(thread)
-        tile, first = (
-            thread.block // job.runs,
-            (thread.block % job.runs * WARPS + thread.warp) * STEPS_PER_WARP,
-        )
+        tile = thread.block // job.runs
+        first = (thread.block % job.runs * WARPS + thread.warp) * STEPS_PER_WARP
         matrix = cuda.load(job.matrix + tile // job.weights.tiles * 4, i32).to(i64)
         source = matrix * job.weights.tiles.to(i64) + (tile % job.weights.tiles).to(i64)
         # Past the last step, a thread writes that one again.

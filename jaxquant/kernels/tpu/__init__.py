@@ -1,8 +1,7 @@
 """Products on TPUs. Each is one of XLA's own over the whole depth, in 8 bits or in bfloat16."""
 
-from typing import Any
-
 import jax.numpy as jnp
+import numpy as np
 
 from jaxquant.kernels import plain, sharded, xla
 from jaxquant.kernels.operands import Settings
@@ -19,6 +18,6 @@ def implementations() -> Implementations:
     return {**xla.implementations(_float_dtype), PRODUCT: products}
 
 
-def _float_dtype(settings: Settings) -> Any:
+def _float_dtype(settings: Settings) -> np.dtype:
     """A TPU multiplies float32 as bfloat16 too, unless it is asked for more."""
-    return settings.operand_dtype if settings.precise else jnp.bfloat16
+    return settings.operand_dtype if settings.precise else np.dtype(jnp.bfloat16)
