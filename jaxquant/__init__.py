@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from jaxquant.io import load, load_pretrained, quantize_file, save, save_pretrained
     from jaxquant.tuning.batches import Batch
     from jaxquant.tuning.calibrate import calibrate
-    from jaxquant.tuning.measure import report
+    from jaxquant.tuning.reporting import report
     from jaxquant.tuning.search import search
     from jaxquant.tuning.tune import tune
 

@@ -2,7 +2,7 @@
 
 from jaxquant.tuning.batches import Batch
 from jaxquant.tuning.calibrate import calibrate
-from jaxquant.tuning.measure import report
+from jaxquant.tuning.reporting import report
 from jaxquant.tuning.search import search
 from jaxquant.tuning.tune import tune
 

@@ -34,7 +34,7 @@ class Batch:
     mask: ArrayLike | None = None
 
 
-class Call(NamedTuple):
+class Arguments(NamedTuple):
     """All arguments of one call, with the weights first."""
 
     args: tuple[Any, ...]
@@ -44,8 +44,11 @@ class Call(NamedTuple):
 
 def calls(
     params: Any, batches: Iterable[Any], kwargs: Mapping[str, Any], purpose: str
-) -> Iterator[Call]:
-    """The call for each batch that has values. All of them get `kwargs`."""
+) -> Iterator[Arguments]:
+    """Yields the arguments of a call for each batch that is not empty.
+
+    Every call gets `params` and `kwargs`. Errors start with `purpose`, such as "Calibration".
+    """
     if isinstance(batches, Mapping):
         raise TypeError(f"{purpose} got a dict, whose keys are no batches. Put it in a list.")
     if isinstance(batches, Batch):
@@ -61,10 +64,9 @@ def calls(
         if (sizes and not any(sizes)) or (mask is not None and not mask.any()):
             continue
         is_empty = False
-        args, own = jax.tree.map(_own_copy, inputs)
-        yield Call(
-            (params, *args) if isinstance(args, tuple) else (params, args), own | {**kwargs}, mask
-        )
+        args, keywords = jax.tree.map(_own_copy, inputs)
+        args = args if isinstance(args, tuple) else (args,)
+        yield Arguments((params, *args), {**keywords, **kwargs}, mask)
     if is_empty:
         raise ValueError(
             f"{purpose} got no batches with values. A generator may have been used up already."
@@ -81,5 +83,5 @@ def _as_mask(mask: ArrayLike | None) -> np.ndarray | None:
 
 
 def _own_copy(leaf: Any) -> Any:
-    """A loader may fill the same buffer or object again while this batch is still held."""
+    """Copies what is mutable, since a loader may fill the same buffer again for its next batch."""
     return copy.deepcopy(leaf) if isinstance(leaf, np.ndarray) or hides_arrays(leaf) else leaf

@@ -14,7 +14,10 @@ from jaxquant.tuning.padding import without_padding
 def channel_shift(
     exact: Sequence[Array], actual: Sequence[Array], masks: Sequence[np.ndarray | None], axis: int
 ) -> Array:
-    """The mean error of each channel, shrunk by how much of it may be chance."""
+    """What to add to each channel of `actual` to bring its mean to that of `exact`.
+
+    As in the James-Stein estimator, the shifts shrink by the share of them that may be chance.
+    """
     count, total, squares = jax.tree.map(
         lambda *parts: sum(parts), *map(partial(_error_sums, axis=axis), exact, actual, masks)
     )

@@ -1,9 +1,9 @@
 """Finds static ranges by running the float model over some batches."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from operator import length_hint
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from tqdm import tqdm
 from jaxquant._compat import standard_promotion
 from jaxquant._errors import unknown
 from jaxquant.arrays import Spec
-from jaxquant.ranges import Range, Seen
+from jaxquant.ranges import Range
 from jaxquant.ranges.range import SETTLED
 from jaxquant.scale_table import ScaleAlgo
 from jaxquant.transform import Quantized
@@ -25,10 +25,22 @@ from jaxquant.transform.skeleton import Skeleton
 from jaxquant.transform.static import StaticRange
 from jaxquant.transform.tracking import Controls, SeenByRange
 from jaxquant.tuning.batches import calls
-from jaxquant.tuning.clipping import METHODS, Distribution
+from jaxquant.tuning.clipping import METHODS, Bounds, Distribution
 from jaxquant.tuning.padding import check_mask, without_padding
 
 DEFAULT_METHODS = {None: "mse", ScaleAlgo.KL: "kl"}
+
+
+class _Total(NamedTuple):
+    """The extremes and the histogram of each layer of one range, over all batches so far."""
+
+    lower: np.ndarray
+    upper: np.ndarray
+    histogram: np.ndarray
+
+    def joined(self, other: "_Total") -> "_Total":
+        lower, upper = np.minimum(self.lower, other.lower), np.maximum(self.upper, other.upper)
+        return _Total(lower, upper, self.histogram + other.histogram)
 
 
 @refusing_shared_keywords
@@ -91,12 +103,13 @@ def calibrate(
         # Dropping the result lets XLA skip all that follows the last site.
         return run(plan, controls._replace(without_padding=partial(without_padding, mask)))[1:]
 
-    totals: dict[str, Any] = {}
+    totals: dict[str, _Total] = {}
     arguments, count = calls(params, batches, kwargs, "Calibration"), length_hint(batches) or None
     for call in tqdm(arguments, "Calibrating", count, delay=1, leave=False):
-        ranges, sightings = watch(*Skeleton.split((call.args, call.kwargs)), call.mask)
-        for name, seen in jax.device_get(sightings).items():
-            totals[name] = _add(totals[name], seen) if name in totals else _widen(seen)
+        ranges, seen_by_name = watch(*Skeleton.split((call.args, call.kwargs)), call.mask)
+        for name, seen in jax.device_get(seen_by_name).items():
+            new = _Total(seen.lower, seen.upper, seen.histogram.astype(np.int64))
+            totals[name] = totals[name].joined(new) if name in totals else new
     if not ranges:
         raise ValueError(
             "This recipe has no ranges to calibrate. Use 'w8a8-static' or Recipe(static=True)."
@@ -114,21 +127,18 @@ def calibrate(
     return ranges
 
 
-def _widen(seen: Any) -> Seen:
-    return seen._replace(histogram=seen.histogram.astype(np.int64))
-
-
-def _add(a: Any, b: Any) -> Seen:
-    lower, upper = np.minimum(a.lower, b.lower), np.maximum(a.upper, b.upper)
-    return a._replace(lower=lower, upper=upper, histogram=a.histogram + b.histogram)
-
-
 @standard_promotion()
-def _choose_range(seen: Any, spec: Spec, choose: Any, is_optional: bool) -> Range:
-    """It is left open if only zeros were seen, or if it `is_optional` and would lose values."""
+def _choose_range(
+    seen: _Total, spec: Spec, choose: Callable[[Distribution], Bounds], is_optional: bool
+) -> Range:
+    """Chooses each layer's bounds from its histogram.
+
+    The range is left unset, so that its values stay float, if only zeros were seen. So is one that
+    `is_optional`, if it would flatten a cluster of small values.
+    """
     bounds = np.zeros((*seen.upper.shape, 2), np.float32)
     has_values = (seen.upper > 0) | (seen.lower < 0)
-    is_open = not has_values.any()
+    is_unset = not has_values.any()
     for layer in np.ndindex(seen.upper.shape):
         # A layer that no batch picked, such as a rare expert, takes the others' values.
         own = layer if has_values[layer] else ()
@@ -136,7 +146,7 @@ def _choose_range(seen: Any, spec: Spec, choose: Any, is_optional: bool) -> Rang
         values = Distribution.of(histogram, np.min(seen.lower[own]), np.max(seen.upper[own]))
         if len(values.counts):
             bounds[layer] = choose(values)
-            is_open |= is_optional and values.has_lost_cluster(abs(bounds[layer]).max(), spec)
-    weight = None if is_open else jnp.full(seen.upper.shape, SETTLED, jnp.float32)
+            is_unset |= is_optional and values.has_lost_cluster(abs(bounds[layer]).max(), spec)
+    weight = None if is_unset else jnp.full(seen.upper.shape, SETTLED, jnp.float32)
     lower, upper = jnp.unstack(bounds, axis=-1)
     return Range(*Range(lower, upper, weight).bounds(spec), weight)

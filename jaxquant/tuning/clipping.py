@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxquant.arrays import Spec
 from jaxquant.ops.kl import divergence
@@ -34,8 +35,9 @@ class Distribution:
 
     @classmethod
     def of(cls, histogram: np.ndarray, lower: float, upper: float) -> "Distribution":
+        """Reads a histogram that has a bin for each value of a float32's upper 16 bits."""
         bins = np.flatnonzero(histogram)
-        bins = bins[bins & 0x7FFF != 0]  # Zero is exact in any range, so it has no say.
+        bins = bins[bins & 0x7FFF != 0]  # Zero is exact in any range, so it does not count.
         values = ((bins << 16) + 0x8000).astype(np.uint32).view(np.float32).astype(np.float64)
         order = np.argsort(values)
         counts = histogram[bins][order].astype(np.float64)
@@ -51,6 +53,7 @@ class Distribution:
         return np.maximum(self.lower, -limit), np.minimum(self.upper, limit)
 
     def without_outliers(self) -> "Distribution":
+        """Drops the few largest values, if a wide gap parts them from the rest."""
         magnitudes, totals = self.magnitudes()
         is_last = magnitudes[1:] > OUTLIER_GAP * magnitudes[:-1]
         is_last &= totals[:-1] >= (1 - OUTLIER_SHARE) * totals[-1]
@@ -59,13 +62,13 @@ class Distribution:
         return Distribution(self.values[kept], self.counts[kept], *self.within(limit))
 
     def has_lost_cluster(self, limit: float, spec: Spec) -> bool:
-        """Whether a range would flatten values of another kind, such as scores beside boxes."""
+        """Whether a range would flatten a cluster of small values, such as scores beside boxes."""
         step = limit / spec.levels.largest
         first, both = (self.counts[abs(self.values) < n * step].sum() for n in (1, 2))
         return bool(first >= SMALLEST_CLUSTER + CLUSTER_RATIO * (both - first))
 
-    def squared_errors(self, lower: Any, upper: Any, spec: Spec) -> np.ndarray:
-        """For each pair of bounds: that of clipping, and a twelfth of the squared step."""
+    def squared_errors(self, lower: ArrayLike, upper: ArrayLike, spec: Spec) -> np.ndarray:
+        """Estimates the total squared error of clipping and rounding, for each pair of bounds."""
         lower, upper = np.reshape(lower, (-1, 1)), np.reshape(upper, (-1, 1))
         step = (upper - lower) / (2**spec.bits - 1)
         step = np.maximum(upper, -lower) / (2 ** (spec.bits - 1) - 1) if spec.symmetric else step
@@ -100,7 +103,11 @@ def least_squares(seen: Distribution, spec: Spec, percentile: float) -> Bounds:
 
 
 def least_divergence(seen: Distribution, spec: Spec, percentile: float) -> Bounds:
-    """`ops.kl_threshold`'s measure, zooming in for as long as the best bound is below half."""
+    """Minimizes KL divergence as `ops.kl_threshold` does, but over the whole range.
+
+    For as long as the best bound lies in the lower half of the histogram, it searches again with
+    finer bins.
+    """
     magnitudes, totals = seen.magnitudes()
     is_one_sided = not spec.symmetric and 0 in (seen.lower, seen.upper)
     levels = min(2 ** (spec.bits - (not is_one_sided)) - 1, 255)
@@ -121,7 +128,11 @@ def least_divergence(seen: Distribution, spec: Spec, percentile: float) -> Bound
 
 
 def _lowest_harmless_bound(seen: Distribution, spec: Spec) -> float:
-    """KL counts values and ignores their size, so it would clip all that attention attends to."""
+    """The lowest bound whose squared error is within a few times the least.
+
+    KL divergence counts values and ignores their size. Alone, it would clip the few large
+    probabilities that carry all of an attention layer's result.
+    """
     limits = max(seen.upper, -seen.lower) * CANDIDATE_SHARES
     errors = seen.squared_errors(*seen.within(limits), spec)
     return limits[errors <= KL_ERROR_ALLOWANCE * errors.min()].min()

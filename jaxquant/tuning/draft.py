@@ -26,18 +26,19 @@ def find_owners(leaves: Sequence[Weights]) -> list[int]:
 
 
 class Draft:
-    """A leaf that may change moves to NumPy, so that one layer's change copies no other.
+    """A model's leaves, which can be read one layer at a time and changed one matrix at a time.
 
-    Tied leaves are changed through their owner.
+    A leaf moves to NumPy when it first changes, so that changing one layer copies no other.
 
     Attributes:
+        owners: For each leaf, the position of the first that is tied to it. Only that one is held.
         tuned: The leaves of which a matrix has been set.
     """
 
     def __init__(self, leaves: Sequence[Weights]) -> None:
         self.owners, self.tuned = find_owners(leaves), set[int]()
         self._leaves: dict[int, Any] = {owner: leaves[owner] for owner in self.owners}
-        # Where the arrays of each leaf that has moved belong, by their paths.
+        # For each leaf that has moved to NumPy, the shardings that its arrays had, by their paths.
         self._homes: dict[int, dict[jax.tree_util.KeyPath, Sharding]] = {}
 
     def value(self, leaf: int, layers: tuple[int, ...]) -> Array:
@@ -55,37 +56,41 @@ class Draft:
 
     def matrix(self, matrix: MatrixId) -> QArray:
         """One stored matrix, as a float32 weight `[depth, column]` of its own."""
-        q, at = self._writable(matrix.leaf), self._place(matrix)
+        q, at = self._writable(matrix.leaf), self._stack_index(matrix)
         layout = Layout.from_axes(q.item_layout.matrices_shape[1:], 0)
         part = jax.tree.map(lambda x: jnp.array(x[at][None]), q)
         return replace(part, item_layout=layout, dtype=jnp.dtype(jnp.float32), unsplit=())
 
     def float_matrix(self, matrix: MatrixId, floats: "Draft") -> Array:
-        *layers, last = self._place(matrix)
+        """The values `[depth, column]` that a stored matrix has in the float model."""
+        *layers, last = self._stack_index(matrix)
         whole = floats._leaves[floats.owners[matrix.leaf]]
         item = np.asarray(whole[tuple(layers)] if layers else whole)
         stack = self._leaves[matrix.leaf].item_layout.to_matrices(item)
         return jnp.asarray(stack[last], jnp.float32)
 
     def set_matrix(self, matrix: MatrixId, new: QArray, floats: "Draft") -> None:
-        """A leaf's matrices have one kind of basis, so a new kind rounds the others again."""
+        """Replaces one stored matrix.
+
+        All matrices of a leaf have one kind of basis. If `new` has another kind, the others get a
+        neutral basis of that kind, and are rounded again from `floats`.
+        """
         q = self._writable(matrix.leaf)
         if len({jax.tree.structure(each.basis) for each in (q, new)}) > 1:
-            neutral = jax.tree.map(
-                lambda x: np.tile(np.asarray(x)[0], (*q.stack_shape, 1)), new.basis
-            )
+            repeats = (*q.stack_shape, 1)
+            neutral = jax.tree.map(lambda x: np.tile(np.asarray(x)[0], repeats), new.basis)
             if neutral.scale is not None:
                 neutral.scale[:] = 1
             self._leaves[matrix.leaf] = replace(q, basis=neutral)
             for number in set(range(math.prod(q.stack_shape))) - {matrix.number}:
                 other = matrix._replace(number=number)
-                self._write(
-                    other, round_plainly(self.matrix(other), self.float_matrix(other, floats))
-                )
+                w = self.float_matrix(other, floats)
+                self._write(other, round_plainly(self.matrix(other), w))
         self._write(matrix, new)
         self.tuned.add(matrix.leaf)
 
     def shift(self, leaf: int, layers: tuple[int, ...], change: Array) -> None:
+        """Adds to a float leaf, such as a bias, at some leading indices."""
         values = self._writable(leaf)
         values[layers] += np.asarray(change, values.dtype).reshape(values[layers].shape)
 
@@ -97,7 +102,7 @@ class Draft:
         return [self._leaves[owner] for owner in self.owners]
 
     def _write(self, matrix: MatrixId, new: QArray) -> None:
-        q, at = self._leaves[matrix.leaf], self._place(matrix)
+        q, at = self._leaves[matrix.leaf], self._stack_index(matrix)
         for part, own in zip(*map(jax.tree.leaves, (q, new.packed_like(q))), strict=True):
             part[at] = np.asarray(own)[0]
 
@@ -117,6 +122,6 @@ class Draft:
             lambda path, x: jax.device_put(x, homes.get(path)), self._leaves[leaf]
         )
 
-    def _place(self, matrix: MatrixId) -> tuple[int, ...]:
+    def _stack_index(self, matrix: MatrixId) -> tuple[int, ...]:
         shape = self._leaves[matrix.leaf].stack_shape
         return tuple(map(int, np.unravel_index(matrix.number, shape)))

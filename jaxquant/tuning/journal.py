@@ -17,7 +17,10 @@ IDENTITY = "run.safetensors"
 
 
 class Journal:
-    """Each file is written whole or not at all. With no folder, nothing is kept."""
+    """A folder with a file for each tuned matrix. With no folder, it keeps nothing.
+
+    A digest of the run's `settings` and `arrays` keeps one run from resuming another.
+    """
 
     def __init__(
         self, folder: str | os.PathLike[str] | None, settings: str, arrays: Iterable[object]

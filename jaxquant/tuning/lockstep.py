@@ -15,7 +15,7 @@ from jaxquant.transform.stepwise import Leaf, Pause, Steps, steps
 from jaxquant.tuning.draft import Draft
 
 
-class Planned(NamedTuple):
+class PlannedCall(NamedTuple):
     """One batch's call. Its `inputs` are the arrays that follow the weights."""
 
     plan: Plan
@@ -23,17 +23,19 @@ class Planned(NamedTuple):
     mask: np.ndarray | None
 
     def start(self, version: Draft, keeps_results: bool, follows_data: bool) -> Steps:
+        """Starts an evaluation that reads its weights from `version`, and pauses at each site."""
         leaves = (Leaf(version.value, i) for i in range(len(self.plan.paths)))
         inputs = [*leaves, *map(jnp.asarray, self.inputs), *self.plan.consts]
         return steps(self.plan.walk.root, inputs, {}, keeps_results, follows_data)
 
 
 def result_of(pause: Pause) -> Array:
+    """Runs the equation at which an evaluation has paused, in float."""
     return bind(pause.site.eqn, list(map(pause.operand, range(len(pause.site.eqn.invars)))))
 
 
-def alone(call: Planned, version: Draft) -> Iterator[Pause]:
-    """Each site that one call runs, those in branches and loops among them."""
+def alone(call: PlannedCall, version: Draft) -> Iterator[Pause]:
+    """Runs one call, and yields each site that it reaches, also inside branches and loops."""
     run = call.start(version, keeps_results=False, follows_data=True)
     try:
         pause = next(run)
@@ -45,10 +47,18 @@ def alone(call: Planned, version: Draft) -> Iterator[Pause]:
 
 
 def in_lockstep(
-    calls: Sequence[Planned], versions: Sequence[Draft]
+    calls: Sequence[PlannedCall], versions: Sequence[Draft]
 ) -> Iterator[tuple[list[Pause], Callable[[], list[Array]]]]:
-    """At each site, the pauses of each version's calls, and a function that gives their results."""
-    runs = [call.start(version, False, False) for version in versions for call in calls]
+    """Runs every call on every version of a model, and stops them all at each site in turn.
+
+    It yields their pauses, ordered by version and then by call, and a function that computes their
+    results. The caller may change a version's weights before it asks for those.
+    """
+    runs = [
+        call.start(version, keeps_results=False, follows_data=False)
+        for version in versions
+        for call in calls
+    ]
     pauses = [next(run) for run in runs]
     while True:
         if len({pause.site.leaf for pause in pauses}) > 1:
@@ -62,7 +72,7 @@ def in_lockstep(
 
 
 def _results(pauses: list[Pause], count: int) -> list[Array]:
-    """Each `count` runs in a row share their weights, which are made only once."""
+    """Runs each pause's equation. Every `count` in a row share one dequantized weight."""
     results, w = [], None
     for i, pause in enumerate(pauses):
         site = pause.site

@@ -26,7 +26,13 @@ SCALING_POWERS = (0.0, 0.25, 0.5, 0.75)
 
 
 class Hessian(NamedTuple):
-    """`products * gain`, with `damping` on its diagonal, kept apart so that none is a copy."""
+    """The damped Hessian `products * gain + diag(damping)`, which is formed only when needed.
+
+    Attributes:
+        products: `[part, size, size]`: the sums of `x.T @ x`.
+        gain: `[part, 1, 1]`, which brings the mean of each diagonal to one.
+        damping: `[part, size]`.
+    """
 
     products: Array
     gain: Array
@@ -34,7 +40,7 @@ class Hessian(NamedTuple):
 
     @classmethod
     def of(cls, products: Array, count: int, least_damping: float) -> "Hessian | None":
-        """From `[part, size, size]`. None if the data says nothing, as one row does."""
+        """Damps the sums of `count` rows. It gives None if they are too few, zero or not finite."""
         diagonal = np.asarray(_diagonal(products), np.float64)
         if not (np.isfinite(diagonal).all() and diagonal.any() and count > 1):
             return None
@@ -42,7 +48,7 @@ class Hessian(NamedTuple):
         # The fewer the samples, the less they are trusted.
         scarcity = diagonal.shape[1] / count
         damping = max(least_damping, 0.2 * scarcity, (scarcity / 2) ** 2)
-        # An input that was never seen may yet be as loud as any.
+        # An input that was always zero here may be as large as any other on new data.
         alive = np.maximum(1 - is_dead.mean(1, keepdims=True), 1 / diagonal.shape[1])
         gain = 1 / np.maximum(energy, 1e-36)
         return cls(products, jnp.float32(gain[..., None]), jnp.float32(damping + is_dead / alive))
@@ -56,14 +62,16 @@ class Hessian(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """The best matrix is the one whose outputs are nearest to those of `w`, moved by `drift`.
+    """What decides the best rounding of one matrix.
+
+    The best is the one whose outputs are nearest to those of `w`, corrected by `drift`.
 
     Attributes:
-        w: `[depth, column]`.
-        inputs: Of the rows, for each of the equal runs of columns that have their own inputs.
-        outputs: Of the columns, in segments, if some of their errors matter more than others.
+        w: The float matrix, `[depth, column]`.
+        inputs: The Hessian of its rows, for each equal run of columns that has its own inputs.
+        outputs: The Hessian of its columns in segments, if some errors matter more than others.
         energy: How much each column matters, if that is known.
-        drift: What `moments.drift` gives.
+        drift: What `moments.drift` gives, if the matrix is to be fitted.
     """
 
     w: Array
@@ -92,7 +100,7 @@ class Problem(NamedTuple):
         return options[int(np.nan_to_num(losses, nan=np.inf).argmin())]
 
     def _choose_basis(self, q: QArray, methods: Collection[str], may_gain: bool) -> Basis | None:
-        """A basis that `q` has keeps its form. Data may give it another scale and mean."""
+        """The basis to round in. One that `q` has keeps its form, with a new scale and mean."""
         basis, block = q.basis, math.gcd(len(self.w), HADAMARD_BLOCK)
         if may_gain and basis is None and "hadamard" in methods and block > 1:
             basis = Basis(block=block)
@@ -102,7 +110,7 @@ class Problem(NamedTuple):
         if "scaling" not in methods or not (may_gain or has_scale):
             return basis
         dtype = jnp.bfloat16 if basis is None or basis.scale is None else basis.scale.dtype
-        # Compensation already spares the loud inputs, so it wants little of their magnitude.
+        # GPTQ already protects the rows that meet large inputs, so a weak scaling suits it best.
         powers = SCALING_POWERS[1:2] if "gptq" in methods else SCALING_POWERS
         scales = (_scaling(self, basis or Basis(), power).astype(dtype) for power in powers)
         bases = [replace(basis or Basis(), scale=scale) for scale in scales]
@@ -120,12 +128,11 @@ def round_plainly(q: QArray, w: Array) -> QArray:
 _round = jax.jit(Matrices.quantize, static_argnums=1)
 _whole = jax.jit(Hessian.whole)
 _diagonal = jax.jit(lambda products: products.diagonal(0, 1, 2))
-
-
 _unrounded = jax.jit(lambda q, w: q.unrounded(w)[0])
 
 
 def _split(w: Array, parts: int) -> Array:
+    """Cuts `[depth, column]` into equal runs of columns, `[part, depth, column]`."""
     return w.reshape(len(w), parts, -1).swapaxes(0, 1)
 
 
@@ -135,7 +142,7 @@ def _join(parts: Array) -> Array:
 
 @jax.jit
 def _mean_column(problem: Problem, values: Array) -> Array:
-    """Columns count by their energy, so an output head is centred on its likely tokens."""
+    """The mean of the columns, weighted by energy so that an output head's likely tokens count."""
     if problem.energy is None:
         return values.mean(1)
     weights = problem.energy + LEAST_COLUMN_WEIGHT * problem.energy.mean()
@@ -155,7 +162,7 @@ def _scaling(problem: Problem, basis: Basis, power: float) -> Array:
 
 
 def _in_basis(hessian: Hessian, basis: Basis | None) -> Array:
-    """One side at a time, so that each step can reuse the memory of the one before."""
+    """The Hessian of inputs in a basis. It turns one side at a time, to reuse its memory."""
     whole = _whole(hessian)
     return whole if basis is None else _turn(_turn(whole, basis), basis)
 
@@ -167,6 +174,7 @@ def _turn(hessian: Array, basis: Basis) -> Array:
 
 @jax.jit
 def _pull(problem: Problem, basis: Basis | None) -> Array:
+    """The drift in a basis and in the Hessian's units. Solving for it gives the fitted change."""
     assert problem.drift is not None
     pull = _split(problem.drift, len(problem.inputs.gain)) * problem.inputs.gain
     return basis.inputs(pull.mT).mT if basis else pull
@@ -174,7 +182,7 @@ def _pull(problem: Problem, basis: Basis | None) -> Array:
 
 @jax.jit
 def _loss(problem: Problem, q: QArray) -> Array:
-    """Up to a constant."""
+    """The weighted squared error of the outputs of `q`, up to a constant."""
     error = dequantize(q) - problem.w
     slope = problem.inputs.times(_split(error, len(problem.inputs.gain)))
     slope = _join(slope if problem.drift is None else slope - 2 * _pull(problem, None))

@@ -17,15 +17,15 @@ LOUDEST_ROW = 10.0
 RESIDUAL_SHARE = 0.5
 
 
-class Rows(NamedTuple):
-    """What a matrix meets, with the rows on each array's second axis.
+class Samples(NamedTuple):
+    """The rows that a matrix multiplies. They run along the second axis of each array.
 
     Attributes:
         inputs: `[group, row, depth]`, in the quantized model.
         importance: `[1, row, 1]`: how much each row counts, if they differ.
         exact: The float model's inputs, if the matrix is to be fitted to its outputs.
-        stream_error: `[1, row, column]`: how far the residual stream that the result is added to
-            is behind the float model's.
+        stream_error: `[1, row, column]`: if the result is added to a residual stream, the float
+            model's stream less the quantized model's.
     """
 
     inputs: np.ndarray
@@ -35,19 +35,19 @@ class Rows(NamedTuple):
 
 
 class Moments:
-    """The sum of `x.T @ x` for each group, less the rows that hold NaN or an infinity.
+    """The sum of `x.T @ x` for each group, without the rows that hold NaN or an infinity.
 
     Rows wait on the host until there are enough for a large product.
     """
 
-    def __init__(self, batches: Iterable[Rows] = ()) -> None:
+    def __init__(self, batches: Iterable[Samples] = ()) -> None:
         self.count = 0
-        self._waiting: list[Rows] = []
+        self._waiting: list[Samples] = []
         self._waiting_count = 0
         self._total: Array | None = None
         self._take(batches)
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: Samples) -> None:
         self._waiting.append(rows)
         self._waiting_count += rows.inputs.shape[1]
         if self._waiting_count >= CHUNK:
@@ -59,7 +59,7 @@ class Moments:
         self._take(waiting)
         return self._total
 
-    def _take(self, batches: Iterable[Rows]) -> None:
+    def _take(self, batches: Iterable[Samples]) -> None:
         for count, chunk in _chunks(batches):
             if self._total is None:
                 groups, _, depth = chunk.inputs.shape
@@ -69,7 +69,7 @@ class Moments:
             self.count += count
 
 
-def drift(batches: Iterable[Rows], w: Array) -> Array | None:
+def drift(batches: Iterable[Samples], w: Array) -> Array | None:
     """The sum of `x.T @ e`, where `e` is the error that `w`'s outputs should make up for."""
     total = None
     for _, chunk in _chunks(batches):
@@ -78,10 +78,13 @@ def drift(batches: Iterable[Rows], w: Array) -> Array | None:
     return total
 
 
-def _chunks(batches: Iterable[Rows]) -> Iterator[tuple[int, Rows]]:
-    """How many finite rows each chunk has, and those, with zeros up to a power of two."""
+def _chunks(batches: Iterable[Samples]) -> Iterator[tuple[int, Samples]]:
+    """Regroups the finite rows into chunks, and yields each with the number of its rows.
 
-    def joined(parts: list[Rows], count: int) -> tuple[int, Rows]:
+    A short last chunk is padded with zeros to a power of two, so that few shapes are compiled.
+    """
+
+    def joined(parts: list[Samples], count: int) -> tuple[int, Samples]:
         def join(*arrays: np.ndarray) -> np.ndarray:
             groups, _, width = arrays[0].shape
             filler = np.zeros((groups, (1 << (count - 1).bit_length()) - count, width), np.float32)
@@ -89,10 +92,10 @@ def _chunks(batches: Iterable[Rows]) -> Iterator[tuple[int, Rows]]:
 
         return count, jax.tree.map(join, *parts)
 
-    def taken(rows: Rows, which: slice | np.ndarray) -> Rows:
+    def taken(rows: Samples, which: slice | np.ndarray) -> Samples:
         return jax.tree.map(lambda x: x[:, which], rows)
 
-    parts, count = list[Rows](), 0
+    parts, count = list[Samples](), 0
     for rows in batches:
         is_finite = np.isfinite(rows.inputs).all((0, 2))
         rows = rows if is_finite.all() else taken(rows, is_finite)
@@ -121,7 +124,7 @@ def _add_products(total: Array, x: Array, importance: Array | None) -> Array:
 
 
 @jax.jit(donate_argnums=0)
-def _add_drift(total: Array, rows: Rows, w: Array) -> Array:
+def _add_drift(total: Array, rows: Samples, w: Array) -> Array:
     x = jnp.asarray(rows.inputs)
     weighted = (x * _weights(x, jax.tree.map(jnp.asarray, rows.importance))).mT
     finite = partial(jnp.nan_to_num, posinf=0, neginf=0)

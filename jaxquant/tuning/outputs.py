@@ -9,6 +9,7 @@ from jax import Array
 from jax.core import eval_jaxpr
 from jax.extend.core import Literal
 
+from jaxquant._compat import type_of
 from jaxquant._errors import unknown
 from jaxquant.arrays import dequantize
 from jaxquant.transform.control import inner_equations
@@ -39,9 +40,12 @@ def first_output(result: Any, kind: str | None = None) -> Array:
 
 
 def guess_kind(plan: Plan, y: Array, mask: np.ndarray | None) -> str:
-    """Logits come straight from a layer, with no norm or residual after it, and span widely."""
+    """Tells logits from other values.
+
+    Logits come straight from a layer, with no norm or residual after it, and span a wide range.
+    """
     root = plan.walk.root
-    first = next(v for v in root.jaxpr.outvars if jnp.issubdtype(v.aval.dtype, jnp.floating))
+    first = next(v for v in root.jaxpr.outvars if jnp.issubdtype(type_of(v).dtype, jnp.floating))
     if y.ndim == 0 or not _comes_from_layer(root, first):
         return "values"
     spans = np.ptp(np.asarray(without_padding(mask, y)), axis=-1)
@@ -56,7 +60,7 @@ def float_output(plan: Plan) -> Array:
     return first_output(plan.results.fill(eval_jaxpr(root.jaxpr, root.consts, *inputs)))
 
 
-def divergence(exact: Array, actual: Array, kind: str, mask: Array | None = None) -> Array:
+def output_error(exact: Array, actual: Array, kind: str, mask: Array | None = None) -> Array:
     """The mean KL divergence of logits, or the squared error of values over their energy."""
     exact, actual = (without_padding(mask, y, 0) for y in (exact, actual))
     if kind == "values":
@@ -68,7 +72,7 @@ def divergence(exact: Array, actual: Array, kind: str, mask: Array | None = None
 
 @jax.jit(static_argnames="kind")
 def probe(y: Array, key: Array, kind: str, mask: Array | None = None) -> Array:
-    """A random direction. A small error's squared product with it is on average `divergence`."""
+    """A random direction, whose squared product with a small error averages `output_error`."""
     y, signs = without_padding(mask, y, 0), jax.random.rademacher(key, y.shape, y.dtype)
     if kind == "values":
         return without_padding(mask, signs, 0) * jnp.maximum(jnp.nansum(y**2), 1e-30) ** -0.5

@@ -15,9 +15,10 @@ Mask = TypeVar("Mask", Array, np.ndarray)
 
 
 def real_rows(mask: Mask | None, rows: tuple[int, ...]) -> Mask | None:
-    """The mask in a shape that broadcasts to `rows`, or None if these do not have its axes.
+    """Reshapes a mask to broadcast to the shape `rows`, or gives None if that lacks its axes.
 
-    They may have them first, flattened, in reverse, or only the examples' axis, as after pooling.
+    `rows` may start with the mask's axes as they are, reversed or flattened. It may also have only
+    the axis of examples, as after pooling.
     """
     if mask is None:
         return None

@@ -1,11 +1,11 @@
 """Which weights `tune` can reach, in which way, and why not the others."""
 
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jaxquant.arrays import Role, Spec
+from jaxquant.arrays import Role
 from jaxquant.transform.plan import Plan
 from jaxquant.transform.sites import LookupSite, MatmulSite, Weight
 from jaxquant.transform.stepwise import entered_sites
@@ -21,7 +21,7 @@ UNREACHED = "no batch gave it inputs on which another rounding did better"
 
 @dataclass(frozen=True)
 class Reach:
-    """Leaves that are one object go by the first one's position.
+    """Sorts the weights by how they can be tuned. Tied leaves go by the first one's position.
 
     Attributes:
         single: Those whose matrices are each used once, at the same turn for every batch.
@@ -46,16 +46,15 @@ class Reach:
             if weight.spec
         }
         single, shared, keeps_basis = set[int](), set[int](), set[int]()
-        groups: dict[int, int] = {}
+        group_counts = defaultdict[int, set[int]](set)
         for site in (site for site in sites if not isinstance(site, LookupSite)):
             for leaf, placement in placements(site, plan.weights):
                 weight, owner, around = plan.weights[leaf], owners[leaf], entered.get(site)
-                # Other sites take their inputs as codes, or take only some of the inputs.
+                # A basis needs a matmul that takes all of the weight's inputs, as floats.
                 is_deep = placement and len(placement.rows) == weight.layout.size(Role.CONTRACT)
                 is_dynamic = isinstance(site, MatmulSite) and site not in plan.static.inputs
-                if not (is_dynamic and is_deep and _allows_basis(weight.spec)):
+                if not (is_dynamic and is_deep and weight.spec and not weight.spec.portable):
                     keeps_basis.add(owner)
-                count = site.eqn.params.get("feature_group_count", 1)
                 if weight.spec is None:
                     continue
                 if cause := _why_fixed(weight):
@@ -65,11 +64,11 @@ class Reach:
                 elif placement is None:
                     plain[owner] = f"its {site.kind} does not read it as it is stored"
                 else:
-                    groups[owner] = count if groups.get(owner, count) == count else 0
+                    group_counts[owner].add(site.eqn.params.get("feature_group_count", 1))
                     is_once = uses[owner] == 1 and not around.is_conditional
                     is_in_step = set(dict(site.view.indexed())) == set(around.scans)
                     (single if is_once and is_in_step else shared).add(owner)
-        mixed = {owner for owner, count in groups.items() if not count}
+        mixed = {owner for owner, counts in group_counts.items() if len(counts) > 1}
         tuned = (single | shared) - mixed
         plain |= dict.fromkeys(mixed, "its uses differ in their number of groups")
         plain = {leaf: cause for leaf, cause in plain.items() if leaf not in tuned}
@@ -85,12 +84,8 @@ class Reach:
             warnings.warn(f"Some weights keep plain rounding.{''.join(missed[:10])}", stacklevel=2)
 
 
-def _allows_basis(spec: Spec | None) -> bool:
-    """Whether a format's targets can hold a basis. Nothing else in tuning decides this."""
-    return spec is not None and not spec.portable
-
-
 def _why_fixed(weight: Weight) -> str | None:
+    """Why tuning must leave a weight's codes as they are, if it must."""
     if weight.is_stored:
         return STORED
     if weight.spec and weight.spec.learn:

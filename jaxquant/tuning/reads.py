@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jax import Array, lax
+from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxquant.arrays import Role
 from jaxquant.transform.placement import Placement
@@ -37,7 +38,7 @@ class Read(NamedTuple):
 
 
 def reads(pause: Pause, weights: Mapping[int, Weight], mask: np.ndarray | None) -> Iterator[Read]:
-    """One for each matrix that a product uses, if it is stored for that use."""
+    """Yields the rows that each matrix meets at a product, if it is stored for that use."""
     site, x = pause.site, pause.operand(1 - pause.site.operand)
     if isinstance(site, ConvolutionSite):
         inputs = _windows(site, x, mask)
@@ -53,7 +54,7 @@ def reads(pause: Pause, weights: Mapping[int, Weight], mask: np.ndarray | None) 
 
 
 def placements(site: Site, weights: Mapping[int, Weight]) -> Iterator[tuple[int, Placement | None]]:
-    """The leaf of each piece that a product may read, and its place, if `reads` can find it."""
+    """Yields the leaf of each piece that a product may read, and its place if `reads` finds one."""
     view, roles = _in_order(site)
     for piece in view.pieces():
         yield piece.leaf, _place(site, piece, roles, weights[piece.leaf])
@@ -119,6 +120,7 @@ def _ragged_rows(x: np.ndarray, sizes: np.ndarray) -> Inputs:
 
 
 def _windows(site: ConvolutionSite, x: Array, mask: np.ndarray | None) -> Inputs:
+    """The pixels under each position of a convolution's window, as rows."""
     p, size = site.eqn.params, _in_order(site)[0].shape[:-2]
     batch, channel, *spatial = p["dimension_numbers"].lhs_spec
     images = np.asarray(x, np.float32).transpose(batch, *spatial, channel)
@@ -126,9 +128,7 @@ def _windows(site: ConvolutionSite, x: Array, mask: np.ndarray | None) -> Inputs
     images = _hide(images, mask, images.ndim - 1)
     images = np.asarray(lax.pad(images, np.float32(0), [(0, 0, 0), *edges, (0, 0, 0)]))
     spans = [(n - 1) * step + 1 for n, step in zip(size, p["rhs_dilation"])]
-    windows = np.lib.stride_tricks.sliding_window_view(
-        images, spans, tuple(range(1, len(size) + 1))
-    )
+    windows = sliding_window_view(images, spans, tuple(range(1, len(size) + 1)))
     steps = (1, *p["window_strides"], 1, *p["rhs_dilation"])
     windows = windows[tuple(slice(None, None, step) for step in steps)]
     groups = p["feature_group_count"]
@@ -137,6 +137,7 @@ def _windows(site: ConvolutionSite, x: Array, mask: np.ndarray | None) -> Inputs
 
 
 def _hide(x: np.ndarray, mask: np.ndarray | None, row_axes: int) -> np.ndarray:
+    """Puts NaN in the rows that are padding, which the moments then leave out."""
     is_real = real_rows(mask, x.shape[:row_axes])
     if is_real is None:
         return x
@@ -146,6 +147,7 @@ def _hide(x: np.ndarray, mask: np.ndarray | None, row_axes: int) -> np.ndarray:
 def _pieces(
     view: View, roles: tuple[Role, ...], inputs: Inputs, indices: Indices
 ) -> Iterator[tuple[Piece, Inputs]]:
+    """Splits a view that joins several weights into those, each with the inputs that it meets."""
     stacked = roles.count(Role.STACK)
     if isinstance(view, Joined):
         dim, ends = view.key, np.cumsum(view.sizes)
@@ -166,6 +168,7 @@ def _pieces(
 def _by_matrix(
     leaf: int, weight: Weight, placement: Placement, inputs: Inputs, indices: Indices
 ) -> Iterator[Read]:
+    """Sorts inputs by the stored matrix that they meet, and puts them in its order of depth."""
     count, depth, _ = weight.layout.matrices_shape
     offsets = np.unique(placement.by_role[Role.OUTPUT][:, Role.STACK])
     numbers = placement.by_role[Role.STACK][:, Role.STACK, None] + offsets

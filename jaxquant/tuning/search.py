@@ -4,7 +4,7 @@ import glob
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,13 +19,20 @@ from jaxquant.transform.keywords import refusing_shared_keywords
 from jaxquant.transform.quantized import plan_call, quantized
 from jaxquant.transform.skeleton import Skeleton
 from jaxquant.tree import is_float
-from jaxquant.tuning.batches import Call, calls
+from jaxquant.tuning.batches import Arguments, calls
 from jaxquant.tuning.outputs import check_kind, first_output, float_output, guess_kind, probe
 from jaxquant.tuning.padding import check_mask
 
 SPECS = (*(Spec(f"int{bits}", group_size=32, search=True) for bits in range(2, 7)), Spec("int8"))
-# So that spare bytes still go to weights that these batches do not use, or saturate.
+# With this floor, spare bytes still go to weights that get no gradient from the batches.
 LEAST_CURVATURE = 1e-30
+
+
+class _Option(NamedTuple):
+    """The bytes that a weight takes in one format, and the predicted error of the outputs."""
+
+    size: int
+    harm: float
 
 
 @standard_promotion()
@@ -54,7 +61,7 @@ def search(
             and anything else the one argument.
         bits_per_weight: The budget, as `report` counts it: with scales, padding and float leaves.
         specs: The formats to choose from. By default int2 to int6 in groups of 32, and int8.
-        activations: The result's format for them.
+        activations: The format of activations in the recipe that it returns.
         outputs: What the first output is. As for `report`.
         **kwargs: Passed to each call.
 
@@ -82,20 +89,21 @@ def search(
     ties = defaultdict[Any, list[int]](list)
     for i, w in floats.items():
         ties[id(w), plan.weights[i].layout].append(i)
-    options: dict[int, list[tuple[int, float]]] = {}
+    options: dict[int, list[_Option]] = {}
     for tied in tqdm(ties.values(), "Trying formats", delay=1, leave=False):
-        w, weight, options[tied[0]] = floats[tied[0]], plan.weights[tied[0]], []
+        w, weight = floats[tied[0]], plan.weights[tied[0]]
+        options[tied[0]] = []
         for spec in specs:
             q = store(w, spec, weight.layout, f"The weight {weight.path!r}")
             squares = (dequantize(q).astype(jnp.float32) - w) ** 2
             harm = sum(float(jnp.vdot(fisher[i], squares)) for i in tied)
             harm += LEAST_CURVATURE * float(squares.sum())
-            options[tied[0]].append((len(tied) * q.nbytes, harm))
+            options[tied[0]].append(_Option(len(tied) * q.nbytes, harm))
 
     counted = [i for i, leaf in enumerate(leaves) if is_float(leaf)]
     size = sum(leaves[i].size for i in counted)
     fixed = sum(leaves[i].nbytes for i in counted if i not in floats)
-    least = 8 * (fixed + sum(min(each)[0] for each in options.values())) / size
+    least = 8 * (fixed + sum(min(each).size for each in options.values())) / size
     if not least <= bits_per_weight:
         raise ValueError(
             f"bits_per_weight={bits_per_weight} is too few: these formats need {least:.3f}."
@@ -107,7 +115,7 @@ def search(
 
 
 def _fisher(
-    fn: Callable[..., Any], floats: Mapping[int, Array], arguments: list[Call], kind: str
+    fn: Callable[..., Any], floats: Mapping[int, Array], arguments: list[Arguments], kind: str
 ) -> dict[int, Array]:
     """The squared gradients of random probes: the diagonal of the outputs' curvature."""
 
@@ -129,34 +137,35 @@ def _fisher(
     step = jax.jit(add, static_argnums=0, donate_argnums=2)
     totals = {i: jnp.zeros(w.shape, jnp.float32) for i, w in floats.items()}
     for number, call in enumerate(tqdm(arguments, "Measuring", delay=1, leave=False)):
-        totals = step(
-            *Skeleton.split((call.args, call.kwargs)), totals, jax.random.key(number), call.mask
-        )
+        skeleton, arrays = Skeleton.split((call.args, call.kwargs))
+        totals = step(skeleton, arrays, totals, jax.random.key(number), call.mask)
     if not all(jnp.isfinite(total).all() for total in totals.values()):
         raise ValueError("The gradients on these batches are not finite. Do they hold NaN?")
     return totals
 
 
-def _spend(options: Mapping[int, Sequence[tuple[int, float]]], budget: float) -> dict[int, int]:
-    """Picks one (bytes, harm) for each key, by always buying the most relief for a byte."""
-    chosen = {key: each.index(min(each)) for key, each in options.items()}
-    left = budget - sum(options[key][number][0] for key, number in chosen.items())
-    offers: list[tuple[float, int, int, int]] = []
+def _spend(options: Mapping[int, Sequence[_Option]], budget: float) -> dict[int, int]:
+    """Picks the position of one option for each weight.
 
-    def offer(key: int) -> None:
-        size, harm = options[key][chosen[key]]
-        for number, (new_size, new_harm) in enumerate(options[key]):
-            if new_size > size and new_harm < harm:
-                heapq.heappush(
-                    offers, ((new_harm - harm) / (new_size - size), key, chosen[key], number)
-                )
+    It starts from the smallest, and always takes the upgrade that saves most harm for each byte.
+    """
+    chosen = {leaf: each.index(min(each)) for leaf, each in options.items()}
+    left = budget - sum(options[leaf][number].size for leaf, number in chosen.items())
+    upgrades: list[tuple[float, int, int, int]] = []
 
-    for key in options:
-        offer(key)
-    while offers:
-        _, key, old, new = heapq.heappop(offers)
-        price = options[key][new][0] - options[key][old][0]
-        if chosen[key] == old and price <= left:
-            chosen[key], left = new, left - price
-            offer(key)
+    def offer_upgrades(leaf: int) -> None:
+        present = options[leaf][chosen[leaf]]
+        for number, other in enumerate(options[leaf]):
+            if other.size > present.size and other.harm < present.harm:
+                slope = (other.harm - present.harm) / (other.size - present.size)
+                heapq.heappush(upgrades, (slope, leaf, chosen[leaf], number))
+
+    for leaf in options:
+        offer_upgrades(leaf)
+    while upgrades:
+        _, leaf, old, new = heapq.heappop(upgrades)
+        price = options[leaf][new].size - options[leaf][old].size
+        if chosen[leaf] == old and price <= left:
+            chosen[leaf], left = new, left - price
+            offer_upgrades(leaf)
     return chosen

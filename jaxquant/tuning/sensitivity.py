@@ -23,7 +23,7 @@ from jaxquant.transform.sites.base import bind
 from jaxquant.transform.stepwise import Pause
 from jaxquant.tuning.draft import Draft
 from jaxquant.tuning.gptq import STAGES
-from jaxquant.tuning.lockstep import Planned, result_of
+from jaxquant.tuning.lockstep import PlannedCall, result_of
 from jaxquant.tuning.outputs import first_output, guess_kind, probe
 from jaxquant.tuning.reach import Reach
 from jaxquant.tuning.reads import MatrixId, have_same_rows, output_rows
@@ -54,7 +54,7 @@ class Sensitivity:
     energy: np.ndarray | None = None
 
     def importance(self, batch: int, count: int) -> np.ndarray:
-        """As `Rows` has it."""
+        """How much each of a batch's `count` rows counts, in the shape `[1, row, 1]`."""
         return LEAST_IMPORTANCE + self.rows.get(batch, np.zeros(count, np.float32))[None, :, None]
 
     def add(self, batch: int, gradients: np.ndarray, is_single: bool) -> None:
@@ -69,13 +69,13 @@ class Sensitivity:
 
 
 def measure_sensitivities(
-    calls: Sequence[Planned],
+    calls: Sequence[PlannedCall],
     floats: Draft,
     owners: Sequence[int],
     reach: Reach,
     kind: str | None,
 ) -> dict[MatrixId, Sensitivity]:
-    """For each matrix in reach that a product uses whole."""
+    """Measures each matrix that can be tuned and that a product uses whole."""
     found, drawn = defaultdict[MatrixId, Sensitivity](Sensitivity), 0
     last: tuple[Pause, Sensitivity] | None = None
 
@@ -118,11 +118,12 @@ def measure_sensitivities(
 
 
 def _forward(
-    call: Planned,
+    call: PlannedCall,
     floats: Draft,
     recorder: Callable[[Pause], Record | None],
     anchor: Array,
 ) -> Array:
+    """The float model's first output, as a function whose derivative records the gradients."""
     run = call.start(floats, keeps_results=True, follows_data=True)
     try:
         pause = next(run)
@@ -136,7 +137,11 @@ def _forward(
 
 
 def _product(pause: Pause, record: Record | None, anchor: Array) -> Array:
-    """The site's result. It depends on `anchor`, so the backward pass comes here in any case."""
+    """Runs a site with a derivative that calls `record`, and keeps no copy of the weight.
+
+    The result depends on `anchor`, so that the backward pass reaches even a site whose inputs are
+    the model's own.
+    """
     site, side, eqn = pause.site, pause.site.operand, pause.site.eqn
     like = jax.ShapeDtypeStruct(type_of(site.x).shape, type_of(site.x).dtype)
 

@@ -11,10 +11,10 @@ from jaxquant.transform.keywords import refusing_shared_keywords
 from jaxquant.transform.plan import Plan
 from jaxquant.transform.quantized import check_quantized, check_stores, store_weights
 from jaxquant.transform.skeleton import Skeleton
-from jaxquant.tuning.batches import Call, calls
+from jaxquant.tuning.batches import Arguments, calls
 from jaxquant.tuning.draft import Draft
 from jaxquant.tuning.journal import Journal
-from jaxquant.tuning.lockstep import Planned
+from jaxquant.tuning.lockstep import PlannedCall
 from jaxquant.tuning.outputs import check_kind
 from jaxquant.tuning.padding import check_mask
 from jaxquant.tuning.reach import Reach
@@ -90,18 +90,17 @@ def tune(
     settings = repr((apply.recipe, sorted(methods), outputs, plan.paths))
     data = [(call.inputs, call.plan.consts, call.mask) for call in planned]
     journal = Journal(checkpoint, settings, [leaves, ranges, data])
-    is_weighed = "fisher" in methods
-    weighed = (
-        measure_sensitivities(planned, floats, draft.owners, reach, outputs) if is_weighed else {}
-    )
-    tuner = Tuner(planned, floats, draft, reach, methods, journal, weighed)
+    sensitivities = {}
+    if "fisher" in methods:
+        sensitivities = measure_sensitivities(planned, floats, draft.owners, reach, outputs)
+    tuner = Tuner(planned, floats, draft, reach, methods, journal, sensitivities)
     tuner.tune_shared()
     tuner.tune_in_order()
     return skeleton.fill(draft.finish())
 
 
-def _plan_calls(apply: Quantized, given: Iterable[Call]) -> list[Planned]:
-    """Calls of one form and shape share a plan."""
+def _plan_calls(apply: Quantized, given: Iterable[Arguments]) -> list[PlannedCall]:
+    """Plans each call. Calls with the same structure, shapes and dtypes share a plan."""
     plans: dict[Hashable, Plan] = {}
     planned = []
     for call in given:
@@ -110,5 +109,5 @@ def _plan_calls(apply: Quantized, given: Iterable[Call]) -> list[Planned]:
         key = skeleton, tuple((x.shape, x.dtype) for x in arrays)
         plan = plans[key] = plans.get(key) or apply.plan(call.args, kwargs, controls)
         check_mask(call.mask, plan)
-        planned.append(Planned(plan, arrays[len(plan.paths) :], call.mask))
+        planned.append(PlannedCall(plan, arrays[len(plan.paths) :], call.mask))
     return planned

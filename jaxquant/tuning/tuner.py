@@ -15,9 +15,9 @@ from jaxquant.transform.views import Piece
 from jaxquant.tuning.bias import channel_shift
 from jaxquant.tuning.draft import Draft
 from jaxquant.tuning.journal import Journal
-from jaxquant.tuning.lockstep import Planned, alone, in_lockstep
+from jaxquant.tuning.lockstep import PlannedCall, alone, in_lockstep
 from jaxquant.tuning.matrix import LEAST_DAMPING, LEAST_OUTPUT_DAMPING, Hessian, Problem
-from jaxquant.tuning.moments import Moments, Rows, drift
+from jaxquant.tuning.moments import Moments, Samples, drift
 from jaxquant.tuning.reach import Reach
 from jaxquant.tuning.reads import MatrixId, Read, have_same_rows, output_rows, reads
 from jaxquant.tuning.sensitivity import Sensitivity
@@ -27,11 +27,11 @@ SHARED_BYTES = 2**31
 
 
 class Tuner:
-    """`draft` starts as plain rounding, which a matrix keeps unless another does better."""
+    """Improves `draft`, which starts as plain rounding. A matrix changes only for the better."""
 
     def __init__(
         self,
-        calls: Sequence[Planned],
+        calls: Sequence[PlannedCall],
         floats: Draft,
         draft: Draft,
         reach: Reach,
@@ -57,7 +57,7 @@ class Tuner:
                 for pause in alone(call, self.floats):
                     for matrix, rows in self._reads(call, pause, leaves):
                         if matrix in wanted:
-                            totals[matrix].add(Rows(rows))
+                            totals[matrix].add(Samples(rows))
             for matrix in tqdm(sorted(totals), "Tuning", delay=1, leave=False):
                 self._settle(matrix, totals.pop(matrix))
 
@@ -78,6 +78,7 @@ class Tuner:
                     break
 
     def _tune_site(self, exact: Sequence[Pause], actual: Sequence[Pause]) -> list[MatrixId]:
+        """Tunes the matrices at one site, given each call's pauses there in the two models."""
         site, single = actual[0].site, self.reach.single
         is_one_matrix = isinstance(site, ConvolutionSite) or site.form(self.plan.weights[site.leaf])
         if not (is_one_matrix and isinstance(site.view, Piece)):
@@ -88,29 +89,33 @@ class Tuner:
                     by_matrix[matrix].append(rows)
             for matrix in sorted(by_matrix):
                 if not self._resume(matrix):
-                    self._settle(matrix, Moments(map(Rows, by_matrix[matrix])))
+                    self._settle(matrix, Moments(map(Samples, by_matrix[matrix])))
             return list(by_matrix)
 
         matrices = [read.matrix for read in self._reads(self.calls[0], actual[0], single)]
         for matrix in matrices:
             sensitivity = self.sensitivities.get(matrix)
             if not self._resume(matrix):
-                moments = self._measure(actual, self._rows(actual, sensitivity, None))
-                fitted = self._rows(actual, sensitivity, exact) if "fit" in self.methods else None
+                moments = self._measure(actual, self._samples(actual, sensitivity, None))
+                fitted = (
+                    self._samples(actual, sensitivity, exact) if "fit" in self.methods else None
+                )
                 self._settle(matrix, moments, fitted)
         return matrices
 
-    def _rows(
+    def _samples(
         self,
         actual: Sequence[Pause],
         sensitivity: Sensitivity | None,
         exact: Sequence[Pause] | None,
-    ) -> Iterator[Rows]:
-        """For each batch, at a site with one matrix."""
+    ) -> Iterator[Samples]:
+        """Yields each batch's rows at a site with one matrix, with the float model's if given."""
         for number, (call, pause) in enumerate(zip(self.calls, actual)):
             (read,) = reads(pause, call.plan.weights, call.mask)
             count = read.rows.shape[1]
-            rows = Rows(read.rows, sensitivity.importance(number, count) if sensitivity else None)
+            rows = Samples(
+                read.rows, sensitivity.importance(number, count) if sensitivity else None
+            )
             if exact:
                 (original,) = reads(exact[number], call.plan.weights, None)
                 rows = rows._replace(
@@ -118,19 +123,20 @@ class Tuner:
                 )
             yield rows
 
-    def _measure(self, pauses: Sequence[Pause], rows: Iterator[Rows]) -> Moments:
+    def _measure(self, pauses: Sequence[Pause], rows: Iterator[Samples]) -> Moments:
+        """Sums the moments of the rows, unless they are those that the last site read."""
         if not (self._last and all(map(have_same_rows, self._last[0], pauses))):
             self._last = None  # The old Hessian goes before the new one comes.
             self._last = pauses, Moments(rows)
         return self._last[1]
 
     def _settle(
-        self, matrix: MatrixId, moments: Moments, fitted: Iterator[Rows] | None = None
+        self, matrix: MatrixId, moments: Moments, fitted: Iterator[Samples] | None = None
     ) -> None:
+        """Rounds one matrix as well as its moments allow, and records the result."""
         if (products := moments.total()) is None:
-            if (
-                self.plan.weights[matrix.leaf].layout.size(Role.STACK) == 1
-            ):  # An expert may get none.
+            # An expert may get no rows, but a lone matrix must.
+            if self.plan.weights[matrix.leaf].layout.size(Role.STACK) == 1:
                 path = self.plan.paths[matrix.leaf]
                 raise ValueError(f"No batch gives {path!r} a row of finite inputs.")
             return
@@ -144,9 +150,8 @@ class Tuner:
         may_gain_basis = matrix.leaf in self.reach.may_gain_basis - self.draft.tuned
         # An accelerator's default precision is too coarse for a Cholesky factor.
         with jax.default_matmul_precision("float32"):
-            problem = Problem(
-                w, inputs, outputs, sensitivity.energy, drift(fitted, w) if fitted else None
-            )
+            correction = drift(fitted, w) if fitted else None
+            problem = Problem(w, inputs, outputs, sensitivity.energy, correction)
             best = problem.improve(self.draft.matrix(matrix), self.methods, may_gain_basis)
         self.journal.put(matrix, best)
         self.draft.set_matrix(matrix, best, self.floats)
@@ -158,6 +163,7 @@ class Tuner:
         return stored is not None
 
     def _correct_bias(self, pause: Pause, results: Callable[[], list[Array]]) -> None:
+        """Moves a site's bias by the mean error of its results, if nothing else uses that bias."""
         found, owners, axis = pause.bias(), self.draft.owners, pause.site.channel_axis()
         if found and axis is not None and owners.count(owners[found[0].number]) == 1:
             (bias, sign), count = found, len(self.calls)
@@ -165,8 +171,8 @@ class Tuner:
             shift = channel_shift(results()[:count], results()[count:], masks, axis)
             self.draft.shift(bias.number, bias.layers, sign * shift)
 
-    def _reads(self, call: Planned, pause: Pause, leaves: Collection[int]) -> Iterator[Read]:
-        """Those of some leaves, with tied ones under their owner's position."""
+    def _reads(self, call: PlannedCall, pause: Pause, leaves: Collection[int]) -> Iterator[Read]:
+        """Yields the `reads` of some leaves, with tied ones under their owner's position."""
         owners, site = self.draft.owners, pause.site
         is_wanted = any(owners[piece.leaf] in leaves for piece in site.view.pieces())
         if is_wanted and not isinstance(site, LookupSite):
@@ -180,6 +186,7 @@ class Tuner:
             yield from (MatrixId(leaf, number) for number in range(count))
 
     def _shared_turns(self) -> Iterator[set[int]]:
+        """Yields the shared weights in sets whose Hessians fit in `SHARED_BYTES`."""
         leaves, held = set[int](), 0
         for leaf in sorted(self.reach.shared):
             count, depth, _ = self.plan.weights[leaf].layout.matrices_shape
@@ -191,7 +198,8 @@ class Tuner:
         yield leaves
 
 
-def _stream_error(call: Planned, exact: Pause, actual: Pause) -> np.ndarray | None:
+def _stream_error(call: PlannedCall, exact: Pause, actual: Pause) -> np.ndarray | None:
+    """The error of the residual stream that a site's result is added to, if there is one."""
     site = actual.site
     if exact.residual is None or actual.residual is None or not isinstance(site, MatmulSite):
         return None

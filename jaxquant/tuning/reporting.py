@@ -24,26 +24,26 @@ from jaxquant.transform.plan import Plan
 from jaxquant.transform.quantized import check_quantized, plan_call, store_plan, store_weights
 from jaxquant.transform.report import SiteRow
 from jaxquant.transform.sites import Context, LookupSite
-from jaxquant.transform.sites.base import bind
 from jaxquant.transform.skeleton import Skeleton
 from jaxquant.transform.stepwise import Pause, steps
 from jaxquant.transform.tracking import Controls, Tracker
 from jaxquant.tree import is_stored
 from jaxquant.tuning.batches import calls
 from jaxquant.tuning.clipping import Distribution
+from jaxquant.tuning.lockstep import result_of
 from jaxquant.tuning.outputs import (
     METRICS,
     check_kind,
-    divergence,
     first_output,
     float_output,
     guess_kind,
+    output_error,
     probe,
 )
 from jaxquant.tuning.padding import check_mask, without_padding
-from jaxquant.tuning.plain import with_plain_rounding
+from jaxquant.tuning.untuned import with_plain_rounding
 
-# Each is one backward pass. This many tell an effect to within about a quarter.
+# Each probe is one backward pass. This many estimate an effect to within about a quarter.
 PROBES = 32
 
 
@@ -111,18 +111,15 @@ def report(
         run = partial(_run_with_errors, plan, tracker, floats, sites, kind, mask)
         exact, pull_back, sums = jax.vjp(run, jnp.zeros(count, jnp.float32), has_aux=True)
         keys = jax.random.split(key, math.ceil(PROBES / len(inputs)))
-        effects = lax.map(lambda key: pull_back(probe(exact, key, kind, mask))[0] ** 2, keys).mean(
-            0
-        )
+        effects = lax.map(lambda key: pull_back(probe(exact, key, kind, mask))[0] ** 2, keys)
         actual = first_output(apply(*args, **keywords), kind)
-        return divergence(exact, actual, kind, mask), effects, sums
+        return output_error(exact, actual, kind, mask), effects.mean(0), sums
 
     totals: Any = None
     for number, call in enumerate(tqdm(inputs, "Measuring", delay=1, leave=False)):
         split = Skeleton.split(((stored, *call.args[1:]), call.kwargs))
-        new = jax.tree.map(
-            np.float64, jax.device_get(measure(*split, floats, jax.random.key(number), call.mask))
-        )
+        measured = measure(*split, floats, jax.random.key(number), call.mask)
+        new = jax.tree.map(np.float64, jax.device_get(measured))
         totals = new if totals is None else jax.tree.map(np.add, totals, new)
     overall, effects, sums = totals
     leaves = Skeleton.split(stored)[1]
@@ -139,6 +136,7 @@ def report(
 def _describe(
     apply: Quantized, params: Any, stored: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Report:
+    """The report's rows for the weights, which need no data."""
     if stored is None:
         return describe(apply, params, *args, **kwargs)
     described, leaves = describe(apply, stored, *args, **kwargs), Skeleton.split(params)[1]
@@ -156,9 +154,17 @@ def _describe(
 
 
 class _Site(NamedTuple):
+    """A site that was measured, which under a scan is one layer's.
+
+    Attributes:
+        position: Its place in the order of running.
+        leaves: The positions of its weights.
+        layers: How many layers of a scan share those leaves.
+        activations: The format of its inputs.
+    """
+
     position: int
     leaves: tuple[int, ...]
-    # How many layers of a scan share those leaves.
     layers: int
     activations: Spec | None
 
@@ -172,7 +178,11 @@ def _run_with_errors(
     mask: Array | None,
     gains: Array,
 ) -> tuple[Array, dict[str, Any]]:
-    """The float model, with each site's error added to its result times its gain, which is zero."""
+    """Runs the float model, and adds each site's quantization error times a gain to its result.
+
+    The `gains` are zero, so the output is exact, and its derivative by each gain is the effect of
+    that site's error. It fills `sites`, and also returns the sums that each one's row needs.
+    """
     given = plan.arrays[: len(floats)]
     rounded = [dequantize(x) if is_stored(x) else x for x in given]
     others = [*plan.arrays[len(floats) :], *plan.consts]
@@ -185,7 +195,7 @@ def _run_with_errors(
         except StopIteration as end:
             return first_output(plan.results.fill(end.value), kind), sums
         site = pause.site
-        y = bind(site.eqn, [pause.operand(i) for i in range(len(site.eqn.invars))])
+        y = result_of(pause)
         leaves = tuple(dict.fromkeys(piece.leaf for piece in site.view.pieces()))
         if not any(plan.weights[i].spec or plan.weights[i].activations for i in leaves):
             continue
@@ -222,7 +232,14 @@ def _run_quantized(
     return y, spec, terms
 
 
-def _row(name: str, site: _Site, sums: Any, effect: float, stored: list, floats: list) -> SiteRow:
+def _row(
+    name: str,
+    site: _Site,
+    sums: dict[str, Any],
+    effect: float,
+    stored: list[Any],
+    floats: list[Array],
+) -> SiteRow:
     q, histogram, bounds = stored[site.leaves[0]], None, None
     if "histogram" in sums:
         seen = Distribution.of(sums["histogram"], -np.inf, np.inf)
@@ -247,6 +264,7 @@ def _row(name: str, site: _Site, sums: Any, effect: float, stored: list, floats:
 
 @jax.jit
 def _clipped_share(q: QArray, w: Array) -> Array:
+    """The share of the float weights that lie beyond the outermost levels of their grid."""
     spec, grid = q.spec, q.matrices().grid()
     steps = group(q.unrounded(w), spec) / grid.scale
     if not isinstance(spec.levels, Integer):
