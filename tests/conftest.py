@@ -1,9 +1,5 @@
-import json
-from pathlib import Path
-
 import hypothesis
 import jax
-import numpy as np
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -17,26 +13,6 @@ for name, count in (("thorough", 200), ("quick", 6)):
         name, max_examples=count, deadline=None, derandomize=True, phases=["generate"]
     )
 hypothesis.settings.load_profile("quick")
-
-VECTORS = Path(__file__).parents[2] / "shared" / "vectors"
-
-
-@pytest.fixture
-def vectors():
-    """Loads one operator's reference cases, each as (name, params, tensors)."""
-
-    def load(operator):
-        if not VECTORS.is_dir():
-            pytest.skip("TensorFlow's and Paddle's reference outputs are not in ../shared/vectors")
-        for line in (VECTORS / f"{operator}.jsonl").read_text().splitlines():
-            case = json.loads(line)
-            tensors = {
-                name: np.array(t["data"], t["dtype"]).reshape(t["shape"])
-                for name, t in {**case["inputs"], **case["outputs"]}.items()
-            }
-            yield case["name"], case["params"], tensors
-
-    return load
 
 
 @pytest.fixture(autouse=True)

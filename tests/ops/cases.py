@@ -1,15 +1,30 @@
-"""The reference cases, each of which has a shape of its own, brought to one shape."""
+"""The reference cases in `data`, which were computed by running TensorFlow and Paddle."""
+
+import json
+from pathlib import Path
 
 import numpy as np
 
+DATA = Path(__file__).parent / "data"
 ROWS, CHANNELS = 128, 32
 WHOLE = {"x", "y", "g", "dx", "codes", "acc"}
+
+
+def vectors(operator):
+    """One operator's cases, each as its name, its parameters and its tensors."""
+    for line in (DATA / f"{operator}.jsonl").read_text().splitlines():
+        case = json.loads(line)
+        tensors = {
+            name: np.array(t["data"], t["dtype"]).reshape(t["shape"])
+            for name, t in (case["inputs"] | case["outputs"]).items()
+        }
+        yield case["name"], case["params"], tensors
 
 
 def in_one_shape(tensors, channel_axis):
     """Repeats the values to fill `[ROWS, CHANNELS]`, with any channels last.
 
-    Run eagerly, each operation is compiled for each shape, which would take minutes.
+    Run eagerly, each operation is compiled for each shape, which is slow.
     """
 
     def fill(name, x):

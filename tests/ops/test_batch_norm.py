@@ -7,11 +7,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxquant import ops
 from tests.helpers import normal
-from tests.ops.cases import in_one_shape
+from tests.ops.cases import in_one_shape, vectors
 
 
 @pytest.mark.parametrize("eager", [True, False])
-def test_matches_tensorflow(vectors, eager):
+def test_matches_tensorflow(eager):
     for name, p, t in vectors("dequant_add_bn"):
         t, axis = (in_one_shape(t, p["axis"]), 1) if eager else (t, p["axis"])
         expected = t.pop("y")

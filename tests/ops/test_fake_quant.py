@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxquant as jq
 from tests.helpers import normal
-from tests.ops.cases import in_one_shape
+from tests.ops.cases import in_one_shape, vectors
 
 
 def with_gradients(x, lower, upper, g, **options):
@@ -17,7 +17,7 @@ def with_gradients(x, lower, upper, g, **options):
 
 
 @pytest.mark.parametrize("traced", [0, 1, 4], ids=["eager", "const", "jit"])
-def test_matches_tensorflow_bit_for_bit(vectors, traced):
+def test_matches_tensorflow_bit_for_bit(traced):
     """`traced` says how many operands are arguments of a jitted call, and not its constants."""
     cases = [
         (name, p, t if traced else in_one_shape(t, -1 if t["min"].ndim else None))

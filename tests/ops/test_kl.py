@@ -3,9 +3,10 @@ import numpy as np
 import pytest
 
 from jaxquant import ops
+from tests.ops.cases import vectors
 
 
-def test_matches_paddle(vectors):
+def test_matches_paddle():
     for name, p, t in vectors("kl_threshold"):
         threshold = ops.kl_threshold(t["histogram"], p["bin_width"], p["num_bits"])
         assert threshold == pytest.approx(t["threshold"], rel=1e-6), name

@@ -8,12 +8,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxquant import ops
 from tests.helpers import normal
-from tests.ops.cases import in_one_shape
+from tests.ops.cases import in_one_shape, vectors
 
 modes = pytest.mark.parametrize("is_eager", [True, False], ids=["eager", "jit"])
 
 
-def cases(vectors, operator, is_eager):
+def cases(operator, is_eager):
     """Each with its channel axis, and how to call it."""
     for name, p, t in vectors(operator):
         axis = p.get("axis")
@@ -24,8 +24,8 @@ def cases(vectors, operator, is_eager):
 
 
 @modes
-def test_quantize_matches_paddle(vectors, is_eager):
-    for name, p, t, axis, mode in cases(vectors, "quantize_max_abs", is_eager):
+def test_quantize_matches_paddle(is_eager):
+    for name, p, t, axis, mode in cases("quantize_max_abs", is_eager):
         f = partial(ops.quantize_max_abs, bits=p["num_bits"], channel_axis=axis)
         codes, scale = mode(f)(t["x"])
         assert_array_equal(codes, t["codes"], err_msg=name, strict=True)
@@ -33,15 +33,15 @@ def test_quantize_matches_paddle(vectors, is_eager):
 
 
 @modes
-def test_dequantize_matches_paddle(vectors, is_eager):
-    for name, p, t, _, mode in cases(vectors, "dequantize_max_abs", is_eager):
+def test_dequantize_matches_paddle(is_eager):
+    for name, p, t, _, mode in cases("dequantize_max_abs", is_eager):
         y = mode(partial(ops.dequantize_max_abs, **p))(t["x"], t["scale"])
         assert_array_equal(y, t["y"], err_msg=name, strict=True)
 
 
 @modes
-def test_channel_wise_matches_paddle(vectors, is_eager):
-    for name, p, t, axis, mode in cases(vectors, "dequantize_channel_wise", is_eager):
+def test_channel_wise_matches_paddle(is_eager):
+    for name, p, t, axis, mode in cases("dequantize_channel_wise", is_eager):
         bits = {"weight_bits": p["weight_bits"], "activation_bits": p["activation_bits"] or 8}
         f = partial(ops.dequantize_channel_wise, channel_axis=axis, **bits)
         y = mode(f)(t["x"], t["weight_scales"], t.get("activation_scale"))

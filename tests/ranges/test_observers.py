@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 import jaxquant as jq
 from tests.helpers import assert_close, normal
+from tests.ops.cases import vectors
 
 X, W = normal(0, 8, 32), normal(1, 32, 32)
 SYMMETRIC = jq.Recipe(jq.Spec("int8"), jq.Spec("int8"), static=True)
@@ -22,7 +23,7 @@ def uppers(peaks, *method, **options):
         yield float(ranges["weight:matmul"].upper)
 
 
-def test_moving_average_matches_paddle(vectors):
+def test_moving_average_matches_paddle():
     for name, p, t in vectors("observers"):
         assert_allclose(
             list(uppers(t["batch_max_abs"], decay=p["rate"])), t["scale"], 1e-5, err_msg=name
