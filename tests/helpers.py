@@ -4,7 +4,8 @@ import numpy as np
 
 
 def normal(seed, *shape, dtype=jnp.float32):
-    return jnp.asarray(np.random.default_rng(seed).normal(size=shape), dtype)
+    # `jnp.asarray` would compile a program for each shape.
+    return jax.device_put(np.random.default_rng(seed).normal(size=shape).astype(dtype))
 
 
 def relative_error(actual, expected):

@@ -21,12 +21,7 @@ SPECS = [
     jq.Spec("fp8_e4m3"),
     jq.Spec("mxfp4"),
 ]
-
-
-@pytest.fixture(autouse=True)
-def on_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+pytestmark = pytest.mark.usefixtures("on_cpu")
 
 
 @pytest.mark.parametrize("spec", SPECS, ids=str)

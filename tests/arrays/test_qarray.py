@@ -14,6 +14,7 @@ import jaxquant as jq
 from jaxquant.arrays import tiles
 from jaxquant.arrays.matrices import Matrices
 from tests.helpers import normal, relative_error
+from tests.kernels.products import tuned_and_plain
 
 BITS = [2, 3, 4, 5, 6, 7, 8, 16]
 
@@ -125,22 +126,23 @@ def test_bad_specs_are_named():
     [jq.Spec("int8"), jq.Spec("int3", group_size=64), jq.Spec("int4", symmetric=False)],
     ids=str,
 )
-def test_tuned_kernel_gives_the_plain_codes_and_values(spec, stochastic):
+def test_tuned_kernel_gives_the_plain_codes_and_values(on_cpu, spec, stochastic):
     def f(w):
         seed = jnp.uint32(4_000_000_000) if stochastic else None
         matrices = Matrices.quantize(w, spec, seed)
-        return jax.tree.leaves([matrices, matrices.dequantize()])
+        return matrices, matrices.dequantize()
 
     w = normal(0, 2, 101, 290).at[0, :, 3].set(0)
-    for tuned, plain in zip(jax.jit(f)(w), jax.export.export(jax.jit(f))(w).call(w), strict=True):
+    kernels = ["Quantize", "Dequantize"] if spec.symmetric else ["Dequantize"]
+    for tuned, plain in tuned_and_plain(f, w, kernels=kernels):
         assert_array_equal(tuned, plain, strict=True)
 
 
 @pytest.mark.parametrize(("name", "columns"), [("nvfp4", 290), ("nf4", 17), ("fp8_e5m2", 37)])
-def test_tuned_kernel_dequantizes_float_formats(name, columns):
+def test_tuned_kernel_dequantizes_float_formats(on_cpu, name, columns):
     q = jq.quantize(normal(0, 40_000 // columns, columns) ** 5, jq.Spec(name))
-    plain = jax.export.export(jax.jit(lambda: jq.dequantize(q)))().call()
-    assert_array_equal(jq.dequantize(q), plain)
+    ((tuned, plain),) = tuned_and_plain(jq.dequantize, q, kernels=["Dequantize"])
+    assert_array_equal(tuned, plain)
 
 
 @pytest.mark.parametrize("spec", [jq.Spec("nf4"), jq.Spec("int4", symmetric=False)], ids=str)

@@ -51,7 +51,8 @@ def run_as(platform, fn, *args, **options):
     flags = {"xla_cpu_experimental_ynn_fusion_type": ""}
     jitted = jax.jit(lambda *args: fn(*args), compiler_options=flags, **options)
     with mock.patch.dict(registry.FOLDERS, dict.fromkeys(registry.FOLDERS, platform)):
-        return jitted(*args), jitted.lower(*args).compile()
+        program = jitted.lower(*args).compile()
+    return program(*args), program
 
 
 def lowered(platform, fn, *args):

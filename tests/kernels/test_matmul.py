@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 from jaxquant import Spec
-from jaxquant.arrays.matrices import Matrices
 from jaxquant.kernels import matmul, plain
 from tests.helpers import assert_close, normal, relative_error, rounded_rows
-from tests.kernels.products import FIRST, by_definition
+from tests.kernels.products import FIRST, by_definition, dequantize, quantize
 
 A8, W4 = Spec("int8", group_size=32), Spec("int4", group_size=32)
 
@@ -29,30 +28,30 @@ A8, W4 = Spec("int8", group_size=32), Spec("int4", group_size=32)
 )
 def test_plain_kernel_multiplies_the_rounded_values(monkeypatch, spec, room):
     monkeypatch.setattr(plain, "MOST_SUMS", room)
-    x, w = normal(0, 2, 3, 100), Matrices.quantize(normal(1, 2, 100, 21), spec)
-    y = jax.jit(lambda x, w: by_definition(x, w, A8))(x, w)
-    assert relative_error(y, rounded_rows(x) @ np.asarray(w.dequantize())) < 1e-6
+    x, w = normal(0, 2, 3, 100), quantize(normal(1, 2, 100, 21), spec)
+    y = by_definition(x, w, A8)
+    assert relative_error(y, rounded_rows(x) @ np.asarray(dequantize(w))) < 1e-6
 
 
 @pytest.mark.parametrize("depth", [3, 6, 13, 50])
 def test_plain_kernel_at_odd_depths(depth):
-    x, w = normal(0, 1, 6, depth), Matrices.quantize(normal(1, 1, depth, 8), Spec("int8"))
+    x, w = normal(0, 1, 6, depth), quantize(normal(1, 1, depth, 8), Spec("int8"))
     y = by_definition(x, w, Spec("int8"))
-    assert relative_error(y, rounded_rows(x, depth) @ np.asarray(w.dequantize())) < 1e-6
+    assert relative_error(y, rounded_rows(x, depth) @ np.asarray(dequantize(w))) < 1e-6
 
 
 @pytest.mark.parametrize("kernel", ["", "plain"])
 @pytest.mark.parametrize("activations", [Spec("int8"), None])
 def test_long_sums_do_not_overflow(monkeypatch, kernel, activations):
     monkeypatch.setenv("JAXQUANT_KERNEL", kernel)
-    w = Matrices.quantize(jnp.ones((1, 140_000, 2)), Spec("int8"))
+    w = quantize(jnp.ones((1, 140_000, 2)), Spec("int8"))
     y = jax.jit(lambda x: matmul(x, w, FIRST, activations))(jnp.ones((1, 1, 140_000)))
     assert relative_error(y, np.full((1, 1, 2), 140_000)) < 1e-4
 
 
 @pytest.mark.parametrize("axes", [(1, None, None), (None, 0, None), (None, None, 0), (1, 0, 0)])
 def test_vmap_over_any_operand(axes):
-    stacks = jax.vmap(lambda w: Matrices.quantize(w, W4))(normal(1, 3, 2, 40, 20))
+    stacks = jax.vmap(lambda w: quantize(w, W4))(normal(1, 3, 2, 40, 20))
     operands = normal(0, 1, 3, 5, 40), stacks, jnp.array([[1], [0], [1]])
 
     def take(i, operand, axis):
@@ -68,25 +67,14 @@ def test_vmap_over_any_operand(axes):
 
 
 def test_derivatives_pass_straight_to_the_activations():
-    x, g, w = normal(0, 1, 5, 40), normal(2, 1, 5, 20), Matrices.quantize(normal(1, 1, 40, 20), W4)
+    x, g, w = normal(0, 1, 5, 40), normal(2, 1, 5, 20), quantize(normal(1, 1, 40, 20), W4)
     _, pull_back = jax.vjp(lambda x: matmul(x, w, FIRST, A8), x)
-    assert_close(pull_back(g)[0], g @ w.dequantize().mT)
-    assert_close(
-        jax.jvp(lambda x: matmul(x, w, FIRST, A8), (x,), (x,))[1], x @ w.dequantize(), 1e-4
-    )
-
-
-@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
-def test_export_keeps_an_int8_dot_and_no_call_into_this_process(platform):
-    w = Matrices.quantize(normal(1, 1, 64, 32), Spec("int8"))
-    f = jax.jit(lambda x: matmul(x, w, FIRST, Spec("int8")))
-    text = jax.export.export(f, platforms=[platform])(normal(0, 1, 4, 64)).mlir_module()
-    assert "jaxquant_" not in text
-    assert any("dot_general" in line and line.count("xi8>") == 2 for line in text.splitlines())
+    assert_close(pull_back(g)[0], g @ dequantize(w).mT)
+    assert_close(jax.jvp(lambda x: matmul(x, w, FIRST, A8), (x,), (x,))[1], x @ dequantize(w), 1e-4)
 
 
 def test_many_threads_and_devices_get_the_same_answer():
-    x, w = normal(0, 1, 9, 512), Matrices.quantize(normal(1, 1, 512, 512), W4)
+    x, w = normal(0, 1, 9, 512), quantize(normal(1, 1, 512, 512), W4)
     f = jax.jit(lambda x, w: matmul(matmul(x, w, FIRST, A8), w, FIRST, A8))
     inputs = [jax.device_put((x, w), device) for device in jax.devices()]
     expected = np.asarray(f(x, w))
@@ -99,7 +87,7 @@ def test_many_threads_and_devices_get_the_same_answer():
 def test_plain_kernel_keeps_a_nan_in_its_row(activations):
     x, w = (
         normal(0, 1, 64, 256).at[0, 3, 70].set(jnp.nan),
-        Matrices.quantize(normal(1, 1, 256, 4), W4),
+        quantize(normal(1, 1, 256, 4), W4),
     )
     y = by_definition(x, w, activations)[0]
     assert np.isnan(y).sum(1).tolist() == [4 * (row == 3) for row in range(64)]

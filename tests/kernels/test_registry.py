@@ -4,22 +4,20 @@ from types import SimpleNamespace
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import pytest
 
 import jaxquant as jq
 from jaxquant.kernels import cpu, plain, registry
 from jaxquant.kernels.product import PRODUCT
+from jaxquant.native import cuda
+from jaxquant.native.kernel import Kernel
 from jaxquant.transform import products
 from tests.helpers import normal
 
 MODEL = nn.Sequential([nn.Conv(8, (3,)), nn.relu, nn.Dense(16), nn.relu, nn.Dense(4)])
 X = normal(0, 2, 6, 4)
-
-
-@pytest.fixture(autouse=True)
-def on_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+pytestmark = pytest.mark.usefixtures("on_cpu")
 
 
 @pytest.fixture
@@ -50,8 +48,34 @@ def test_static_layers_keep_their_int8_operands(monkeypatch, params, platform, n
     assert str(jq.report(apply, stored, X)).count("8-bit product") == narrow
 
 
-def test_an_amd_gpu_gets_no_nvidia_kernel(monkeypatch, params):
-    amd = SimpleNamespace(platform="gpu", compute_capability="gfx942")
-    monkeypatch.setattr(jax, "local_devices", lambda: [amd])
+def pretend_gpu(monkeypatch, capability):
+    gpu = SimpleNamespace(platform="gpu", compute_capability=capability)
+    monkeypatch.setattr(cuda, "jax", SimpleNamespace(local_devices=lambda: [gpu]))
+
+
+@pytest.mark.parametrize(
+    ("capability", "count"), [("9.0", 2), ("gfx942", 0)], ids=["nvidia", "amd"]
+)
+def test_only_an_nvidia_gpu_gets_our_kernels(monkeypatch, params, capability, count):
+    pretend_gpu(monkeypatch, capability)
     monkeypatch.setattr(products, "platform_of", lambda x: "cuda")
-    assert str(jq.report(jq.quantized(MODEL.apply, "w4"), params, X)).count("one pass over") == 3
+    report = str(jq.report(jq.quantized(MODEL.apply, "w4"), params, X))
+    assert (report.count("few rows"), report.count("one pass over")) == (count, 3 - count)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_an_export_calls_none_of_the_kernels_that_jit_calls(monkeypatch, platform):
+    called = []
+
+    def record(kernel, results, *operands):
+        called.append(kernel.platform)
+        return [jnp.zeros(result.shape, result.dtype) for result in results]
+
+    apply, w = jq.quantized(lambda w, x: x @ w, "w4"), normal(1, 4, 16)
+    stored = jq.repack(jq.convert(apply, w, X), platform)
+    pretend_gpu(monkeypatch, "9.0")
+    monkeypatch.setattr(Kernel, "call", record)
+    jax.export.export(jax.jit(apply), platforms=[platform])(stored, X)
+    assert not called
+    jax.jit(apply).trace(stored, X).lower(lowering_platforms=(platform,))
+    assert {name.lower() for name in called} == {platform}

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxquant as jq
 from tests.helpers import normal
+from tests.kernels.products import tuned_and_plain
 from tests.ops.cases import in_one_shape, vectors
 
 
@@ -111,13 +112,10 @@ def test_bad_arguments_are_named():
 @pytest.mark.parametrize(
     ("shape", "axis"), [((70_001,), None), ((131, 523), 1), ((3, 7, 3001), 1), ((9001, 3, 5), 1)]
 )
-def test_tuned_kernels_equal_plain_jax_bit_for_bit(shape, axis):
+def test_tuned_kernels_equal_plain_jax_bit_for_bit(on_cpu, shape, axis):
     upper = 1 + abs(normal(1, *([] if axis is None else [shape[axis]])))
     ties = (jnp.round(normal(0, *shape) * 99) + 0.5) * (upper.ravel()[0] * 1.5 / 255)
     x, g = ties.ravel().at[5].set(jnp.nan).reshape(shape), jnp.round(normal(2, *shape) * 16)
-    f = jax.jit(partial(with_gradients, channel_axis=axis or 0))
-    arguments = x, -upper / 2, upper, g
-    # An exported program holds only the plain definition.
-    for tuned, plain in zip(f(*arguments), jax.export.export(f)(*arguments).call(*arguments)):
+    f = partial(with_gradients, channel_axis=axis or 0)
+    for tuned, plain in tuned_and_plain(f, x, -upper / 2, upper, g, kernels=["_Round", "_Route"]):
         assert_array_equal(tuned, plain)
-    assert jax.default_backend() != "cpu" or "jaxquant_" in f.lower(*arguments).as_text()

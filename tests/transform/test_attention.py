@@ -37,6 +37,7 @@ def step_with(attend, dtype):
     return step, w, x, caches
 
 
+@pytest.mark.slow_except("float32-*", "int8-grouped")
 @pytest.mark.parametrize("attend", [grouped, repeated, builtin, sliced_with_the_cache_on_the_left])
 @pytest.mark.parametrize("kind", ["float32", "bfloat16", "int8"])
 def test_decoding_reads_the_cache_in_place(attend, kind):

@@ -20,13 +20,8 @@ PLANS = {
     "full": ({"up": P(("d", "m")), "down": P(None, ("d", "m"))}, P(("d", "m"))),
     "mixed": ({"up": P("d", "m"), "down": P("m", "d")}, P("d")),
 }
-
-
-@pytest.fixture(autouse=True)
-def on_cpu():
-    """A GPU's last bits could round an activation to another code than the mesh does."""
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+# A GPU's last bits could round an activation to another code than the mesh does.
+pytestmark = pytest.mark.usefixtures("on_cpu")
 
 
 def make_mesh(kind=AxisType.Auto):

@@ -95,14 +95,17 @@ def test_a_half_precision_network_runs_and_lowers_for_gpu_and_tpu(preset):
     ranges = jq.calibrate(apply, params, [x]) if apply.recipe.static else None
     stored = jq.convert(apply, params, x)
     assert_close(apply(stored, x, ranges=ranges), fn(params, x), 0.25 if "fp4" in preset else 0.15)
-    exported = jax.export.export(jax.jit(apply), platforms=["cuda", "tpu"])(
-        stored, x, ranges=ranges
-    )
-    assert "jaxquant_" not in exported.mlir_module()
+    # This raises if a primitive has no lowering for either platform.
+    jax.export.export(jax.jit(apply), platforms=["cuda", "tpu"])(stored, x, ranges=ranges)
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize(("preset", "operand"), [("w8a8", "xi8>"), ("fp8", "xf8E4M3FN>")])
+@pytest.mark.parametrize(
+    ("preset", "operand", "platform"),
+    [
+        *(("w8a8", "xi8>", platform) for platform in ("cpu", "cuda", "tpu")),
+        *(("fp8", "xf8E4M3FN>", platform) for platform in ("cuda", "tpu")),
+    ],
+)
 def test_an_export_keeps_its_narrow_dot(preset, operand, platform):
     apply = jq.quantized(product, preset)
     exported = jax.export.export(jax.jit(apply), platforms=[platform])(jq.convert(apply, W, X), X)

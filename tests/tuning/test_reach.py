@@ -97,7 +97,11 @@ def test_weights_out_of_reach_are_named():
 
 
 def test_a_function_with_no_gradient_is_tuned_without_one():
+    def error(stored):
+        return relative_error(X[300:] @ jq.dequantize(stored), X[300:] @ W[0])
+
     apply = jq.quantized(lambda w, x: jax.pure_callback(np.sin, x, x @ w), "w4")
     with pytest.warns(UserWarning, match="without 'fisher'"):
-        assert jq.tune(apply, W[0], [X[:300]]).basis
-    assert jq.tune(jq.quantized(lambda w, x: (x @ w).argmax(1), "w4"), W[0], [X[:300]]).basis
+        opaque = jq.tune(apply, W[0], [X[:300]])
+    discrete = jq.tune(jq.quantized(lambda w, x: (x @ w).argmax(1), "w4"), W[0], [X[:300]])
+    assert max(error(opaque), error(discrete)) < 0.8 * error(jq.convert(apply, W[0], X[:300]))

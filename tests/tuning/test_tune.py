@@ -167,7 +167,8 @@ def test_leaves_that_are_one_object_are_tuned_as_one_weight():
 
     apply, w = jq.quantized(fn, "w4"), W[0]
     first, second = jq.tune(apply, [w, w], [X[:300]])
-    assert first is second and first.basis
+    assert first is second
+    assert (first.codes != jq.convert(apply, [w], X[:300])[0].codes).any()
     assert_identical(first, jq.tune(apply, [w], [X[:300]])[0])
 
 

@@ -1,6 +1,5 @@
 from dataclasses import dataclass, replace
 
-import jax
 import pytest
 
 from jaxquant.kernels.cpu import isa
@@ -33,6 +32,5 @@ def instruction_set(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def on_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+def always_on_cpu(on_cpu):
+    """These tests are of the CPU's kernels, even on a machine with a GPU."""

@@ -59,12 +59,17 @@ def run_guarded(kernel, results, operands, is_at_end):
 
 @pytest.fixture(autouse=True)
 def guard_pages(monkeypatch):
+    called = []
+
     def call(kernel, results, *operands):
+        called.append(kernel)
         low, high = (run_guarded(kernel, results, operands, side) for side in (False, True))
         assert low[0].any() and (low[0] == high[0]).all()
         return list(map(jnp.asarray, low))
 
     monkeypatch.setattr(Kernel, "call", call)
+    yield
+    assert called
 
 
 def run(operands, settings):
@@ -72,6 +77,7 @@ def run(operands, settings):
     next(tuned).run(operands, settings)
 
 
+@pytest.mark.slow_except("int8-None")
 @pytest.mark.parametrize(
     ("spec", "activations"),
     [
@@ -107,6 +113,7 @@ def test_attention(sums_width, dtype):
     Attention(sums_width, width, dtype).call([result], normal(0, 2, 3, depth), geometry, *cache)
 
 
+@pytest.mark.slow_except("True-conv-1", "False-max-1")
 @pytest.mark.parametrize(("operation", "groups"), [("conv", 1), ("conv", 19), ("max", 1)])
 @pytest.mark.parametrize("is_coded", [False, True])
 def test_layer(operation, groups, is_coded):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
@@ -19,25 +19,17 @@ from jaxquant.kernels.operands import After, Before, Operands, Settings, result_
 from jaxquant.kernels.window import Window
 from jaxquant.native.kernel import SMALLEST_PASS
 from tests.helpers import normal, relative_error
-from tests.kernels.products import FIRST, by_channel
+from tests.kernels import products
+from tests.kernels.products import FIRST, by_channel, quantize
 from tests.strategies import FLOATS, specs
 
 INTEGERS = ("int4", "int8", "int2", "int3", "int5", "int6", "int7")
 WEIGHTS = specs((*INTEGERS, "nf4", "mxfp4", "nvfp4"), (32, None, 64, 16, 48))
 A8 = jq.Spec("int8", symmetric=False)
 
-quantize = jax.jit(Matrices.quantize, static_argnums=1)
+tuned_and_plain = partial(products.tuned_and_plain, may_decline=True)
 # Each example compiles a kernel.
 few = settings(max_examples=settings().max_examples // 2)
-
-
-def tuned_and_plain(f, *args):
-    """Pairs of leaves. An exported program holds only the plain definition."""
-    jitted = jax.jit(lambda *args: jax.tree.leaves(f(*args)))
-    lowered = jitted.lower(*args)
-    assume("jaxquant_" in lowered.as_text())
-    plain = jax.export.export(jitted, platforms=["cpu"])(*args).call(*args)
-    return zip(lowered.compile()(*args), plain, strict=True)
 
 
 def tolerance(is_coded, spec):
@@ -57,6 +49,7 @@ def large_shape(data, *least):
     return shape
 
 
+@pytest.mark.slow
 @few
 @given(st.data(), WEIGHTS, FLOATS, st.booleans())
 def test_matmul(data, spec, dtype, is_static):
@@ -72,6 +65,7 @@ def test_matmul(data, spec, dtype, is_static):
         assert abs(tuned - plain).max() < tolerance(activations, spec) * depth**0.5
 
 
+@pytest.mark.slow
 @few
 @given(st.data(), st.sampled_from(["conv", "max", "conv", "sum"]), st.booleans(), st.booleans())
 def test_layer(data, operation, is_coded, has_residual):
@@ -98,6 +92,7 @@ def test_layer(data, operation, is_coded, has_residual):
         assert abs(tuned - plain).max() < 3 * tolerance(is_coded, weights and weights.spec)
 
 
+@pytest.mark.slow
 @few
 @given(st.data(), specs(INTEGERS, (32, None, 64, 96)), FLOATS, st.booleans())
 def test_quantize_and_dequantize(data, spec, dtype, is_stochastic):
@@ -109,6 +104,7 @@ def test_quantize_and_dequantize(data, spec, dtype, is_stochastic):
         assert_array_equal(tuned, plain, strict=True)
 
 
+@pytest.mark.slow
 @few
 @given(st.data(), FLOATS, st.integers(2, 16), st.booleans(), st.sampled_from([0, None, 1, 2]))
 def test_fake_quant(data, dtype, bits, narrow, axis):
@@ -134,6 +130,7 @@ def test_rotation(data, block):
         assert relative_error(tuned, plain) < 1e-6
 
 
+@pytest.mark.slow_except("256-None")
 @pytest.mark.parametrize(("block", "group"), [(256, None), (4, None), (64, 32), (2, 24)])
 @few
 @given(st.integers(0, 99))
@@ -156,13 +153,13 @@ def test_transpose(data):
         assert_array_equal(tuned, plain, strict=True)
 
 
+@pytest.mark.slow_except("int4-True")
 @pytest.mark.parametrize("rotate", [False, True])
 @pytest.mark.parametrize("name", ["int4", "int3", "int8"])
 def test_search(name, rotate):
     spec, w = jq.Spec(name, group_size=32, search=True, rotate=rotate), normal(0, 2, 200, 90)
     # Whole numbers make ties, between levels and between the two extremes.
     w = jnp.concatenate([w * jnp.exp(9 * w[:, :1]), jnp.round(2 * w), 0 * w[..., :3]], axis=2)
-    f = jax.jit(lambda w: jax.tree.leaves(Matrices.quantize(w, spec)))
-    assert "jaxquant_Quantize" in f.lower(w).as_text()
-    for tuned, plain in zip(f(w), jax.export.export(f, platforms=["cpu"])(w).call(w)):
+    f = partial(Matrices.quantize, spec=spec)
+    for tuned, plain in products.tuned_and_plain(f, w, kernels=["Quantize"]):
         assert_array_equal(tuned, plain, strict=True)

@@ -1,3 +1,4 @@
+import functools
 import platform
 from dataclasses import replace
 
@@ -21,9 +22,21 @@ A8, W4, W8 = Spec("int8", group_size=32), Spec("int4", group_size=32, search=Tru
 
 def tuned(x, weights, activations, precise=False, index=(0,)):
     """Lowers anew, since the instruction set is no part of a cache's key."""
-    return jax.jit(lambda *args: matmul(*args, activations, precise))(x, weights, jnp.array(index))
+    operands = x, weights, np.array(index, np.int32)
+    lowered = jax.jit(lambda *args: matmul(*args, activations, precise)).lower(*operands)
+    assert "Matmul_" in lowered.as_text()
+    return lowered.compile()(*operands)
 
 
+@functools.cache
+def case(spec, activations, rows, depth, columns):
+    """Inputs, weights and the definition's result, which every instruction set shares."""
+    x, weights = normal(0, 3, rows, depth), quantize(normal(1, 2, depth, columns), spec)
+    chosen = jax.tree.map(lambda part: np.asarray(part)[[1, 0, 1]], weights)
+    return x, weights, by_definition(x, chosen, activations)
+
+
+@pytest.mark.slow_except("*-int4 g32-int8 g32")
 @pytest.mark.parametrize(
     ("spec", "activations"),
     [
@@ -41,14 +54,13 @@ def tuned(x, weights, activations, precise=False, index=(0,)):
     ids=str,
 )
 def test_matches_plain_jax(instruction_set, spec, activations):
-    for rows, depth, columns in [(1, 1, 1), (15, 331, 53), (2, 64, 7), (135, 1600, 32)]:
-        x, weights = normal(0, 3, rows, depth), quantize(normal(1, 2, depth, columns), spec)
-        index = np.array([1, 0, 1])
-        expected = by_definition(x, weights.take(index), activations, False)
-        y = tuned(x, weights, activations, index=index)
+    for sizes in [(1, 1, 1), (15, 331, 53), (2, 64, 7), (135, 1600, 32)]:
+        x, weights, expected = case(spec, activations, *sizes)
+        y = tuned(x, weights, activations, index=[1, 0, 1])
         assert relative_error(y, expected) < (1e-6 if activations else 5e-5)
 
 
+@pytest.mark.slow_except("fp8*")
 @pytest.mark.parametrize(
     ("spec", "activations"),
     [
@@ -67,6 +79,7 @@ def test_other_formats_multiply_as_floats(spec, activations):
         assert relative_error(tuned(x, weights, activations, index=[1, 0]), expected) < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mxfp8", "fp8_e5m2"])
 def test_every_finite_8_bit_float_is_exact(name):
     spec = Spec(name)
@@ -78,6 +91,7 @@ def test_every_finite_8_bit_float_is_exact(name):
     assert len(np.unique(y)) > 240
 
 
+@pytest.mark.slow
 def test_float16_scales_and_float_zero_points_of_other_checkpoints():
     ours = quantize(normal(1, 1, 96, 40) / 999, Spec("int4", group_size=32, symmetric=False))
     weights = replace(ours, scale=ours.scale.astype("f2"), zero_point=ours.zero_point + 0.3)
@@ -85,6 +99,7 @@ def test_float16_scales_and_float_zero_points_of_other_checkpoints():
     assert relative_error(tuned(x, weights, A8), by_definition(x, weights, A8, True)) < 1e-6
 
 
+@pytest.mark.slow_except("portable-int8")
 @pytest.mark.parametrize("spec", [W4, W8], ids=str)
 def test_precise_keeps_float32s_precision(instruction_set, spec):
     x, weights = normal(0, 1, 5, 200), quantize(normal(1, 1, 200, 20), spec)
@@ -92,6 +107,7 @@ def test_precise_keeps_float32s_precision(instruction_set, spec):
     assert relative_error(tuned(x, weights, None, precise=True), expected) < 5e-7
 
 
+@pytest.mark.slow_except("*-int8 g32-int8")
 @pytest.mark.parametrize("spec", [W4, W8], ids=str)
 @pytest.mark.parametrize("activations", [A8, None], ids=str)
 def test_extreme_codes_do_not_saturate_and_bad_rows_stay_apart(instruction_set, spec, activations):
@@ -103,6 +119,7 @@ def test_extreme_codes_do_not_saturate_and_bad_rows_stay_apart(instruction_set, 
     assert jnp.isnan(y[3]).all() and not jnp.isfinite(y[4]).any()
 
 
+@pytest.mark.slow_except("neon-*")
 @pytest.mark.parametrize(
     ("name", "architecture", "multiply", "look_up"),
     [
@@ -133,6 +150,7 @@ def test_each_instruction_set_compiles(monkeypatch, name, architecture, multiply
         )
 
 
+@pytest.mark.slow_except("portable-int8 asym-int8")
 @pytest.mark.parametrize("spec", [W8, Spec("int4", group_size=32, symmetric=False)], ids=str)
 @pytest.mark.parametrize("activations", [Spec("int8", symmetric=False), Spec("int4")], ids=str)
 def test_static_grids_clip_and_keep_their_zero_point(instruction_set, spec, activations):

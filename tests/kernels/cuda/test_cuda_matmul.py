@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from jaxquant import Spec
-from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.rounding import fake_quantize_rows
 from jaxquant.kernels import matmul
 from jaxquant.kernels.cuda.few_rows import FewRows
 from jaxquant.kernels.cuda.reader import TileReader
 from jaxquant.kernels.cuda.unpack import Unpack
 from tests.helpers import normal, relative_error
+from tests.kernels.products import quantize
 
 A8, W4, W8 = Spec("int8", group_size=32), Spec("int4", group_size=32, search=True), Spec("int8")
 FP8 = Spec("fp8_e4m3")
@@ -28,7 +28,6 @@ FORMATS = [
     (Spec("int6", group_size=32), None),
 ]
 needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
-quantize = jax.jit(Matrices.quantize, static_argnums=1)
 
 
 def product(x, weights, index, activations):

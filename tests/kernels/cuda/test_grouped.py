@@ -10,6 +10,7 @@ from jaxquant import Spec
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.kernels.cuda.grouped import MULTIPROCESSORS, Blocking, multiply, takes
 from tests.helpers import normal, relative_error
+from tests.kernels.products import quantize
 
 W4, MXFP8 = Spec("int4", group_size=32, search=True), Spec("mxfp8")
 SPECS = [
@@ -24,7 +25,6 @@ SPECS = [
     Spec("int8"),
     Spec("fp8_e5m2"),
 ]
-quantize = jax.jit(Matrices.quantize, static_argnums=1)
 
 
 def abstract(spec, depth, columns, count=1):

@@ -97,4 +97,4 @@ def test_a_sharded_program_asks_nothing_of_this_process(preset):
     traced = jax.jit(apply).trace(q, X.update(sharding=rows))
     text = traced.lower(lowering_platforms=("tpu",)).as_text()
     assert "num_partitions = 4" in text and "custom_call" not in text
-    assert jax.export.export(jax.jit(apply), platforms=["tpu"])(q, X.update(sharding=rows))
+    assert "custom_call" not in lowered("tpu", apply, q, X.update(sharding=rows))

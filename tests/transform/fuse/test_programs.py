@@ -72,6 +72,7 @@ def test_a_fused_product_computes_what_its_equations_do(name):
     assert_close(apply(stored, X), jax.jit(fn)(jq.dequantize_tree(stored), X), 1e-4)
 
 
+@pytest.mark.slow_except("w8a8")
 @pytest.mark.parametrize("recipe", ["w8a8", "fp8"])
 def test_a_block_under_every_transformation(recipe):
     def block(p, x):

@@ -43,6 +43,7 @@ def kernel_calls(f, *args, **kwargs):
     return [line for line in text.splitlines() if 'custom_call_target="jaxquant_' in line], text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["w8a8-static", "w8a8-full"])
 def test_stored_and_fused_is_the_model_that_was_trained(recipe):
     params, apply = trained(Net(), IMAGES), jq.quantized(Net().apply, recipe)
@@ -76,6 +77,7 @@ def test_stored_and_fused_is_the_model_that_was_trained(recipe):
         assert any("= (u8[1,3,5,5,16]" in call for call in calls)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["w8a8-static", "w8a8-full"])
 def test_batch_norm_in_training_is_left_alone_and_observing_starts_every_range(recipe):
     params, apply = trained(Net(), IMAGES), jq.quantized(Net().apply, recipe)
@@ -96,6 +98,7 @@ def test_a_layer_that_calibration_never_saw_fire_gives_zeros():
     assert (abs(y) < 1e-20).all()
 
 
+@pytest.mark.slow_except("w8a8-static")
 @pytest.mark.parametrize("recipe", ["w8", "w4a8", "w8a8-static"])
 def test_channels_first_runs_on_the_kernel(recipe):
     first, second = eqx.nn.Conv2d(3, 8, 3, padding=1, key=KEY), eqx.nn.Conv1d(8, 6, 2, key=KEY)
@@ -139,6 +142,7 @@ def test_padding_is_real_zero_and_a_bias_survives_tiny_weights():
     assert (y[..., 1] == 3).all()
 
 
+@pytest.mark.slow
 def test_a_fused_layer_has_the_gradients_of_training_and_lowers_to_its_kernel_alone():
     def fn(p, x):
         return nn.relu(x @ p["a"] * p["gain"] + p["bias"]) @ p["b"] + x
