@@ -55,6 +55,11 @@ def bind_params(eqn: JaxprEqn) -> dict[str, Any]:
     return eqn.primitive.get_bind_params(eqn.params)
 
 
+def expand_equation(eqn: JaxprEqn, *operands: jax.Array) -> Sequence[jax.Array]:
+    """Evaluates a `call_hi_primitive` equation of JAX 0.12 with ordinary primitives."""
+    return eqn.primitive.to_lojax(*operands, **eqn.params)
+
+
 def trace_settings(eqn: JaxprEqn) -> Hashable:
     """The settings that were in force when an equation was traced, such as the mesh."""
     return eqn.ctx

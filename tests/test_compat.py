@@ -100,6 +100,14 @@ def test_an_equation_is_bound_again_with_its_own_settings_and_scopes():
     assert _compat.trace_settings(trace(True)) != _compat.trace_settings(eqn)
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="It traces searchsorted whole.")
+def test_a_high_level_primitive_expands_into_ordinary_ones():
+    operands = np.arange(4.0, dtype="f4"), np.float32(1.5)
+    eqns = jax.make_jaxpr(jnp.searchsorted)(*operands).eqns[0].params["jaxpr"].eqns
+    (eqn,) = (eqn for eqn in eqns if eqn.primitive.name == "call_hi_primitive")
+    assert list(_compat.expand_equation(eqn, *operands)) == [2]
+
+
 def test_the_default_device_is_the_one_that_was_set():
     assert _compat.default_device() == jax.default_backend()
     with jax.default_device(device := jax.devices("cpu")[1]):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core import ClosedJaxpr
 from jax.tree_util import DictKey, keystr
 
 from jaxquant.ranges import Ranges
@@ -12,17 +13,18 @@ from jaxquant.transform.skeleton import Skeleton, hides_arrays, with_open_mappin
 from jaxquant.tree import flatten, is_array, is_stored
 
 
-class Call(NamedTuple):
-    """A traced call.
+class TracedCall(NamedTuple):
+    """A call's jaxpr, with the values of its constants and the names of its inputs and outputs.
 
     Attributes:
         jaxpr: It takes the constants, then the inputs.
         constants: The arrays in the weights, then those in the ranges.
-        paths: For each of those, the path of its weight, or nothing for a range.
-        inputs: Their types, by name and in order, as are the `outputs`.
+        paths: For each constant, the path of its weight, or an empty string if it is a range's.
+        inputs: The type of each input, by name and in order.
+        outputs: The type of each output, by name and in order.
     """
 
-    jaxpr: Any
+    jaxpr: ClosedJaxpr
     constants: list[Any]
     paths: list[str]
     inputs: dict[str, jax.ShapeDtypeStruct]
@@ -36,7 +38,7 @@ def trace_call(
     kwargs: dict[str, Any],
     ranges: Ranges | None,
     dynamic_batch: bool = False,
-) -> Call:
+) -> TracedCall:
     """Traces `apply(params, *args, **kwargs)`, for any batch size if it is dynamic."""
     held, constants = Skeleton.split(jax.device_get((params, ranges)))
     arguments = with_open_mappings((args, kwargs))
@@ -48,7 +50,7 @@ def trace_call(
     given, examples = Skeleton.split(arguments)
     types = list(map(_input_type, examples))
     inputs = dict(zip(_names(arguments, "input"), _any_batch(types) if dynamic_batch else types))
-    output_names: list[str] = []
+    taken, output_names = set(inputs), list[str]()
 
     def call(constants: list[Any], inputs: list[Any]) -> list[Any]:
         (params, ranges), (args, kwargs) = held.fill(constants), given.fill(inputs)
@@ -56,7 +58,6 @@ def trace_call(
         output_names.extend(_names(result, "output", taken))
         return jax.tree.leaves(Skeleton.split(result)[1])
 
-    taken = set(inputs)
     try:
         jaxpr, outputs = jax.make_jaxpr(call, return_shape=True)(constants, [*inputs.values()])
     except TypeError as error:
@@ -65,7 +66,9 @@ def trace_call(
         raise
     named = [*zip(*flatten(params)[:2]), ("", ranges)]
     paths = [path for path, leaf in named for x in jax.tree.leaves(leaf) if is_array(x)]
-    return Call(jaxpr, jax.tree.leaves(constants), paths, inputs, dict(zip(output_names, outputs)))
+    return TracedCall(
+        jaxpr, jax.tree.leaves(constants), paths, inputs, dict(zip(output_names, outputs))
+    )
 
 
 def _input_type(x: Any) -> jax.ShapeDtypeStruct:
@@ -77,6 +80,7 @@ def _input_type(x: Any) -> jax.ShapeDtypeStruct:
 
 
 def _any_batch(types: list[jax.ShapeDtypeStruct]) -> list[jax.ShapeDtypeStruct]:
+    """Makes the first axis of every array one symbolic size."""
     shapes = [x.shape for x in types]
     if len({shape[0] for shape in shapes if shape}) != 1:
         raise ValueError(
@@ -88,9 +92,10 @@ def _any_batch(types: list[jax.ShapeDtypeStruct]) -> list[jax.ShapeDtypeStruct]:
 
 
 def _names(tree: Any, kind: str, taken: Collection[str] = ()) -> list[str]:
-    """An array in a dict is named by its path from that dict on, and any other by its number.
+    """Names each array in a tree of inputs or outputs, which `kind` tells apart.
 
-    Those that would share a name take the `kind` and their whole path instead.
+    An array in a dict is named by its path from that dict on, and any other by its number. Those
+    that would share a name, or have one that is `taken`, get the `kind` and their whole path.
     """
     paths = [path for path, leaf in jax.tree.leaves_with_path(tree) if is_array(leaf)]
 

@@ -35,9 +35,10 @@ class StaticGrid(NamedTuple):
         return (codes.astype(np.float32) - self.zero_point) * self.scale
 
     def for_addend(self, residual: "StaticGrid", code_bounds: np.ndarray) -> "StaticGrid":
-        """For a layer's result, if its sum with a residual is rounded to this grid.
+        """A grid for a layer's result, when its sum with a residual is rounded to this grid.
 
-        Integer kernels write codes before they add. This grid clips only what the sum's would.
+        Integer kernels round the result to codes before they add the residual. The new grid is wide
+        enough to clip only what the sum's grid would clip.
         """
         lower, upper = self.decode(code_bounds) - residual.decode(np.array([255, 0]))
         scale = np.float32((upper - lower) / 255)
@@ -45,9 +46,9 @@ class StaticGrid(NamedTuple):
 
 
 def scales_for_bias(scales: np.ndarray, bias: np.ndarray, inputs: StaticGrid) -> np.ndarray:
-    """A layer's scales, but coarser where its bias would not fit an int32 in their units.
+    """Makes a layer's scales coarser where its bias would not fit an int32 in their units.
 
-    The bias dwarfs such a channel's weights, so rounding them again moves it by a tiny share.
+    The bias dwarfs the weights of such a channel, so rounding them again hardly moves its result.
     """
     least = np.maximum(abs(bias) / LARGEST_BIAS, np.finfo(np.float32).tiny) / min(inputs.scale, 1)
     return np.where(abs(scales) < least, least, scales).astype(np.float32)

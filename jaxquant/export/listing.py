@@ -3,13 +3,13 @@
 A quantized call's own jaxpr is mostly dead, since it also holds the float model for derivatives.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from jaxquant._compat import open_jaxpr, type_of
+from jaxquant._compat import open_jaxpr, scan_counts, type_of
 from jaxquant.kernels.operands import DECODE
 from jaxquant.kernels.product import PRODUCT
 from jaxquant.transform.control import called_jaxpr
@@ -20,6 +20,9 @@ CALLS = ("closed_call", "custom_jvp_call", "custom_vjp_call", "eval_jaxpr", "jit
 MARKERS = ("claim", "surrogate")
 
 
+T = TypeVar("T")
+
+
 class Listing(NamedTuple):
     """Equations with no calls among them. Constants are literals; loops keep their jaxprs."""
 
@@ -28,8 +31,8 @@ class Listing(NamedTuple):
     outputs: list[Atom]
 
 
-def live(closed: Any) -> Listing:
-    """The listing of a jaxpr, in which codes have the one grid that their product was given."""
+def live(closed: ClosedJaxpr) -> Listing:
+    """Inlines a jaxpr's calls, and drops the equations that its results do not need."""
     inputs = [Var(type_of(var)) for var in open_jaxpr(closed)[0].invars]
     equations: list[JaxprEqn] = []
     outputs = _inline(closed, inputs, equations)
@@ -42,7 +45,36 @@ def live(closed: Any) -> Listing:
     return Listing(inputs, kept[::-1], outputs)
 
 
-def _inline(closed: Any, operands: Sequence[Atom], equations: list[JaxprEqn]) -> list[Atom]:
+def unroll(
+    scan: JaxprEqn,
+    operands: Sequence[T],
+    run: Callable[[ClosedJaxpr, list[T]], list[T]],
+    index: Callable[[T, int], T],
+) -> tuple[list[T], list[tuple[T, ...]]]:
+    """Evaluates a scan step by step, on a writer's own kind of values.
+
+    Args:
+        scan: The equation.
+        operands: Its operands.
+        run: Evaluates a jaxpr.
+        index: Takes one position of a value's first axis.
+
+    Returns:
+        The last carry, and for each of the other results its value at every position.
+    """
+    consts, carried = scan_counts(scan)
+    carry, xs = list(operands[consts : consts + carried]), operands[consts + carried :]
+    steps, order = [], -1 if scan.params["reverse"] else 1
+    for i in range(scan.params["length"])[::order]:
+        results = run(
+            scan.params["jaxpr"], [*operands[:consts], *carry, *(index(x, i) for x in xs)]
+        )
+        carry = results[:carried]
+        steps.append(results[carried:])
+    return carry, list(zip(*steps[::order]))
+
+
+def _inline(closed: ClosedJaxpr, operands: Sequence[Atom], equations: list[JaxprEqn]) -> list[Atom]:
     """Appends a jaxpr's equations, with new variables, and returns its results."""
     jaxpr, consts = open_jaxpr(closed)
     atoms: dict[Var, Atom] = dict(zip(jaxpr.invars, operands))
@@ -64,9 +96,10 @@ def _inline(closed: Any, operands: Sequence[Atom], equations: list[JaxprEqn]) ->
 
 
 def _with_static_grids(equations: list[JaxprEqn]) -> list[JaxprEqn]:
-    """Products pass codes on with a grid for each row, only to mark the rows that hold a NaN.
+    """Makes the readers of a product's codes take the static grid that the product was given.
 
-    No runtime's integer kernel keeps a NaN, so the readers get the range's own grid.
+    A product passes its codes on with a grid for each row, but only to mark the rows that hold a
+    NaN. No runtime's integer kernel keeps a NaN, and all of them need a constant grid.
     """
     origins: dict[Var, Atom] = {}
     changed = []

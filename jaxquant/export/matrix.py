@@ -14,13 +14,14 @@ _unpack = jax.jit(Matrices.unpack)
 
 
 class Matrix(NamedTuple):
-    """One of `Matrices`, in NumPy arrays.
+    """One matrix of a stack, unpacked into NumPy arrays.
 
     Attributes:
         codes: Unsigned, `[depth, column]`.
         scale: `[group, column]`, or `[1, 1]` if it is per tensor, in its stored dtype.
         zero_point: Shaped like `scale`, or None for `spec.levels.zero`.
         unit: A number that multiplies E4M3 scales, else None.
+        spec: Its format.
     """
 
     codes: np.ndarray
@@ -67,17 +68,17 @@ class Matrix(NamedTuple):
 
     @property
     def fits_integer_product(self) -> bool:
-        """Whether bytes times its levels, summed in int32, give the product up to `scales`."""
+        """Whether one int32 sum of bytes times its levels gives a column's unscaled product."""
         is_plain = self.is_integer and self.spec.bits <= 8 and self.zero_point is None
         return is_plain and self.group == self.depth <= LONGEST_SPAN
 
     def levels(self) -> np.ndarray:
-        """For integers, the codes less their zero point."""
+        """An integer matrix's codes, less their zero points."""
         if self.zero_point is None:
             return self.codes.astype(np.int32) - self.spec.levels.zero
         by_row = np.broadcast_to(self.zero_point, self.grid_shape).repeat(self.group, 0)
         return self.codes.astype(np.int32) - by_row[: self.depth]
 
     def scales(self) -> np.ndarray:
-        """For integers, float32 `[group, column]`."""
+        """An integer matrix's scales, as float32 `[group, column]`."""
         return np.broadcast_to(self.scale.astype(np.float32), self.grid_shape)

@@ -13,8 +13,10 @@ from litert_converter.mlir._mlir_libs import converter_api_ext as api
 from jaxquant.export.grid import StaticGrid
 
 
-def convert(fn: Callable[..., Any], types: Sequence[Any], output_count: int) -> bytes:
-    """The flatbuffer of a function of arrays. Its inputs and outputs are named by number."""
+def convert(
+    fn: Callable[..., Any], types: Sequence[jax.ShapeDtypeStruct], output_count: int
+) -> bytes:
+    """Converts a function of arrays to a flatbuffer, whose inputs and outputs go by number."""
     text = jax.export.export(jax.jit(fn, keep_unused=True), platforms=["cpu"])(*types).mlir_module()
     context = ir.Context()
     api.prepare_mlir_context(context)
@@ -39,18 +41,18 @@ def convert(fn: Callable[..., Any], types: Sequence[Any], output_count: int) -> 
 
 
 def rounded(x: Array, grid: StaticGrid) -> Array:
-    """`x` on a grid. An operator between two of these becomes an int8 one."""
+    """Marks `x` as lying on a grid. An operator between two such marks becomes an int8 one."""
     zero_point = np.array([int(grid.zero_point) - 128], np.int32)
     return _marked(x, np.array([grid.scale]), zero_point, x.ndim - 1)
 
 
 def as_floats(x: Array) -> Array:
-    """Hides that `x` is on a grid, which the converter would merge with others or pass on."""
+    """Hides that `x` is on a grid, so that the converter neither merges nor passes on that grid."""
     return lax.optimization_barrier(x)
 
 
 def constant_weights(levels: np.ndarray, scales: np.ndarray, axis: int) -> Array:
-    """Int8 levels with a positive scale for each position on `axis`."""
+    """Marks int8 levels as a weight, with a positive scale for each position on `axis`."""
     values = np.moveaxis(np.moveaxis(levels, axis, -1) * scales, -1, axis).astype(np.float32)
     zero_points = np.zeros(len(scales), np.int32)
     return _marked(values, scales, zero_points, axis, quantization_dimension=np.int32(axis))

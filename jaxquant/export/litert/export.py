@@ -1,4 +1,4 @@
-"""`export_litert`."""
+"""Writes a quantized call as a LiteRT model."""
 
 import os
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from ai_edge_litert.interpreter import Interpreter
 from jax import Array
 
 from jaxquant._compat import standard_promotion
-from jaxquant.export.call import Call, trace_call
+from jaxquant.export.call import TracedCall, trace_call
 from jaxquant.export.litert.converter import convert
 from jaxquant.export.litert.flatbuffer import Slot, finish
 from jaxquant.export.litert.interpreter import Held, interpret
@@ -73,8 +73,12 @@ def export_litert(
         draft.write_bytes(content)
 
 
-def _flatbuffer(call: Call) -> bytes:
-    """Slots pass through the converter as inputs, so that it can neither copy nor round them."""
+def _flatbuffer(call: TracedCall) -> bytes:
+    """Converts the call with a float input in the place of each weight, then fills those in.
+
+    The converter can neither copy nor round an input, so the file gets exactly our codes. A first
+    trace finds the weights, and a second is converted.
+    """
     constants, slots = list(map(Held, call.constants, call.paths)), list[Slot]()
 
     def run(inputs: Any, take: Callable[[Slot], Array]) -> list[Array]:

@@ -8,11 +8,11 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from jaxquant.export.call import Call
-from jaxquant.export.litert.weights import Weight
+from jaxquant.export.call import TracedCall
+from jaxquant.export.litert.weights import LiteRTWeight
 
 TYPES, OPERATORS = schema.TensorType, schema.BuiltinOperator
-# Those that take quantized weights as their second operand, beside float or integer inputs.
+# The operators that take quantized weights as their second operand.
 READ_CODES = (
     OPERATORS.CONV_2D,
     OPERATORS.DEPTHWISE_CONV_2D,
@@ -22,14 +22,19 @@ READ_CODES = (
 
 
 class Slot(NamedTuple):
-    """A float input that stands for a weight. If it `is_expanded`, its readers still get floats."""
+    """A float input of the converted model that stands for a weight.
 
-    weight: Weight
+    Attributes:
+        weight: The weight that takes its place.
+        is_expanded: Whether a DEQUANTIZE operator gives its readers floats, in the place of codes.
+    """
+
+    weight: LiteRTWeight
     is_expanded: bool
 
 
-def finish(converted: bytes, call: Call, slots: Sequence[Slot]) -> bytes:
-    """The file, given a model whose inputs are the call's and then the slots."""
+def finish(converted: bytes, call: TracedCall, slots: Sequence[Slot]) -> bytes:
+    """Makes the file from a converted model, whose inputs are the call's and then the slots."""
     model = schema.ModelT.InitFromPackedBuf(converted, 0)
     editor, (signature,) = _Editor(model), model.signatureDefs
     graph = editor.graph
@@ -61,6 +66,7 @@ class _Editor:
                 self.readers.setdefault(position, []).append(operator)
 
     def fill(self, position: int, slot: Slot) -> None:
+        """Makes the tensor at `position`, which was an input, hold a slot's weight."""
         readers, codes = self.readers.get(position, ()), self.model.operatorCodes
         if not (readers or position in self.graph.outputs):
             self.graph.tensors[position].shape = [1]
@@ -78,7 +84,7 @@ class _Editor:
             expand = schema.OperatorT(self._dequantize(), [self._add(stored)], [position])
             self.graph.operators.insert(0, expand)
 
-    def _quantized(self, weight: Weight) -> Any:
+    def _quantized(self, weight: LiteRTWeight) -> Any:
         levels, grid = weight.levels, schema.QuantizationParametersT()
         if not weight.has_blocks:
             grid.scale, grid.zeroPoint = weight.scales.tolist(), [0] * len(weight.scales)

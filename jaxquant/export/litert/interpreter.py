@@ -1,35 +1,39 @@
 """Evaluates a call again for the converter, with its constants computed and its scans unrolled."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
-from jaxquant._compat import scan_counts, type_of
-from jaxquant.export.listing import live
+from jaxquant._compat import type_of
+from jaxquant.export.listing import live, unroll
 from jaxquant.export.litert.flatbuffer import Slot
-from jaxquant.export.litert.rules import RULES, Context, is_known, max_pool
+from jaxquant.export.litert.rules import RULES, RuleContext, is_known, max_pool
 from jaxquant.transform.control import inner_equations
+from jaxquant.transform.scope import Atom
 from jaxquant.transform.sites.base import evaluate
 
 
 class Held(NamedTuple):
-    """An array, and for a constant the path of the weight that it comes from."""
+    """A value in the evaluation. A constant that comes from a weight has its path, for errors."""
 
     array: Any
     path: str = ""
 
 
-def interpret(closed: Any, inputs: Sequence[Held], take: Callable[[Slot], Array]) -> list[Held]:
+def interpret(
+    closed: ClosedJaxpr, inputs: Sequence[Held], take: Callable[[Slot], Array]
+) -> list[Held]:
     """The jaxpr's results. `take` gives the array that stands for each weight."""
     listing = live(closed)
     held = dict(zip(listing.inputs, inputs))
 
-    def read(atom: Any) -> Held:
+    def read(atom: Atom) -> Held:
         if isinstance(atom, Literal):
             return Held(np.asarray(atom.val, type_of(atom).dtype))
         return held[atom]
@@ -63,9 +67,8 @@ def _equation(eqn: JaxprEqn, operands: list[Held], take: Callable[[Slot], Array]
         return list(map(Held, evaluate(eqn, arrays)))
     settings = dict(eqn.params)
     given = settings.pop("tree").unflatten(arrays)
-    return list(
-        map(Held, RULES[eqn.primitive](Context(_first_path(operands), take), *given, **settings))
-    )
+    results = RULES[eqn.primitive](RuleContext(_first_path(operands), take), *given, **settings)
+    return list(map(Held, results))
 
 
 def _first_path(operands: Sequence[Held]) -> str:
@@ -73,17 +76,9 @@ def _first_path(operands: Sequence[Held]) -> str:
 
 
 def _unrolled(eqn: JaxprEqn, operands: list[Held], take: Callable[[Slot], Array]) -> list[Held]:
-    consts, carried = scan_counts(eqn)
-    carry, xs = operands[consts : consts + carried], operands[consts + carried :]
-    steps, order = [], -1 if eqn.params["reverse"] else 1
-    for i in range(eqn.params["length"])[::order]:
-        sliced = [x._replace(array=x.array[i]) for x in xs]
-        results = interpret(eqn.params["jaxpr"], [*operands[:consts], *carry, *sliced], take)
-        carry = results[:carried]
-        steps.append([y.array for y in results[carried:]])
-    if not steps:
-        return [
-            *carry,
-            *(Held(np.zeros(y.shape, y.dtype)) for y in map(type_of, eqn.outvars[carried:])),
-        ]
-    return [*carry, *(Held(jnp.stack(ys)) for ys in zip(*steps[::order]))]
+    run = partial(interpret, take=take)
+    carry, by_result = unroll(eqn, operands, run, lambda x, i: x._replace(array=x.array[i]))
+    if eqn.params["length"] == 0:
+        types = map(type_of, eqn.outvars[len(carry) :])
+        return [*carry, *(Held(np.zeros(y.shape, y.dtype)) for y in types)]
+    return [*carry, *(Held(jnp.stack([y.array for y in ys])) for ys in by_result)]

@@ -1,6 +1,7 @@
 """Our primitives, as JAX code that the converter turns into LiteRT's quantized operators.
 
-Codes travel as the floats that they stand for. Their marks tell the converter the grid.
+Activations' codes travel as the floats that they stand for, with a mark from `converter.rounded`
+that tells the converter their grid.
 """
 
 import warnings
@@ -11,13 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import Primitive
 
 from jaxquant.arrays import Spec
 from jaxquant.arrays.matrices import DEQUANTIZE, Matrices
+from jaxquant.arrays.rounding import Grid
 from jaxquant.export.grid import StaticGrid, scales_for_bias
 from jaxquant.export.litert import converter
 from jaxquant.export.litert.flatbuffer import Slot
-from jaxquant.export.litert.weights import Weight, fit, refusal
+from jaxquant.export.litert.weights import LiteRTWeight, fit, refusal
 from jaxquant.export.matrix import Matrix
 from jaxquant.kernels import plain
 from jaxquant.kernels.lookup import LOOKUP
@@ -31,11 +34,11 @@ from jaxquant.ranges.range import ROUND_TO_GRID
 DYNAMIC = Spec("int8", symmetric=False)
 
 
-class Context(NamedTuple):
+class RuleContext(NamedTuple):
     """What a rule may ask for.
 
     Attributes:
-        path: That of the weight which the equation reads.
+        path: The path of the weight that the equation reads, for errors.
         take: Gives the array that stands for a slot.
     """
 
@@ -44,10 +47,11 @@ class Context(NamedTuple):
 
 
 def is_known(tree: Any) -> bool:
+    """Whether all arrays in a tree are constants, which do not depend on the model's inputs."""
     return not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
 
 
-def _product(context: Context, operands: Operands, settings: Settings) -> list[Any]:
+def _product(context: RuleContext, operands: Operands, settings: Settings) -> list[Any]:
     if settings.norm or operands.before.basis:
         operands, settings = plain.prepare(operands._replace(x=_floats(operands.x)), settings)
     batches = []
@@ -61,12 +65,12 @@ def _product(context: Context, operands: Operands, settings: Settings) -> list[A
     return [_stacked(ys) for ys in zip(*batches)]
 
 
-def _stacked(ys: Any) -> Any:
+def _stacked(ys: Sequence[Array]) -> Array:
     return ys[0][None] if len(ys) == 1 else jnp.stack(ys)
 
 
-def _layer(context: Context, operands: Operands, settings: Settings) -> list[Any]:
-    """A product of one batch, without that axis."""
+def _layer(context: RuleContext, operands: Operands, settings: Settings) -> list[Any]:
+    """The product for one position of the operands' batch axis, which they no longer have."""
     after, spec, output = operands.after, settings.output, _static(operands.after.grid)
     ends_in_codes = settings.dtype is None and not settings.program
     adds_floats = not isinstance(after.residual, Coded | None)
@@ -89,8 +93,13 @@ def _layer(context: Context, operands: Operands, settings: Settings) -> list[Any
     return [*floats, codes, *(np.full(len(y), part, np.float32) for part in output)]
 
 
-def _affine(context: Context, operands: Operands, settings: Settings, is_integer: bool) -> Array:
-    """`round(x) @ w * scale + shift`. Without a grid for the result, no operator `is_integer`."""
+def _affine(
+    context: RuleContext, operands: Operands, settings: Settings, is_integer: bool
+) -> Array:
+    """Computes `round(x) @ w * scale + shift` with the operator that suits the weight.
+
+    `is_integer` says that the result goes straight to codes, which a fully int8 operator needs.
+    """
     x, spec, window = _floats(operands.x), settings.activations, settings.window
     if operands.weights is None:
         assert window
@@ -144,7 +153,11 @@ def max_pool(
     base_dilation: Sequence[int] | None,
     window_dilation: Sequence[int],
 ) -> Array:
-    """XNNPACK pads only with zeros, or as `"SAME"` does. Repeated edges change no maximum."""
+    """`lax.reduce_window` for a maximum, with padding that XNNPACK can run.
+
+    XNNPACK pads only with zeros, or as `"SAME"` does. Any other padding becomes copies of the
+    edges, which change no maximum.
+    """
     moves = window_dimensions, window_strides
     is_dense = set(window_dilation) | set(base_dilation or ()) == {1}
     touches = all(0 <= n < size for sides, size in zip(padding, window_dimensions) for n in sides)
@@ -156,31 +169,33 @@ def max_pool(
     return lax.reduce_window(x, -np.inf, lax.max, *moves, padding, base_dilation, window_dilation)
 
 
-def _scaled(weight: Weight, scale: np.ndarray) -> Weight | None:
-    """A weight with each column multiplied, if its levels can take the signs."""
+def _scaled(weight: LiteRTWeight, scale: np.ndarray) -> LiteRTWeight | None:
+    """Multiplies each column of a weight, or gives None if its levels cannot take the signs."""
     levels = weight.levels * np.sign(scale).astype(np.int16)[:, None]
     if weight.has_blocks or levels.max() > 127:
         return None
-    return Weight(levels.astype(np.int8), weight.scales * np.where(scale == 0, 1, abs(scale)))
+    return LiteRTWeight(levels.astype(np.int8), weight.scales * np.where(scale == 0, 1, abs(scale)))
 
 
-def _with_room_for(bias: np.ndarray, weight: Weight, inputs: StaticGrid) -> Weight:
+def _with_room_for(bias: np.ndarray, weight: LiteRTWeight, inputs: StaticGrid) -> LiteRTWeight:
     coarse = scales_for_bias(weight.scales, bias, inputs)
-    return Weight(np.round(weight.levels * (weight.scales / coarse)[:, None]).astype("i1"), coarse)
+    return LiteRTWeight(
+        np.round(weight.levels * (weight.scales / coarse)[:, None]).astype("i1"), coarse
+    )
 
 
 def _is_depthwise(window: Window, depth: int) -> bool:
     return window.groups > 1 and depth == np.prod(window.size)
 
 
-def _arranged(weight: Weight, window: Window | None) -> Weight:
-    """With the axes that LiteRT's operator has, so that the converter need not move them."""
+def _arranged(weight: LiteRTWeight, window: Window | None) -> LiteRTWeight:
+    """Gives filters the axes that LiteRT's operator has, so that the converter moves none."""
     if window is None:
         return weight
     filters = weight.levels.reshape(len(weight.levels), *window.size, -1)
     if _is_depthwise(window, weight.levels.shape[1]):
-        return Weight(filters.swapaxes(0, 3), weight.scales, axis=3)
-    return Weight(filters, weight.scales)
+        return LiteRTWeight(filters.swapaxes(0, 3), weight.scales, axis=3)
+    return LiteRTWeight(filters, weight.scales)
 
 
 def _contract(x: Array, w: Array, window: Window | None) -> Array:
@@ -191,17 +206,17 @@ def _contract(x: Array, w: Array, window: Window | None) -> Array:
     return lax.conv_general_dilated(x, w, *moves, ("NHWC", layout, "NHWC"), window.groups)
 
 
-def _lookup(context: Context, stack: Matrices, matrix: Array, column: Array) -> list[Array]:
+def _lookup(context: RuleContext, stack: Matrices, matrix: Array, column: Array) -> list[Array]:
     rows = [_values(context, _matrix(context, stack, i), column) for i in range(stack.count)]
     return [rows[0] if stack.count == 1 else jnp.stack(rows)[matrix, jnp.arange(len(matrix))]]
 
 
-def _dequantize(context: Context, stack: Matrices, _: Any) -> list[Array]:
+def _dequantize(context: RuleContext, stack: Matrices, _: Any) -> list[Array]:
     return [jnp.stack([_values(context, _matrix(context, stack, i)).T for i in range(stack.count)])]
 
 
-def _values(context: Context, matrix: Matrix, columns: Array | None = None) -> Array:
-    """`[column, depth]`, for some columns or all."""
+def _values(context: RuleContext, matrix: Matrix, columns: Array | None = None) -> Array:
+    """A matrix's float values `[column, depth]`, for some columns or all."""
     weight = fit(context.path, matrix)
     if columns is None and not weight.has_blocks:
         return context.take(Slot(weight, True))
@@ -210,29 +225,34 @@ def _values(context: Context, matrix: Matrix, columns: Array | None = None) -> A
     return _times(rows[:, : matrix.depth], weight.factor)
 
 
-def _matrix(context: Context, stack: Matrices, position: Any) -> Matrix:
+def _matrix(context: RuleContext, stack: Matrices, position: Any) -> Matrix:
     if not is_known((stack, position)):
         _chosen_while_running(context)
     with jax.ensure_compile_time_eval():
         return Matrix.of(stack, int(position))
 
 
-def _chosen_while_running(context: Context, *operands: Any, **settings: Any) -> NoReturn:
+def _chosen_while_running(context: RuleContext, *operands: Any, **settings: Any) -> NoReturn:
     raise NotImplementedError(
         f"The weight {context.path!r} is chosen while running, but LiteRT's must be constant."
     )
 
 
-def _round_to_grid(_: Context, x: Array, grid: Any, floor: Any, spec: Spec) -> list[Array]:
+def _round_to_grid(
+    _: RuleContext, x: Array, grid: Grid, floor: Array | None, spec: Spec
+) -> list[Array]:
     if not (static := spec.levels.fits_int8 and _static(grid)) or floor == np.inf:
-        return ROUND_TO_GRID.definition(x, grid, floor, spec)  # type: ignore[return-value]
+        return list(ROUND_TO_GRID.definition(x, grid, floor, spec))
     y = converter.as_floats(_encode(x, static, spec))
     # XNNPACK has no select. The second operand is `x` up to the floor, and huge above it.
     return [y if floor is None else jnp.minimum(y, x + jnp.maximum(x - floor, 0) * 1e30)]
 
 
 def _encode(x: Array, grid: StaticGrid, spec: Spec, bounds: Bounds = UNBOUNDED) -> Array:
-    """XNNPACK has no clamp for codes, so each end is clipped by a grid that ends there."""
+    """Rounds `x` to the codes of a grid that lie within `bounds`.
+
+    XNNPACK has no clamp for codes, so each end is clipped by rounding to a grid that ends there.
+    """
     (lowest, highest), zero = grid.code_bounds(spec, bounds).tolist(), int(grid.zero_point)
     if not lowest <= zero <= highest:
         x, lowest, highest = _clip(x, *bounds), min(lowest, zero), max(highest, zero)
@@ -250,17 +270,17 @@ def _times(x: Array, factor: float) -> Array:
     return x if factor == 1 else x * factor
 
 
-def _static(grid: Any) -> StaticGrid | None:
+def _static(grid: Grid | None) -> StaticGrid | None:
     if not is_known(grid):
         raise NotImplementedError("LiteRT needs ranges that are constant. Pass them as ranges=.")
-    return grid and StaticGrid.of(*map(np.asarray, grid))
+    return StaticGrid.of(*map(np.asarray, grid)) if grid else None
 
 
 def _floats(x: Array | Coded) -> Array:
     return x.codes if isinstance(x, Coded) else x
 
 
-RULES: dict[Any, Callable[..., list[Any]]] = {
+RULES: dict[Primitive, Callable[..., list[Any]]] = {
     PRODUCT.primitive: _product,
     RAGGED_PRODUCT.primitive: _chosen_while_running,
     LOOKUP.primitive: _lookup,

@@ -10,13 +10,13 @@ from jaxquant.export.matrix import Matrix
 BLOCK_STEP = 32
 
 
-class Weight(NamedTuple):
+class LiteRTWeight(NamedTuple):
     """Symmetric levels with positive scales.
 
     Attributes:
         levels: Int8 `[column, depth]`, or filters. With blocks, they fit int4 and are padded.
         scales: Float32 `[column]`, or with blocks float16 `[column, block]`.
-        axis: That of the columns.
+        axis: The axis of `levels` that holds the columns.
         factor: What results must be multiplied by, to keep the scales within float16's range.
     """
 
@@ -38,8 +38,11 @@ def refusal(path: str, matrix: Matrix, cause: str) -> ValueError:
     )
 
 
-def fit(path: str, matrix: Matrix) -> Weight:
-    """The same values, or a refusal. A negative scale gives its sign to its levels, if they fit."""
+def fit(path: str, matrix: Matrix) -> LiteRTWeight:
+    """Expresses a matrix's exact values in a form that LiteRT holds, or raises a `refusal`.
+
+    LiteRT has no negative scales, so such a scale gives its sign to its levels, if they fit.
+    """
     if not matrix.is_integer or matrix.spec.bits > 8:
         raise refusal(path, matrix, "its levels are not integers of up to 8 bits")
     groups, columns = matrix.grid_shape
@@ -56,10 +59,10 @@ def fit(path: str, matrix: Matrix) -> Weight:
     scales = np.where(levels.any(2), abs(scales), abs(scales).max() if levels.any() else 1)
     rows = levels.reshape(columns, -1).astype(np.int8)
     if groups == 1:
-        return Weight(rows, scales[:, 0].astype(np.float32))
+        return LiteRTWeight(rows, scales[:, 0].astype(np.float32))
     for factor in (1.0, 2.0 ** (np.floor(np.log2(scales.max())) - 15)):
         with np.errstate(over="ignore"):
             halves = (scales / factor).astype(np.float16)
         if (halves.astype(np.float32) * factor == scales).all():
-            return Weight(rows, halves, factor=float(factor))
+            return LiteRTWeight(rows, halves, factor=float(factor))
     raise refusal(path, matrix, "its scales span more than float16 does")

@@ -15,12 +15,16 @@ from jaxquant.ranges.range import ROUND_TO_GRID
 
 
 def static_grid(grid: Any) -> StaticGrid | None:
-    """The one grid in a `Grid` of tensors, if they are known."""
+    """The grid that a `Grid` of tensors holds, if they are constants and all alike."""
     return StaticGrid.of(*jax.tree.map(Tensor.array, grid)) if grid and all_known(grid) else None
 
 
-def encode(x: Any, grid: StaticGrid, spec: Spec, bounds: Bounds = UNBOUNDED) -> Node:
-    """Clamps the codes, not `x`, so that nothing parts a product from its QuantizeLinear."""
+def encode(x: Node | Tensor, grid: StaticGrid, spec: Spec, bounds: Bounds = UNBOUNDED) -> Node:
+    """Rounds `x` to the codes of a grid that lie within `bounds`.
+
+    It clamps the codes and not `x`, and moves reshapes behind the rounding, because a runtime fuses
+    a product only with a QuantizeLinear that follows it directly.
+    """
     node = as_node(x)
     if node.op == "Reshape":  # The caller's reshape back then cancels this one.
         codes = encode(node.inputs[0], grid, spec, bounds)
@@ -48,9 +52,10 @@ def _round_to_grid(eqn: JaxprEqn, *leaves: Tensor) -> list[Any]:
 @rule(DECODE.primitive.name)
 def _decode(eqn: JaxprEqn, *leaves: Tensor) -> list[Any]:
     (x,) = eqn.params["tree"].unflatten(leaves)
-    if not (static := isinstance(x, Coded) and static_grid(x.grid)):
+    is_coded = isinstance(x, Coded)
+    if not (static := is_coded and static_grid(x.grid)):
         return trace(in_plain_jax(eqn), *leaves)
-    # Inside the product's axis of batches, whose Reshape the caller's then cancels.
+    # It leaves out a batch axis of one. The reshape that puts it back cancels with the caller's.
     shape = x.shape[1:] if x.shape[0] == 1 else x.shape
     y = decode(reshape(x.codes, shape), static)
     y.shape = shape

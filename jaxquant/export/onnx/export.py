@@ -1,4 +1,4 @@
-"""`export_onnx`."""
+"""Writes a quantized call as an ONNX model."""
 
 import os
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import onnx
+from jax.typing import ArrayLike
 from onnx import external_data_helper
 
 from jaxquant._compat import standard_promotion
@@ -20,9 +21,9 @@ from jaxquant.io.atomic import replacing
 from jaxquant.ranges import Ranges
 from jaxquant.transform.keywords import refusing_shared_keywords
 
-# Protocol buffers hold under 2 GiB, of which this leaves some for the nodes.
+# A protocol buffer holds under 2 GiB. Weights beyond this size go to a file beside the model.
 MOST_INLINE_BYTES = 2**31 - 2**26
-# Shapes must stay in the model, for runtimes to infer others from.
+# Smaller tensors stay in the model even then, since runtimes need them to infer shapes.
 SMALLEST_EXTERNAL_BYTES = 1024
 
 
@@ -79,7 +80,7 @@ def export_onnx(
     _save(make_model(body, call), Path(path))
 
 
-def _weight(x: Any) -> Tensor:
+def _weight(x: ArrayLike) -> Tensor:
     return Tensor.folded(lambda: x, jax.typeof(x))
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import DTypeLike
 from onnx import helper
 
 # Nodes that are not ONNX operators. A RESULT is one of several that its input makes, and a
@@ -27,17 +28,21 @@ class Node:
     """An operator and its result.
 
     Attributes:
-        data: What the operator is not told: an INPUT's dtype, a CONSTANT's function that makes its
-            array, a RESULT's position, a SIZE's expression, an UNSUPPORTED's message, or another
-            node's result count.
+        op: The name of an ONNX operator, or one of our own kinds of node.
+        inputs: Its operands.
+        attributes: The operator's attributes. A subgraph is a `Body`.
+        data: Depends on `op`: an INPUT's dtype, a function that makes a CONSTANT's array, a
+            RESULT's position, a SIZE's expression, an UNSUPPORTED's message, or how many results an
+            operator with several has.
+        shape: The shape of its result, if that is known.
         picks_weights: Whether it chooses among stored weights while running.
-        packed_dtype: Its codes', if it dequantizes a weight for a kernel that repacks them.
+        packed_dtype: The dtype of the codes, if it dequantizes a weight for MatMulNBits.
         has_rounded_weights: Whether it is a float product with quantized weights.
         follows_bfloat16: Whether JAX computes it from bfloat16 values.
         shortcut: A cheaper node among its sources, which differs only in the signs of zeros.
         quick_gate: For a sigmoid or `erfc`, its argument and a cheaper node that loses its tail.
         quick_activation: For a silu or gelu, a cheaper node that loses its tail.
-        number: Later nodes have higher ones.
+        number: Its place in the graph's order. Later nodes have higher numbers.
     """
 
     op: str
@@ -70,21 +75,25 @@ class Node:
 
 @dataclass(eq=False, repr=False)
 class Tensor:
-    """A variable of a jaxpr. Its node has the `carrier` of its dtype.
+    """A variable of a jaxpr, and the node that computes it.
 
     Attributes:
-        known: Computes it, if it does not depend on the model's inputs.
-        is_folded: Whether the file holds it as it is, and not the steps that make it.
+        node: Its result has the `carrier` of `dtype`.
+        shape: The variable's shape, in which sizes may be symbolic.
+        dtype: The variable's dtype in JAX.
+        known: A function that computes its value, if that does not depend on the model's inputs.
+        is_folded: Whether the file holds that value, and not the steps that make it.
     """
 
     node: Node
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: np.dtype
     known: Callable[[], Any] | None = None
     is_folded: bool = False
 
     @classmethod
     def folded(cls, make: Callable[[], Any], like: Any) -> "Tensor":
+        """A constant with the shape and dtype of `like`, which `make` computes when needed."""
         wide = carrier(like.dtype)
         stored = like.dtype if like.dtype.name in NARROW_IN_FILES else wide
         array = functools.cache(lambda: np.asarray(make(), like.dtype).astype(stored, copy=False))
@@ -97,7 +106,7 @@ class Tensor:
         return cls.folded(lambda: array, array)
 
     @classmethod
-    def input(cls, shape: tuple[int, ...], dtype: Any) -> "Tensor":
+    def input(cls, shape: tuple[int, ...], dtype: np.dtype) -> "Tensor":
         return cls(Node(INPUT, data=carrier(dtype), shape=shape), shape, dtype)
 
     @property
@@ -120,7 +129,7 @@ class Body:
     first: int
     inputs: list[Node]
     outputs: list[Node]
-    dtypes: list[Any]
+    dtypes: list[np.dtype]
 
     @classmethod
     def of(cls, first: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> "Body":
@@ -144,7 +153,7 @@ def carrier(dtype: np.dtype) -> np.dtype:
     return dtype
 
 
-def onnx_type(dtype: Any) -> int:
+def onnx_type(dtype: DTypeLike) -> int:
     return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
@@ -159,7 +168,7 @@ def scalar(size: Any) -> Node:
 
 
 def as_node(x: Any) -> Node:
-    """A list or tuple stands for a vector of int64, as shapes and axes are."""
+    """Makes any operand a node. A list or tuple is a vector of int64, as shapes and axes are."""
     if isinstance(x, Node | Tensor):
         return x if isinstance(x, Node) else x.node
     if is_symbolic(x) and isinstance(x, list | tuple):
@@ -176,15 +185,31 @@ def op(name: str, *inputs: Any, **attributes: Any) -> Node:
 
 
 def results(node: Node, count: int) -> list[Node]:
+    """A node for each result of an operator that has several."""
     node.data = count
     return [Node(RESULT, [node], data=i) for i in range(count)]
 
 
-def cast(x: Any, dtype: Any) -> Node:
+def full(shape: Sequence[int], value: float, dtype: DTypeLike) -> Node:
+    """An array of one value, which takes no room in the file."""
+    return op("Expand", np.array(value, dtype), shape)
+
+
+def constant_value(node: Node) -> float | None:
+    """The number that all elements of a node equal, if it is a constant or a broadcast of one."""
+    while node.op in ("Expand", "Reshape"):
+        node = node.inputs[0]
+    if node.op == "Cast" and node.inputs[0].op == CONSTANT:  # The file holds a narrow float.
+        node = node.inputs[0]
+    is_single = node.op == CONSTANT and node.shape is not None and math.prod(node.shape) == 1
+    return float(node.data().item()) if is_single else None
+
+
+def cast(x: Node | Tensor, dtype: DTypeLike) -> Node:
     return op("Cast", x, to=onnx_type(dtype))
 
 
-def reshape(x: Any, shape: Sequence[int]) -> Node:
+def reshape(x: Node | Tensor, shape: Sequence[int]) -> Node:
     node = as_node(x)
     node = node.inputs[0] if node.op == "Reshape" else node
     if node.shape == tuple(shape):
@@ -194,7 +219,7 @@ def reshape(x: Any, shape: Sequence[int]) -> Node:
     return op("Reshape", node, tuple(shape), **({"allowzero": 1} if 0 in shape else {}))
 
 
-def transpose(x: Any, order: Iterable[int]) -> Node:
+def transpose(x: Node | Tensor, order: Iterable[int]) -> Node:
     node, order = as_node(x), [int(axis) for axis in order]
     if node.op == "Transpose":
         node, order = node.inputs[0], [node.attributes["perm"][axis] for axis in order]

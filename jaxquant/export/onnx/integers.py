@@ -6,7 +6,6 @@ Images come and go with their channels last.
 import math
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,21 +23,25 @@ from jaxquant.kernels.window import Window
 
 CHANNELS_FIRST, CHANNELS_LAST = (0, 3, 1, 2), (0, 2, 3, 1)
 FLOAT = np.dtype(np.float32)
+# One number for each output channel, or one for all.
+ChannelValues = np.ndarray | int
 
-# With fewer, gathering a window's pixels takes longer than the slower ConvInteger.
+# With fewer channels, gathering a window's pixels takes longer than the slower ConvInteger.
 LEAST_GATHERED_CHANNELS = 8
 
 
-def multiply(codes: Node | Tensor, grid: StaticGrid, matrix: Matrix, scale: Any) -> Node:
-    """`codes[1, row, depth] @ matrix * scale` as floats.
+def multiply(codes: Node | Tensor, grid: StaticGrid, matrix: Matrix, scale: ChannelValues) -> Node:
+    """Computes `codes[1, row, depth] @ matrix * scale` as floats.
 
-    It needs three axes and a Reshape after it, or ONNX Runtime makes a float Gemm of it.
+    The codes need three axes and the result a Reshape, or ONNX Runtime makes a float Gemm of it.
     """
     w = _dequantized(weights.levels(matrix), matrix.scales()[0] * scale, axis=1)
     return op("MatMul", decode(codes, grid), w)
 
 
-def convolve(codes: Tensor, grid: StaticGrid, window: Window, matrix: Matrix, scale: Any) -> Node:
+def convolve(
+    codes: Tensor, grid: StaticGrid, window: Window, matrix: Matrix, scale: ChannelValues
+) -> Node:
     """`conv * scale` as floats, for a window with one group."""
     examples, *size, channels = codes.shape
     if channels < LEAST_GATHERED_CHANNELS and not window.is_pointwise:
@@ -53,7 +56,12 @@ def convolve(codes: Tensor, grid: StaticGrid, window: Window, matrix: Matrix, sc
 
 
 def requantizable(
-    codes: Tensor, grid: StaticGrid, window: Window, matrix: Matrix, scale: Any, shift: Any
+    codes: Tensor,
+    grid: StaticGrid,
+    window: Window,
+    matrix: Matrix,
+    scale: ChannelValues,
+    shift: np.ndarray,
 ) -> Node:
     """`conv * scale + shift`, channels first. With a QuantizeLinear it becomes a QLinearConv."""
     filters = trace(partial(as_filters, window=window), weights.levels(matrix))
@@ -72,10 +80,11 @@ def as_filters(w: Array, window: Window) -> Array:
 
 
 def _dequantized(levels: Tensor, scales: np.ndarray, axis: int) -> Node:
-    """Signed bytes make the quickest kernels, but saturate on x86 processors without VNNI.
+    """Dequantizes int8 weights from the kind of byte that is right on the runtime's processor.
 
-    So the graph tries one such product, and takes unsigned bytes if it comes out wrong. ONNX
-    Runtime settles that once, when it folds constants.
+    Signed bytes make the quickest kernels, but saturate on x86 processors without VNNI. So the
+    graph tries one such product, and takes unsigned bytes if it comes out wrong. ONNX Runtime
+    settles that once, when it folds constants.
     """
 
     def branch(codes: Tensor, zero: np.generic) -> list[Tensor]:
@@ -102,7 +111,7 @@ def _rescaled(filters: Array, factors: Array) -> Array:
 
 
 def _patches(codes: Tensor, window: Window, zero: np.uint8) -> Node:
-    """`[example, pixel, depth]`, by one gather whose positions a runtime computes once."""
+    """The pixels under each window, `[example, pixel, depth]`, from one gather."""
     examples, *size, channels = codes.shape
     height, width = (n + sum(sides) for n, sides in zip(size, window.padding))
 

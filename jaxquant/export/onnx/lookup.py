@@ -15,13 +15,11 @@ def _lookup(eqn: JaxprEqn, *leaves: Tensor) -> list[Tensor]:
     stack, matrix, column = eqn.params["tree"].unflatten(leaves)
     if not all_known(stack):
         return weights.while_running(in_plain_jax(eqn), *leaves)
-    matrices, at = (
-        weights.matrices_at(stack, range(stack.count)),
-        trace(lambda i, j: i * stack.columns + j, matrix, column),
-    )
+    matrices = weights.matrices_at(stack, range(stack.count))
+    at = trace(lambda i, j: i * stack.columns + j, matrix, column)
 
     def pick(*parts: Tensor) -> Tensor:
-        # Not through `trace`, which would fold the transposes into second copies.
+        # `trace` would fold the transposes, and so put a second copy of the table in the file.
         rows = op("Concat", *(transpose(part, (1, 0)) for part in parts), axis=0)
         shape = (*at.shape, parts[0].shape[0], 1)
         return Tensor(reshape(op("Gather", rows, at), shape), shape, parts[0].dtype)

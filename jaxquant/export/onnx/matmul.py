@@ -15,7 +15,7 @@ from jaxquant.export.onnx.graph import Node, Tensor, as_node, op, reshape
 from jaxquant.export.onnx.translate import rule, trace
 from jaxquant.kernels.operands import Settings
 
-# Of 8 bits each, so that together they hold a float32.
+# Inputs that must keep their precision are split into this many terms of 8 bits each.
 PARTS = 3
 # The kernel's block, where the weights have no groups to give it one.
 USUAL_BLOCK = 32
@@ -50,7 +50,7 @@ def _parts(groups: Tensor) -> Node:
 
 @rule(HADAMARD.primitive.name)
 def _hadamard(eqn: JaxprEqn, x: Tensor) -> list[Node]:
-    """A runtime builds the matrix when it folds constants. It could outweigh a weight."""
+    """Has the runtime build the matrix when it folds constants, as it could outweigh a weight."""
     block = eqn.params["block"]
     signs = as_node(np.full((1, 1), block**-0.5, np.float32))
     for _ in range(block.bit_length() - 1):

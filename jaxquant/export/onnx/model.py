@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from jaxquant.export.call import Call
+from jaxquant.export.call import TracedCall
 from jaxquant.export.onnx.graph import (
     CONSTANT,
     INPUT,
@@ -26,7 +26,7 @@ from jaxquant.export.onnx.graph import (
 from jaxquant.export.onnx.rules.activations import use_quick_activations
 from jaxquant.export.onnx.rules.zeros import take_shortcuts
 
-# The first with int4 and with scales in blocks.
+# This is the first version with int4 and with scales in blocks. A few operators need a later one.
 OPSET = 21
 LATER_OPERATORS = {"BitCast": 26}
 
@@ -37,7 +37,7 @@ def check_supported(body: Body) -> None:
         raise NotImplementedError("\n".join(dict.fromkeys(messages)))
 
 
-def make_model(body: Body, call: Call) -> onnx.ModelProto:
+def make_model(body: Body, call: TracedCall) -> onnx.ModelProto:
     use_quick_activations(body)
     take_shortcuts(body)
     _shield_outer_values(body)
@@ -82,7 +82,7 @@ def _shield_outer_values(root: Body) -> None:
 
 
 class _Writer:
-    def __init__(self, root: Body, call: Call) -> None:
+    def __init__(self, root: Body, call: TracedCall) -> None:
         self.root, self.packed = root, set[str]()
         self.names = dict(zip(root.inputs, call.inputs))
         self.prefix = "t"  # Of our own names, which must differ from the user's.
@@ -125,10 +125,11 @@ class _Writer:
         return helper.make_graph(protos, "jaxquant", inputs, outputs)
 
     def _with_copies(self, node: Node, body: Body) -> list[Node]:
-        """`node`, after the nodes that give it a weight of its own, if it needs one.
+        """Lists `node`, after the nodes that give it its own copy of a weight if it needs one.
 
-        ONNX Runtime does not fuse a weight that two matmuls share, and fails on one from outside
-        a subgraph. It folds these slices into copies, whose different ends keep them apart.
+        ONNX Runtime does not fuse a weight that two matmuls share, and fails on one from outside a
+        subgraph. So such a node reads a slice of the whole weight, which the runtime folds into a
+        copy. Each slice has another end, or the runtime would merge them again.
         """
         if node.packed_dtype is None:
             return [node]
@@ -138,7 +139,7 @@ class _Writer:
             return [node]
         first, whole = next_number(), ([0], [2**40 + len(self.names)])
         for i, part in enumerate(node.inputs):
-            # The second is the scale. Slice takes no 4-bit codes.
+            # Slice takes no 4-bit values, so it needs casts for all but the second, the scale.
             copy = op("Slice", part if i == 1 else cast(part, np.int16), *whole)
             node.inputs[i] = copy if i == 1 else cast(copy, node.packed_dtype)
         return [*(new for new in reached(node.inputs, first) if new.op != CONSTANT), node]

@@ -14,7 +14,7 @@ from jaxquant.export.matrix import Matrix
 from jaxquant.export.onnx import integers, matmul, weights
 from jaxquant.export.onnx.codes import decode, encode, static_grid
 from jaxquant.export.onnx.graph import Node, Tensor, op, reshape, transpose
-from jaxquant.export.onnx.integers import CHANNELS_FIRST, CHANNELS_LAST, FLOAT
+from jaxquant.export.onnx.integers import CHANNELS_FIRST, CHANNELS_LAST, FLOAT, ChannelValues
 from jaxquant.export.onnx.rules.pooling import pool
 from jaxquant.export.onnx.rules.products import pads_itself, slide
 from jaxquant.export.onnx.translate import all_known, result_type, rule, trace
@@ -23,6 +23,8 @@ from jaxquant.kernels.operands import UNBOUNDED, After, Coded, Operands, Setting
 from jaxquant.kernels.product import PRODUCT
 
 BYTES = np.dtype(np.uint8)
+# An `Operands` with a `Tensor` in the place of each array, which no annotation can express.
+TensorOperands = Any
 
 
 @rule(PRODUCT.primitive.name)
@@ -62,8 +64,10 @@ def _batch(operands: Operands, i: int) -> Operands:
     return Operands(x, None, matrix, operands.before._replace(grid=grid))
 
 
-def _layer(operands: Any, settings: Settings, matrix: Matrix | None, shape: Any) -> list[Any]:
-    """A product of one batch. That axis is left out, or it would part the nodes that fuse."""
+def _layer(
+    operands: TensorOperands, settings: Settings, matrix: Matrix | None, shape: tuple[int, ...]
+) -> list[Any]:
+    """A product whose batch axis is one. It drops that axis, which would keep nodes from fusing."""
     after, spec = operands.after, settings.output
     output = static_grid(after.grid)
     scale, shift = (
@@ -101,9 +105,13 @@ def _layer(operands: Any, settings: Settings, matrix: Matrix | None, shape: Any)
 
 
 def _between_codes(
-    operands: Any, settings: Settings, matrix: Matrix | None, scale: Any, shift: Any
+    operands: TensorOperands,
+    settings: Settings,
+    matrix: Matrix | None,
+    scale: ChannelValues,
+    shift: np.ndarray,
 ) -> Node | None:
-    """The codes of a pooling, or of a convolution and any residual, if it needs no floats."""
+    """A pooling, or a convolution and its residual, from codes to codes, or else None."""
     window, spec, residual = settings.window, settings.output, operands.after.residual
     static, output = _static_codes(operands, settings, matrix), static_grid(operands.after.grid)
     added = static_grid(residual.grid) if isinstance(residual, Coded) else None
@@ -121,7 +129,9 @@ def _between_codes(
     return encode(op("Add", decode(codes, own), _floats(residual)), output, spec, settings.bounds)
 
 
-def _multiply(operands: Any, settings: Settings, matrix: Matrix | None, scale: Any) -> Node:
+def _multiply(
+    operands: TensorOperands, settings: Settings, matrix: Matrix | None, scale: ChannelValues
+) -> Node:
     """One batch's products, times a scale for each channel, without the axis of batches."""
     window, spec = settings.window, settings.activations
     if matrix is None:
@@ -144,11 +154,8 @@ def _multiply(operands: Any, settings: Settings, matrix: Matrix | None, scale: A
             return on_codes(*static)
         if spec.symmetric and (window or not spec.is_grouped(matrix.depth)):
             codes, steps = trace(partial(_dynamic_codes, settings=settings), inputs)
-            return op(
-                "Mul",
-                on_codes(codes, StaticGrid(FLOAT.type(1), BYTES.type(spec.levels.zero))),
-                steps,
-            )
+            unit_grid = StaticGrid(FLOAT.type(1), BYTES.type(spec.levels.zero))
+            return op("Mul", on_codes(codes, unit_grid), steps)
     x = _unbatched(trace(partial(plain.rounded_inputs, settings=settings), inputs))
     if window:  # After a DequantizeLinear, ONNX Runtime would round these weights in its own way.
         filters = trace(partial(integers.as_filters, window=window), weights.values(matrix))
@@ -164,19 +171,22 @@ def _fits_integers(settings: Settings, matrix: Matrix | None) -> bool:
 
 
 def _static_codes(
-    operands: Any, settings: Settings, matrix: Matrix | None
+    operands: TensorOperands, settings: Settings, matrix: Matrix | None
 ) -> tuple[Any, StaticGrid] | None:
     """The inputs' codes and their one grid, if an integer kernel can multiply those."""
     x, spec = operands.x, settings.activations
-    if not (
-        spec and _fits_integers(settings, matrix) and (grid := static_grid(operands.before.grid))
-    ):
+    if not (spec and _fits_integers(settings, matrix)):
+        return None
+    if not (grid := static_grid(operands.before.grid)):
         return None
     return x.codes if isinstance(x, Coded) else Tensor(encode(x, grid, spec), x.shape, BYTES), grid
 
 
 def _dynamic_codes(inputs: Operands, settings: Settings) -> tuple[Array, Array]:
-    """And each row's scale. An infinite one makes its codes NaN, which no byte is."""
+    """Rounds each row to bytes, and returns those and the rows' scales.
+
+    A row with an infinite scale has NaN for its codes. No byte can hold that, so its scale does.
+    """
     (codes, grid), shape = plain.round_inputs(inputs, settings), inputs.x.shape
     scales = grid.scale.reshape(-1, *[1] * (len(shape) - 2))
     return codes.reshape(shape).astype(jnp.uint8), scales + 0 * scales

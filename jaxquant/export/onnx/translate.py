@@ -12,21 +12,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from jaxquant._compat import type_of
 from jaxquant.export.listing import live
-from jaxquant.export.onnx.graph import UNSUPPORTED, Node, Tensor, carrier, is_symbolic, op
+from jaxquant.export.onnx.graph import UNSUPPORTED, Node, Tensor, carrier, full, is_symbolic
+from jaxquant.transform.scope import Atom
 from jaxquant.transform.sites.base import evaluate
 
 # A rule takes an equation and its operands, and returns a node or value for each result.
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
 
-# A constant this many times smaller than its operands is smaller than their codes too.
+# A result this many times smaller than its operands is smaller than their codes too, so the file
+# holds it even if it does not hold them.
 SUMMARY = 32
 
-# Never computed whole, since that would expand the weights inside them.
+# Primitives that are never folded into constants, since that would expand the weights inside them.
 HOLD_JAXPRS: set[str] = set()
 
 
@@ -35,6 +37,8 @@ class Unsupported(Exception):
 
 
 def rule(*names: str, holds_jaxprs: bool = False) -> Callable[[Rule], Rule]:
+    """Registers a function as the rule for the primitives with these names."""
+
     def register(fn: Rule) -> Rule:
         RULES.update(dict.fromkeys(names, fn))
         HOLD_JAXPRS.update(names if holds_jaxprs else ())
@@ -43,11 +47,12 @@ def rule(*names: str, holds_jaxprs: bool = False) -> Callable[[Rule], Rule]:
     return register
 
 
-def translate(closed: Any, inputs: Sequence[Tensor]) -> list[Tensor]:
+def translate(closed: ClosedJaxpr, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Makes the nodes that compute a jaxpr's results from its inputs."""
     listing = live(closed)
     values = dict(zip(listing.inputs, inputs))
 
-    def read(var: Any) -> Tensor:
+    def read(var: Atom) -> Tensor:
         return _constant(var.val, var) if isinstance(var, Literal) else values[var]
 
     for eqn in listing.equations:
@@ -72,7 +77,7 @@ def all_known(tree: Any) -> bool:
     return all(value.known for value in jax.tree.leaves(tree))
 
 
-def _constant(x: Any, var: Any) -> Tensor:
+def _constant(x: Any, var: Atom) -> Tensor:
     like = type_of(var)
     return Tensor.folded(lambda: x if isinstance(x, jax.Array) else np.asarray(x, like.dtype), like)
 
@@ -80,10 +85,8 @@ def _constant(x: Any, var: Any) -> Tensor:
 def _equation(eqn: JaxprEqn, operands: list[Tensor]) -> list[Tensor]:
     types = [type_of(var) for var in eqn.outvars]
     known: list[Any] = [None] * len(types)
-    is_fixed = all_known(operands) and not is_symbolic(
-        ([x.shape for x in types], [*eqn.params.values()])
-    )
-    if is_fixed and eqn.primitive.name not in HOLD_JAXPRS:
+    has_symbols = is_symbolic(([x.shape for x in types], [*eqn.params.values()]))
+    if all_known(operands) and not has_symbols and eqn.primitive.name not in HOLD_JAXPRS:
         compute = functools.cache(functools.partial(_compute, eqn, operands))
         known = [lambda i=i: compute()[i] for i in range(len(types))]
         # What grows is left to the runtime, since it would swell the file.
@@ -99,7 +102,7 @@ def _equation(eqn: JaxprEqn, operands: list[Tensor]) -> list[Tensor]:
     for made, like, make in zip(_apply_rule(eqn, operands), types, known, strict=True):
         if not like.size and not jax.dtypes.issubdtype(like.dtype, jax.dtypes.extended):
             # Many kernels fail on empty arrays, and none is needed to make one.
-            made = op("Expand", np.zeros((), carrier(like.dtype)), like.shape)
+            made = full(like.shape, 0, carrier(like.dtype))
         if isinstance(made, Node):
             made = Tensor(made, like.shape, like.dtype, make)
         made.node.shape = like.shape
@@ -116,9 +119,7 @@ def _apply_rule(eqn: JaxprEqn, operands: list[Tensor]) -> Sequence[Node | Tensor
         message += " with complex numbers"
     elif name in RULES and any(type_of(var).size for var in eqn.outvars):
         try:
-            # Rules that are written in JAX must not depend on how strict the caller is.
-            with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-                made = RULES[name](eqn, *operands)
+            made = RULES[name](eqn, *operands)
             return made if eqn.primitive.multiple_results else [made]
         except Unsupported as cause:
             message += f" with {cause}"

@@ -15,13 +15,13 @@ from jaxquant.arrays.formats import Float8
 from jaxquant.arrays.matrices import DEQUANTIZE, Matrices
 from jaxquant.arrays.rounding import from_groups, to_groups
 from jaxquant.export.matrix import Matrix
-from jaxquant.export.onnx.graph import Node, Tensor, as_node, cast, op, reshape
+from jaxquant.export.onnx.graph import Node, Tensor, as_node, cast, full, op, reshape
 from jaxquant.export.onnx.translate import all_known, rule, trace
 from jaxquant.native.primitive import in_plain_jax
 
 
 def matrices_at(stack: Matrices, positions: Sequence[int]) -> list[Matrix]:
-    """For a stack whose fields are known tensors."""
+    """Unpacks some matrices of a stack whose fields are constant tensors."""
     arrays = jax.tree.map(Tensor.array, stack)
     return [Matrix.of(arrays, position) for position in positions]
 
@@ -42,7 +42,7 @@ def dequantize_linear(matrix: Matrix) -> Node:
     if zero_point:
         parts.append(cast(reshape(zero_point, shape), dtype))
     elif not _offset(matrix):
-        parts.append(op("Expand", np.array(matrix.spec.levels.zero, dtype), shape))
+        parts.append(full(shape, matrix.spec.levels.zero, dtype))
     blocks = {"axis": 0, "block_size": matrix.group} if is_grouped else {"axis": 1}
     return op("DequantizeLinear", _codes(matrix), *parts, **blocks)
 
@@ -64,7 +64,7 @@ def decode(matrix: Matrix, codes: Array, scale: Array, zero_point: Array | None)
 
 
 def values(matrix: Matrix) -> Tensor:
-    """Its values, by operators that a runtime folds into a float constant."""
+    """A matrix's float values, from operators that a runtime folds into a constant."""
     return trace(partial(decode, matrix), *parts(matrix))
 
 
@@ -76,7 +76,7 @@ def levels(matrix: Matrix) -> Tensor:
 
 
 def _offset(matrix: Matrix) -> int:
-    """What is taken from each code before it is stored."""
+    """What is subtracted from each code in the file, to make symmetric ones signed."""
     is_signed = matrix.is_integer and matrix.spec.bits <= 8 and matrix.zero_point is None
     return matrix.spec.levels.zero if is_signed else 0
 
@@ -112,7 +112,7 @@ def _grid(matrix: Matrix) -> tuple[Tensor, Tensor | None]:
 
 
 def while_running(fn: Callable[..., Sequence[Array]], *operands: Any) -> list[Tensor]:
-    """`trace`, for the plain definition of a kernel whose weights are chosen by the graph."""
+    """Traces a kernel's plain definition, and marks that its weights are chosen while running."""
     made = trace(fn, *operands)
     return [replace(y, node=Node("Identity", [y.node], picks_weights=True)) for y in made]
 

@@ -1,6 +1,6 @@
 """Rules for JAX's own primitives. Importing a module registers its rules."""
 
-from jaxquant.export.onnx.rules import (
+from jaxquant.export.onnx.rules import (  # noqa: F401
     bits,
     casts,
     control,
@@ -13,17 +13,3 @@ from jaxquant.export.onnx.rules import (
     reductions,
     shapes,
 )
-
-__all__ = [
-    "bits",
-    "casts",
-    "control",
-    "elementwise",
-    "functions",
-    "indexing",
-    "ordering",
-    "pooling",
-    "products",
-    "reductions",
-    "shapes",
-]

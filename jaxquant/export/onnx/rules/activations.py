@@ -4,10 +4,9 @@ Those are off by about 1e-7 whatever their value, so an activation is off by at 
 tail is lost. That is far below the error of a quantized layer, if nothing else reads it.
 """
 
-from jaxquant.export.onnx.graph import Body, Node, op, reached
-from jaxquant.export.onnx.rules.zeros import constant
+from jaxquant.export.onnx.graph import Body, Node, constant_value, op, reached
 
-# Of a static grid that is far coarser than that error.
+# A static grid whose step is at least this is far coarser than that error.
 LEAST_STEP = 1e-4
 
 
@@ -32,7 +31,7 @@ def use_quick_activations(body: Body) -> None:
 
 def _is_quantized(node: Node) -> bool:
     if node.op == "QuantizeLinear":
-        return (constant(node.inputs[1]) or 0) >= LEAST_STEP
+        return (constant_value(node.inputs[1]) or 0) >= LEAST_STEP
     return node.has_rounded_weights
 
 
@@ -42,6 +41,6 @@ def _unscaled(node: Node) -> Node:
         return _unscaled(node.inputs[0])
     if node.op == "Mul":
         for factor, other in (node.inputs, node.inputs[::-1]):
-            if 0.5 <= abs(constant(factor) or 0) <= 2:
+            if 0.5 <= abs(constant_value(factor) or 0) <= 2:
                 return _unscaled(other)
     return node

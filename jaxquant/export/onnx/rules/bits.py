@@ -11,12 +11,12 @@ from jaxquant.export.onnx.graph import (
     Tensor,
     carrier,
     cast,
+    constant_value,
     is_float,
     onnx_type,
     op,
 )
 from jaxquant.export.onnx.rules.casts import converted, in_carrier
-from jaxquant.export.onnx.rules.zeros import constant
 from jaxquant.export.onnx.translate import Unsupported, result_type, rule, trace
 
 FLOAT8 = (jnp.float8_e4m3fn, jnp.float8_e5m2)
@@ -38,7 +38,10 @@ def _shift(eqn: JaxprEqn, x: Tensor, count: Tensor) -> Node:
     bits, places = cast(x, unsigned), cast(count, unsigned)
     bits = op("BitwiseAnd", bits, unsigned(2**width - 1)) if width < 32 else bits
     direction = "LEFT" if eqn.primitive.name == "shift_left" else "RIGHT"
-    shifted, known_count = op("BitShift", bits, places, direction=direction), constant(count.node)
+    shifted, known_count = (
+        op("BitShift", bits, places, direction=direction),
+        constant_value(count.node),
+    )
     if known_count is None or not 0 <= known_count < width:
         shifted = op("Mul", shifted, cast(op("Less", places, unsigned(width)), unsigned))
     return cast(shifted, x.dtype)

@@ -8,8 +8,16 @@ import numpy as np
 from jax import Array, dtypes
 from jax.extend.core import JaxprEqn
 
-from jaxquant.export.onnx.graph import Node, Tensor, as_node, carrier, cast, is_float, op
-from jaxquant.export.onnx.rules.zeros import constant
+from jaxquant.export.onnx.graph import (
+    Node,
+    Tensor,
+    as_node,
+    carrier,
+    cast,
+    constant_value,
+    is_float,
+    op,
+)
 from jaxquant.export.onnx.translate import Rule, result_type, rule, trace
 
 
@@ -46,7 +54,7 @@ def in_carrier(compute: Rule) -> Rule:
 
 
 def widened(make: Callable[..., Node], dtype: np.dtype, *operands: Tensor) -> Node:
-    """`make` on int32 or int64 in place of booleans and other integers, then cast to `dtype`.
+    """Calls `make` with booleans and other integers as int32 or int64, and casts to `dtype`.
 
     Unsigned integers of those widths keep their bits, but not their order: see `ranked`.
     """
@@ -83,7 +91,7 @@ def _saturated(x: Tensor, dtype: np.dtype) -> Node:
     past_end = source(info.max + 1)
     highest = np.floor(np.nextafter(past_end, source(0)))
     clip = x.node.shortcut or x.node
-    bounds = [constant(end) for end in clip.inputs[1:]] if clip.op == "Clip" else [None]
+    bounds = [constant_value(end) for end in clip.inputs[1:]] if clip.op == "Clip" else [None]
     is_inside = all(end is not None and info.min <= end <= highest for end in bounds)
     whole = cast(x if is_inside else op("Clip", x, source(info.min), highest), target)
     if shortfall := info.max - int(highest):  # No float equals the largest integer.

@@ -1,6 +1,7 @@
 """Loops and branches, which become subgraphs."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,7 +10,8 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
-from jaxquant._compat import scan_counts, type_of
+from jaxquant._compat import expand_equation, scan_counts, type_of
+from jaxquant.export.listing import unroll
 from jaxquant.export.onnx.graph import (
     Body,
     Node,
@@ -30,7 +32,7 @@ _STEP = np.zeros((), np.int64)
 @rule("call_hi_primitive", holds_jaxprs=True)
 def _expand(eqn: JaxprEqn, *operands: Tensor) -> list[Tensor]:
     """From JAX 0.12, `searchsorted` and others stay one equation until they are lowered."""
-    return trace(lambda *xs: eqn.primitive.to_lojax(*xs, **eqn.params), *operands)
+    return trace(partial(expand_equation, eqn), *operands)
 
 
 @rule("cond", holds_jaxprs=True)
@@ -53,7 +55,7 @@ def _cond(eqn: JaxprEqn, index: Tensor, *operands: Tensor) -> Sequence[Tensor]:
 def either(
     condition: Tensor, if_true: Callable[[], list[Tensor]], if_false: Callable[[], list[Tensor]]
 ) -> list[Tensor]:
-    """Runs only the nodes of one function. Both give values of the same types."""
+    """Makes an If, which runs the nodes of only one function. Both must give the same types."""
     first = next_number()
     like = if_true()
     node = op("If", condition, then_branch=Body.of(first, [], like), else_branch=_body(if_false))
@@ -94,12 +96,10 @@ def _scan(eqn: JaxprEqn, *operands: Tensor) -> Sequence[Tensor]:
     length, reverse = eqn.params["length"], eqn.params["reverse"]
     start, xs = operands[consts : consts + carried], operands[consts + carried :]
 
-    def run(carry: Sequence[Tensor], sliced: Sequence[Tensor]) -> list[Tensor]:
-        return translate(eqn.params["jaxpr"], [*operands[:consts], *carry, *sliced])
-
     def step(i: Tensor, go_on: Tensor, *carry: Tensor) -> list[Tensor]:
         at = op("Sub", scalar(length - 1), i) if reverse else i
-        return [go_on, *run(carry, [Tensor(op("Gather", x, at), x.shape[1:], x.dtype) for x in xs])]
+        sliced = [Tensor(op("Gather", x, at), x.shape[1:], x.dtype) for x in xs]
+        return [go_on, *translate(eqn.params["jaxpr"], [*operands[:consts], *carry, *sliced])]
 
     if length == 0:
         empty = [np.zeros(y.shape, y.dtype) for y in map(type_of, eqn.outvars[carried:])]
@@ -113,13 +113,12 @@ def _scan(eqn: JaxprEqn, *operands: Tensor) -> Sequence[Tensor]:
         return made[:carried] + (trace(lambda ys: [y[::-1] for y in ys], ys) if reverse else ys)
 
     # Integer kernels need constant weights and scales, so a stack of layers is unrolled.
-    carry, steps = list(start), {}
-    for i in range(length)[:: -1 if reverse else 1]:
-        sliced = trace(lambda xs, i=i: [lax.index_in_dim(x, i, 0, False) for x in xs], xs)
-        made = run(carry, sliced)
-        carry, steps[i] = made[:carried], made[carried:]
-    by_result = zip(*(steps[i] for i in range(length)))
+    carry, by_result = unroll(eqn, operands, translate, _index)
     return [*carry, *(trace(jnp.stack, ys) for ys in by_result)]
+
+
+def _index(x: Tensor, i: int) -> Tensor:
+    return trace(lambda x: lax.index_in_dim(x, i, keepdims=False), x)
 
 
 def _body(fn: Callable[..., Sequence[Tensor]], *like: Any) -> Body:

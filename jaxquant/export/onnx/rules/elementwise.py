@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from jaxquant.export.onnx.graph import Node, Tensor, carrier, is_float, op
+from jaxquant.export.onnx.graph import Node, Tensor, carrier, constant_value, is_float, op
 from jaxquant.export.onnx.rules.activations import gated
 from jaxquant.export.onnx.rules.casts import (
     converted,
@@ -18,9 +18,10 @@ from jaxquant.export.onnx.rules.casts import (
     ranked,
     widened,
 )
-from jaxquant.export.onnx.rules.zeros import constant, keeping_signs, with_signs
-from jaxquant.export.onnx.translate import RULES, result_type, rule, trace
+from jaxquant.export.onnx.rules.zeros import keeping_signs, with_signs
+from jaxquant.export.onnx.translate import result_type, rule, trace
 from jaxquant.native.primitive import in_plain_jax
+from jaxquant.ops.numerics import DIVIDE
 
 OPERATORS = {
     name: name.capitalize() for name in ("abs", "add", "ceil", "floor", "mul", "neg", "pow", "sub")
@@ -92,9 +93,9 @@ def _extreme(eqn: JaxprEqn, x: Tensor, y: Tensor) -> Node | Tensor:
 
 def _float_extreme(name: str, x: Tensor, y: Tensor) -> Node:
     """Relu and Clip are the forms that runtimes fuse into a convolution."""
-    if constant(x.node) is not None:
+    if constant_value(x.node) is not None:
         x, y = y, x
-    bound, source = constant(y.node), x.node.shortcut or x.node
+    bound, source = constant_value(y.node), x.node.shortcut or x.node
     if bound is None or math.isnan(bound):
         return keeping_signs(partial(op, name), x, y)
     if name == "Max" and _is_plus_zero(bound) and not y.ndim:
@@ -103,7 +104,7 @@ def _float_extreme(name: str, x: Tensor, y: Tensor) -> Node:
         if source.op == "Relu":
             return with_signs(op("Clip", *source.inputs, x.dtype.type(0), y))
         lower = source.inputs[1] if source.op == "Max" else None
-        if lower and lower.shape == () and abs(constant(lower) or 0) > 0:
+        if lower and lower.shape == () and abs(constant_value(lower) or 0) > 0:
             return op("Clip", *source.inputs, y)
     return op(name, x, y) if bound else keeping_signs(partial(op, name), x, y)
 
@@ -128,7 +129,7 @@ def _divide(eqn: JaxprEqn, x: Tensor, y: Tensor) -> Node | Tensor:
     if not is_float(x.dtype):
         return _integer_quotient(x, y)
     # ONNX Runtime would turn a product with `1 / y` into a division, which rounds otherwise.
-    return op("Reciprocal", y) if not x.ndim and constant(x.node) == 1 else op("Div", x, y)
+    return op("Reciprocal", y) if not x.ndim and constant_value(x.node) == 1 else op("Div", x, y)
 
 
 def _integer_quotient(x: Tensor, y: Tensor) -> Tensor:
@@ -190,11 +191,17 @@ def _where(condition: Tensor, x: Tensor, y: Tensor) -> Node:
     pick = partial(op, "Where", condition)
     if not is_float(x.dtype):
         return widened(pick, x.dtype, x, y)
-    if constant(x.node) and condition.node.op in COMPARISONS.values():
+    if constant_value(x.node) and condition.node.op in COMPARISONS.values():
         return pick(x, y)
     return keeping_signs(pick, x, y)
 
 
-RULES["divide"] = lambda eqn, x, y: [_divide(eqn, x, y)]
-for name in ("attention", "fake_quant", "hadamard_down", "quantized_ragged_product"):
-    RULES[name] = lambda eqn, *operands: trace(in_plain_jax(eqn), *operands)
+@rule(DIVIDE.primitive.name)
+def _exact_divide(eqn: JaxprEqn, x: Tensor, y: Tensor) -> list[Node]:
+    return [_divide(eqn, x, y)]
+
+
+@rule("attention", "fake_quant", "hadamard_down", "quantized_ragged_product")
+def _by_definition(eqn: JaxprEqn, *operands: Tensor) -> list[Tensor]:
+    """These primitives of ours are exported as their definitions in plain JAX."""
+    return trace(in_plain_jax(eqn), *operands)

@@ -87,7 +87,7 @@ def _acosh64(x: Array) -> Array:
     return jnp.where(x > 1e8, jnp.log(x) + math.log(2), near_one)
 
 
-# Those with an operator of the same name.
+# These have an operator of the same name, for every float dtype.
 OPERATORS = ("exp", "log", "sqrt", "tanh")
 
 FORMULAS: dict[str, Formula] = {

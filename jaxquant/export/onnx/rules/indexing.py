@@ -6,7 +6,6 @@ The operand's indexed axes are flattened into rows, so that one gather or scatte
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -30,8 +29,14 @@ SCATTERS = {
 class _Windows:
     """A gather's windows, as the rows `[*batch, *indexed axes]` of its flattened operand."""
 
-    def __init__(self, shape: Sequence[int], numbers: Any, sizes: Sequence[int], rank: int) -> None:
-        """`rank` is the result's."""
+    def __init__(
+        self,
+        shape: Sequence[int],
+        numbers: lax.GatherDimensionNumbers,
+        sizes: Sequence[int],
+        rank: int,
+    ) -> None:
+        """`shape` is the operand's, `sizes` are a window's, and `rank` is the result's."""
         self.shape, self.numbers, self.sizes = shape, numbers, sizes
         self.indexed = [*numbers.operand_batching_dims, *numbers.start_index_map]
         self.indexed += [i for i, n in enumerate(shape) if i not in self.indexed and sizes[i] != n]

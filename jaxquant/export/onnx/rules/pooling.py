@@ -48,7 +48,7 @@ def pool(x: Tensor, window: Window, axes: Sequence[int]) -> Node:
     if may_miss or not pads_itself(window):
         return exactly(x, axes=axes).node
 
-    # ONNX wants two other axes, of examples and channels.
+    # ONNX's pooling takes exactly two other axes, for examples and channels.
     still = [i for i in range(x.ndim) if i not in axes]
     order, sizes = [*still, *axes], tuple(x.shape[i] for i in axes)
     outer = tuple(x.shape[i] for i in still)

@@ -11,9 +11,18 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 from jax.typing import ArrayLike
 
-from jaxquant.export.onnx.graph import Node, Tensor, carrier, is_symbolic, op, reshape, transpose
+from jaxquant.export.onnx.graph import (
+    Node,
+    Tensor,
+    carrier,
+    constant_value,
+    full,
+    is_symbolic,
+    op,
+    reshape,
+    transpose,
+)
 from jaxquant.export.onnx.rules.casts import converted, in_carrier, widened
-from jaxquant.export.onnx.rules.zeros import constant
 from jaxquant.export.onnx.translate import Unsupported, result_type, rule, trace
 from jaxquant.kernels.window import Window
 
@@ -24,7 +33,9 @@ def _dot(eqn: JaxprEqn, x: Tensor, y: Tensor) -> Node:
     (x_sum, y_sum), (x_stack, y_stack) = eqn.params["dimension_numbers"]
     result = result_type(eqn)
 
-    def matrices(a: Tensor, stack: Any, rows: Any, columns: Any) -> Node:
+    def matrices(
+        a: Tensor, stack: Sequence[int], rows: Sequence[int], columns: Sequence[int]
+    ) -> Node:
         sizes = [math.prod(a.shape[i] for i in axes) for axes in (rows, columns)]
         moved = transpose(a, [*stack, *rows, *columns])
         shape = [*(a.shape[i] for i in stack), *sizes]
@@ -39,14 +50,14 @@ def _dot(eqn: JaxprEqn, x: Tensor, y: Tensor) -> Node:
     y_free = [i for i in range(y.ndim) if i not in (*y_sum, *y_stack)]
     dtype = carrier(result.dtype)
     if not x.size:
-        return op("Expand", np.zeros((), dtype), result.shape)
+        return full(result.shape, 0, dtype)
     return widened(multiply, dtype, converted(x, dtype), converted(y, dtype))
 
 
 def _is_scaled(node: Node) -> bool:
     while node.op in ("Reshape", "Transpose"):
         node = node.inputs[0]
-    return node.op in ("Div", "Mul") and any(constant(x) is not None for x in node.inputs)
+    return node.op in ("Div", "Mul") and any(constant_value(x) is not None for x in node.inputs)
 
 
 @rule("ragged_dot_general")
@@ -78,7 +89,7 @@ def _convolution(eqn: JaxprEqn, x: Tensor, w: Tensor) -> Node:
     window = Window("conv", size, p["window_strides"], p["rhs_dilation"], p["padding"], groups)
     dtype = carrier(result_type(eqn).dtype)
     if not (x.size and w.size):
-        return op("Expand", np.zeros((), dtype), result_type(eqn).shape)
+        return full(result_type(eqn).shape, 0, dtype)
     x, w = converted(x, dtype), converted(w, dtype)
     if not pads_itself(window) or any(step > 1 for step in p["lhs_dilation"]):
         x = trace(lambda x: padded(x, 0, window, x_order[2:], p["lhs_dilation"]), x)
@@ -102,7 +113,7 @@ def _convolution(eqn: JaxprEqn, x: Tensor, w: Tensor) -> Node:
 
 
 def slide(window: Window, *inputs: Any, name: str | None = None) -> Node:
-    """A window's operator on an image with its channels first. The window `pads_itself`."""
+    """Applies a window's operator to an image with its channels first, if it `pads_itself`."""
     attributes: dict[str, Any] = {
         "kernel_shape": list(window.size),
         "strides": list(window.strides),
@@ -118,7 +129,10 @@ def slide(window: Window, *inputs: Any, name: str | None = None) -> Node:
 
 
 def pads_itself(window: Window) -> bool:
-    """No operator takes negative padding, nor ONNX Runtime's pooling a window's worth."""
+    """Whether an operator can apply the window's padding.
+
+    None takes negative padding, and ONNX Runtime's pooling takes less than the window's size.
+    """
     if is_symbolic((window.padding, window.size)):
         return False
     widths = np.transpose(window.padding)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from jaxquant.export.onnx.graph import Node, Tensor, carrier, cast, is_float, is_symbolic, op
+from jaxquant.export.onnx.graph import Node, Tensor, carrier, cast, full, is_float, is_symbolic, op
 from jaxquant.export.onnx.rules.casts import has_ordered_kernels, in_carrier, widened
 from jaxquant.export.onnx.rules.zeros import keeping_signs, signs, with_signs
 from jaxquant.export.onnx.translate import Unsupported, result_type, rule, trace
@@ -46,7 +46,7 @@ def _reduce(eqn: JaxprEqn, x: Tensor) -> Node | Tensor:
     if not axes:  # ONNX would reduce them all.
         return x.node
     if not x.size:
-        return op("Expand", np.array(identity(name, result.dtype), x.dtype), result.shape)
+        return full(result.shape, identity(name, result.dtype), x.dtype)
     if kind == "Sum" and x.dtype == np.float32 and (0 in axes or min(axes) < x.ndim - 1):
         # Except along rows, ONNX Runtime adds one element at a time, so long sums would drift.
         return cast(reduce(kind, cast(x, np.float64)), x.dtype)
@@ -69,7 +69,7 @@ def _reduce(eqn: JaxprEqn, x: Tensor) -> Node | Tensor:
 def _largest_magnitude(eqn: JaxprEqn, x: Tensor) -> list[Node]:
     axes, sizes = eqn.params["axes"], op("Abs", x)
     if not x.size:
-        return [op("Expand", np.zeros((), carrier(x.dtype)), result_type(eqn).shape)]
+        return [full(result_type(eqn).shape, 0, carrier(x.dtype))]
     if not axes:
         return [sizes]
     return [keeping_nan("Max", op("ReduceMax", sizes, axes), op("ReduceSum", sizes, axes))]
@@ -100,7 +100,10 @@ def extreme(
 
 
 def keeping_nan(kind: str, y: Node, magnitudes: Node) -> Node:
-    """ONNX Runtime's extremes skip NaN. The sum of the `magnitudes` bounds them, and does not."""
+    """Puts back the NaN that ONNX Runtime's maxima and minima skip.
+
+    The sum of the `magnitudes` keeps NaN, and otherwise bounds `y` and so leaves it as it is.
+    """
     return op("Min", y, magnitudes) if kind == "Max" else op("Max", y, op("Neg", magnitudes))
 
 

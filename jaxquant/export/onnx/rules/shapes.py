@@ -1,7 +1,6 @@
 """Primitives that only move elements, to places that are known ahead."""
 
 import itertools
-from typing import Any
 
 import numpy as np
 from jax import Array, lax
@@ -58,7 +57,7 @@ def _size(eqn: JaxprEqn) -> Node:
     return cast(scalar(eqn.params["dim"]), result_type(eqn).dtype)
 
 
-def _expand(x: Any, aligned: tuple[int, ...], shape: tuple[int, ...]) -> Node:
+def _expand(x: Node | Tensor, aligned: tuple[int, ...], shape: tuple[int, ...]) -> Node:
     x = reshape(x, aligned)
     return x if aligned == shape else op("Expand", x, shape)
 
