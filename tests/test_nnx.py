@@ -214,8 +214,6 @@ def test_a_submodule_that_is_called_directly_follows_its_rule():
         errors = [relative_error(q(X), own(X)) for q, own in zip(each.layers, model.layers)]
         assert errors[2] < 1e-6 < errors[0] < 0.02 < errors[1]
         assert_close(nnx.Sequential(*each.layers)(X), stored(X), 1e-4)
-    with pytest.raises(ValueError, match="needs ranges, which the wrapper around it keeps"):
-        jq.nnx.quantized(model, "w8a8-static").layers[0](X)
 
 
 @pytest.mark.parametrize("axes", [(nnx.Carry, 0), (nnx.Carry, None)], ids=["stacked", "shared"])

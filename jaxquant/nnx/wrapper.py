@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -12,14 +13,15 @@ from jaxquant import tuning
 from jaxquant._compat import is_nnx_pytree
 from jaxquant.arrays import Spec
 from jaxquant.nnx.calls import PureCall, set_class
-from jaxquant.ranges import Observer, Ranges
+from jaxquant.nnx.variables import NoRanges, QuantRanges
+from jaxquant.ranges import Observer, Range, Ranges
 from jaxquant.ranges.range import as_range
 from jaxquant.recipe import Recipe, as_recipe
 from jaxquant.transform import Quantized, Report
 from jaxquant.transform.calling import call_plan
 from jaxquant.transform.keywords import split_controls
 from jaxquant.transform.nesting import converting
-from jaxquant.transform.plan import make_plan
+from jaxquant.transform.plan import Plan, make_plan
 from jaxquant.transform.programs import Programs
 from jaxquant.transform.tracking import Controls
 from jaxquant.transform.wrappers import (
@@ -30,32 +32,10 @@ from jaxquant.transform.wrappers import (
     public_methods,
 )
 from jaxquant.tree import flatten, is_float
+from jaxquant.tuning.batches import Batch, calls
 
 # The path of a wrapper's submodule, which runs in low precision when it is called directly too.
 Path = tuple[Any, ...]
-
-
-class QuantRanges(nnx.Variable):
-    """The NNX variable that holds quantization ranges, by which filters can select them.
-
-    Its value is a wrapper's `Range`s by site name, or a `FakeQuant`'s one `Range`.
-
-    Examples:
-        >>> from flax import nnx
-        >>> import jaxquant as jq
-        >>> list(nnx.state(jq.nnx.FakeQuant(), jq.nnx.QuantRanges))
-        ['quant_ranges']
-    """
-
-    def set_raw_value(self, value: Any, **options: Any) -> None:
-        """Sets the value, as `nnx.Variable` does, but keeps a wrapper's ranges a dict.
-
-        Args:
-            value: The new ranges.
-            **options: Passed on to `nnx.Variable.set_raw_value`.
-        """
-        # An optimizer's update arrives as a `State`, which is another kind of pytree.
-        super().set_raw_value(dict(value) if isinstance(value, nnx.State) else value, **options)
 
 
 def quantized(model: Any, recipe: Recipe | str, *, observer: Observer | None = Observer()) -> Any:
@@ -70,7 +50,8 @@ def quantized(model: Any, recipe: Recipe | str, *, observer: Observer | None = O
         observer: Updates the ranges in each call until `eval()`. None leaves them as they are.
 
     Returns:
-        A copy with the same parameters. If the recipe keeps ranges, they are in its `quant_ranges`.
+        A copy with the same parameters. If the recipe keeps ranges, they are in its `quant_ranges`,
+        which the first call or `calibrate` fills.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -89,7 +70,7 @@ def quantized(model: Any, recipe: Recipe | str, *, observer: Observer | None = O
         set_class(part, _wrap(_float_class(part), settings, path if settings.recipe.rules else ()))
     set_class(twin, _wrap(_float_class(twin), settings, None))
     if settings.recipe.keeps_ranges and not hasattr(twin, "quant_ranges"):
-        twin.quant_ranges = QuantRanges({})
+        twin.quant_ranges = QuantRanges(NoRanges())
         # `train()` and `eval()` set this attribute wherever they find it.
         twin.use_running_average = getattr(twin, "use_running_average", False)
         twin._added = (*sorted(vars(twin).keys() - vars(model).keys()), "_added")
@@ -130,7 +111,7 @@ def calibrate(model: Any, batches: Iterable[Any], /, **options: Any) -> None:
 
     Args:
         model: A module from `quantized`. Call its `eval()` first.
-        batches: Each is the model's argument, or a tuple of its arguments.
+        batches: Each is the model's argument, a tuple of its arguments, or a `jq.Batch`.
         **options: The keywords of `jq.calibrate`.
 
     Examples:
@@ -144,11 +125,11 @@ def calibrate(model: Any, batches: Iterable[Any], /, **options: Any) -> None:
         1
     """
     with _pure_call(model, "__call__", (), {}) as call:
-        calls = (
-            (call.others, *(batch if isinstance(batch, tuple) else (batch,))) for batch in batches
-        )
+        # The module's other state is one more argument of the pure function.
+        each = calls(call.others, batches, {}, "Calibration")
+        with_state = (Batch(one.args, one.kwargs, one.mask) for one in each)
         apply = Quantized(call.function, model._settings.recipe)
-        ranges = tuning.calibrate(apply, call.weights, calls, **options)
+        ranges = tuning.calibrate(apply, call.weights, with_state, **options)
     model.quant_ranges.set_value(ranges)
 
 
@@ -285,11 +266,9 @@ def _wrap_method(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
                 plan.check_rules()
                 if name == "__call__":  # Other methods may use no weight.
                     plan.check_sites()
-            elif plan.range_shapes() and not converting.value:
-                raise ValueError(
-                    f"This {type(self).__name__} needs ranges, which the wrapper around it keeps. "
-                    "Call it through a method of that wrapper, or wrap it on its own."
-                )
+            if plan.range_shapes() and not (ranges or observer or converting.value):
+                controls = _without_ranges(self, plan, controls)
+                plan = make_plan(call.function, self._settings.recipe, inputs, {}, controls)
             outcome = call_plan(plan, controls, programs, name)
             result = call.publish(outcome.result)
         if outcome.ranges:
@@ -297,6 +276,24 @@ def _wrap_method(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return method
+
+
+def _without_ranges(module: nnx.Module, plan: Plan, controls: Controls) -> Controls:
+    """Leaves every range open for a call that has none, or raises if it cannot do without."""
+    name = type(module).__name__
+    if controls.quantize is not False:
+        if _is_wrapper(module):
+            raise ValueError(
+                f"This {name} has no ranges yet. Call it before eval() with an observer, use "
+                "jq.nnx.calibrate, or restore its quant_ranges from a checkpoint."
+            )
+        cause = f"This {name} needs ranges, which the wrapper around it keeps"
+        remedy = "Call it through a method of that wrapper, or wrap it on its own."
+        if plan.learned_weights():
+            raise ValueError(f"{cause}. {remedy}")
+        warnings.warn(f"{cause}, so it finds others in each call. {remedy}", stacklevel=3)
+    open_ranges = dict.fromkeys(plan.static.kept, Range.empty()._replace(weight=None))
+    return controls._replace(ranges=open_ranges, starts_ranges=True)
 
 
 def _pure_call(model: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> PureCall:

@@ -15,6 +15,8 @@ def with_range_optimizer(
 ) -> "GradientTransformation":
     """Combines two Optax optimizers: one for weights, and one for learned ranges.
 
+    An `nnx.Optimizer` can train ranges only through this.
+
     Args:
         weights: The transformation for every leaf outside a `Range`.
         ranges: The one for the ranges' bounds, which usually want another learning rate and no
