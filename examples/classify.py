@@ -2,6 +2,7 @@
 
 import argparse
 import statistics
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -32,7 +33,7 @@ def main(argv: list[str] | None = None) -> None:
     model, normalization = vision.load(args.model)
     graph, params = nnx.split(model)
 
-    def batches(files: list[Path]):
+    def batches(files: list[Path]) -> Iterator[np.ndarray]:
         for start in range(0, len(files), BATCH):
             yield vision.read_photos(files[start : start + BATCH], normalization)
 
@@ -50,18 +51,13 @@ def main(argv: list[str] | None = None) -> None:
     results = [[run(x) for run in models.values()] for x in progress]
     logits = [np.concatenate(parts) for parts in zip(*results)]
     for file, float_class, our_class in zip(held_out, *(each.argmax(-1) for each in logits)):
-        print(
-            f"{file.name}: class {our_class}"
-            + f" (float: {float_class})" * int(float_class != our_class)
-        )
+        dissent = "" if float_class == our_class else f" (float: {float_class})"
+        print(f"{file.name}: class {our_class}{dissent}")
 
     print(f"\n{'':12} {'size, MB':>9} {'KL':>8} {'agreement':>10} {'ms a photo':>11}")
     for (name, run), weights, own in zip(models.items(), (params, qparams), logits):
         time = statistics.median(measure.seconds(lambda run=run: run(photo)) for _ in range(11))
-        kl, agreement = (
-            measure.kl_divergence(logits[0], own),
-            (logits[0].argmax(-1) == own.argmax(-1)).mean(),
-        )
+        kl, agreement = measure.kl_divergence(logits[0], own), measure.agreement(logits[0], own)
         size = measure.size_in_bytes(weights) / 1e6
         print(f"{name:12} {size:9.1f} {kl:8.4f} {agreement:10.1%} {1e3 * time:11.1f}")
 

@@ -41,6 +41,11 @@ def kl_divergence(float_logits: Array, logits: Array) -> Array:
     return (jnp.exp(p) * (p - q)).sum(-1).mean()
 
 
+def agreement(float_logits: np.ndarray, logits: np.ndarray) -> float:
+    """The share of examples in which both models pick the same class."""
+    return float((float_logits.argmax(-1) == logits.argmax(-1)).mean())
+
+
 def tokens_per_second(decoder: Decoder, params: Any, prompt: Sequence[int], count: int) -> float:
     """The speed of decoding after the prompt's pass and the first step, which may compile."""
     tokens = decoder.generate(params, prompt, count + 2)
