@@ -19,6 +19,7 @@ nav:
   - training.md
   - static.md
   - files.md
+  - checkpoints.md
   - serving.md
   - onnx.md
   - litert.md
