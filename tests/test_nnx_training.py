@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
+from flax import nnx, serialization
 
 import jaxquant as jq
 from tests.helpers import assert_close, normal, relative_error
@@ -83,6 +83,9 @@ def test_a_wrapper_that_was_never_called_is_saved_as_an_empty_dict(round_trip, t
         jq.load(tmp_path / "state.safetensors", like=fresh),
         pickle.loads(pickle.dumps(fresh)),
     ]
+    assert serialization.to_bytes(nnx.to_pure_dict(fresh)) == serialization.to_bytes(
+        nnx.to_pure_dict(plain)
+    )
     for copy in copies:
         assert copy["quant_ranges"].get_value() == {}
         assert_close(copy["layers"], fresh["layers"], 0)

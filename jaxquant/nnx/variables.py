@@ -21,6 +21,18 @@ class QuantRanges(nnx.Variable):
         ['quant_ranges']
     """
 
+    def get_value(self, **options: Any) -> Any:
+        """Gets the value, as `nnx.Variable` does.
+
+        Args:
+            **options: Passed on to `nnx.Variable.get_value`.
+
+        Returns:
+            The ranges. Those of a new wrapper are a plain empty dict, which any serializer takes.
+        """
+        value = super().get_value(**options)
+        return {} if isinstance(value, NoRanges) else value
+
     def set_raw_value(self, value: Any, **options: Any) -> None:
         """Sets the value, as `nnx.Variable` does, but keeps it a `Range` or a dict of them.
 
