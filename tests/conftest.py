@@ -1,5 +1,6 @@
 import fnmatch
 import gc
+from pathlib import Path
 
 import hypothesis
 import jax
@@ -67,6 +68,15 @@ def quick_compiles(request, monkeypatch):
     jax.config.update("jax_disable_most_optimizations", not is_optimized)
     if not is_optimized and jax.__version_info__ < (0, 11):
         monkeypatch.setattr(compiler, "get_compile_options", with_older_emitters)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def room_for_programs():
+    """Each compiled program maps some memory, and Linux allows a process 65,530 maps."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture
