@@ -5,7 +5,6 @@ from pathlib import Path
 import hypothesis
 import jax
 import pytest
-from jax._src import compiler
 
 jax.config.update("jax_num_cpu_devices", 4)
 # On a GPU, float32 products would otherwise run at a lower precision than the tests expect.
@@ -53,21 +52,12 @@ def pytest_pycollect_makeitem():
     return cases
 
 
-def with_older_emitters(*args, usual=compiler.get_compile_options, **kwargs):
-    """JAX 0.10 still has XLA's older code generator, which compiles in half the time."""
-    options = usual(*args, **kwargs)
-    options.env_option_overrides += [("xla_cpu_use_fusion_emitters", False)]
-    return options
-
-
 @pytest.fixture(autouse=True)
-def quick_compiles(request, monkeypatch):
+def quick_compiles(request):
     """Most tests compile many tiny programs, and check their structure, not their last bit."""
     checks_bits = {"ops", "arrays", "kernels"} & set(request.path.parent.parts[-2:])
     is_optimized = checks_bits or request.node.get_closest_marker("optimized")
     jax.config.update("jax_disable_most_optimizations", not is_optimized)
-    if not is_optimized and jax.__version_info__ < (0, 11):
-        monkeypatch.setattr(compiler, "get_compile_options", with_older_emitters)
 
 
 @pytest.fixture(autouse=True, scope="module")
