@@ -12,6 +12,7 @@ SNIPPETS = {
 }
 
 
+@pytest.mark.slow_except("index.md")
 @pytest.mark.parametrize("page", [page for page, snippets in SNIPPETS.items() if snippets])
 def test_each_pages_snippets_run_in_order(page):
     exec("\n".join(SNIPPETS[page]), {})

@@ -32,6 +32,7 @@ class Parent(nn.Module):
         return nn.Dropout(0.5)(nn.Dense(4)(x), not train)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("whole", [True, False])
 def test_parameters_masks_and_statistics_are_the_float_models(whole):
     model = (
@@ -67,6 +68,7 @@ class Tied(nn.Module):
         return self.table.features
 
 
+@pytest.mark.slow_except("True-decode0")
 @pytest.mark.parametrize("method", ["decode", Tied.decode, lambda m, x: m.table.attend(x)])
 @pytest.mark.parametrize("whole", [True, False])
 def test_other_methods_are_quantized(whole, method):
@@ -93,6 +95,7 @@ class Stack(nn.Module):
         )[0]
 
 
+@pytest.mark.slow_except("static")
 @pytest.mark.parametrize(
     "recipe",
     ["w4a8", "w8a8-static", jq.Recipe(jq.Spec("int3", learn="step"))],
@@ -109,6 +112,7 @@ def test_a_partitioned_layer_under_scan(recipe):
     assert_close(model.apply(stored, X), model.apply(variables, X), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_wrapped_cell_and_a_wrapper_that_holds_its_parents_module():
     class Model(nn.Module):
         @nn.compact
@@ -140,6 +144,7 @@ def test_ranges_forget_inits_input_and_move_only_when_mutable(model):
     )
 
 
+@pytest.mark.slow
 def test_training_lowers_the_loss_and_converts_to_the_same_model():
     model, target = jq.linen.quantized(Parent(), "w4a8"), normal(1, 6, 4)
     variables, optimizer = model.init(KEY, X), optax.adam(0.02)
@@ -187,6 +192,7 @@ def test_a_float_checkpoint_converts_without_ranges_and_runs_with_the_transforms
     assert_close(model.apply(stored | {"quant_ranges": ranges}, X), apply(stored, X, ranges=ranges))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe", ["w4a8", "w8a8-static", jq.Recipe(jq.Spec("int3", learn="step"))]
 )
@@ -201,6 +207,7 @@ def test_a_wrapper_inside_a_wrapper_keeps_its_recipe(recipe):
         assert_close(model.apply(each, X), plain.apply(variables, X), 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["w8a8", "w8a8-static"])
 @pytest.mark.parametrize("norm", [nn.WeightNorm, nn.SpectralNorm])
 def test_a_wrapper_inside_a_norm_stays_unstored_and_right(norm, recipe):
@@ -221,6 +228,7 @@ def test_a_wrapper_inside_a_norm_stays_unstored_and_right(norm, recipe):
     assert 1e-4 < relative_error(model.apply(stored, X), Model(nn.Dense).apply(variables, X)) < 0.03
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["w8a8", "w8a8-static"])
 @pytest.mark.parametrize("wraps_bridge", [True, False])
 def test_both_bridges_convert(recipe, wraps_bridge):
@@ -251,6 +259,7 @@ def test_wrapped_classes_and_instances_can_be_pickled():
     assert type(copy) is type(model) and copy.block is model.block
 
 
+@pytest.mark.slow
 def test_flax_serializes_stored_weights_and_refuses_another_format():
     def stored(seed, recipe):
         model = jq.linen.quantized(nn.Dense(32), recipe)

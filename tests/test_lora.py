@@ -25,6 +25,7 @@ def adapted():
     return stored, {path: a._replace(up=normal(2, *a.up.shape)) for path, a in adapters.items()}
 
 
+@pytest.mark.slow
 def test_values_and_gradients_are_those_of_the_summed_weights():
     stored, adapters = adapted()
     base = jq.dequantize_tree(stored)
@@ -48,6 +49,7 @@ def test_values_and_gradients_are_those_of_the_summed_weights():
     assert_close(*results, 3e-4)
 
 
+@pytest.mark.slow
 def test_merge_stores_the_sum():
     _, adapters = adapted()
     unrotated = jq.quantized(model, jq.Recipe(jq.Spec("int4", group_size=32, search=True)))
@@ -62,6 +64,7 @@ def test_merge_stores_the_sum():
     assert_close(APPLY(jq.lora.merge(stored, adapters, jq.Spec("int8")), IDS), expected, 0.02)
 
 
+@pytest.mark.slow
 def test_merge_keeps_the_basis_and_all_of_the_change():
     stored, adapters = adapted()
     base, wanted = map(jq.dequantize_tree, (stored, jq.lora.attach(stored, adapters)))
@@ -71,6 +74,7 @@ def test_merge_keeps_the_basis_and_all_of_the_change():
         assert 0.85 < jnp.vdot(new - w, exact - w) / jnp.vdot(exact - w, exact - w) < 1.15
 
 
+@pytest.mark.slow
 def test_merging_no_change_keeps_a_tuned_weight():
     apply, x = jq.quantized(lambda w, x: x @ w, "w4"), normal(3, 200, 64).cumsum(1)
     tuned = jq.tune(apply, PARAMS["layers"][0], [x])

@@ -31,6 +31,7 @@ class Block(nnx.Module):
         return self.linear.in_features
 
 
+@pytest.mark.slow_except("jit")
 @pytest.mark.parametrize("mode", [lambda f: f, nnx.jit], ids=["eager", "jit"])
 def test_parameters_masks_and_statistics_are_the_float_models(mode):
     model = Block(nnx.Rngs(0))
@@ -45,6 +46,7 @@ def test_parameters_masks_and_statistics_are_the_float_models(mode):
     assert "linear/kernel" in str(jq.nnx.report(wrapped, X))
 
 
+@pytest.mark.slow
 def test_arguments_that_hold_state_and_sown_values():
     wrapped, rngs = jq.nnx.quantized(Block(nnx.Rngs(0)), "w8a8"), nnx.Rngs(1)
     assert ((wrapped(X, rngs=rngs) == 0) != (wrapped(X, rngs, gain=2) == 0)).any()
@@ -52,6 +54,7 @@ def test_arguments_that_hold_state_and_sown_values():
     assert_close(wrapped.projected.get_value()[0], wrapped.project(X))
 
 
+@pytest.mark.slow_except("static")
 @pytest.mark.parametrize(
     "recipe",
     ["w4a8", "w8a8-static", jq.Recipe(jq.Spec("int3", learn="range"))],
@@ -98,6 +101,7 @@ class Stack(nnx.Module):
         )(x, self.layers)
 
 
+@pytest.mark.slow
 def test_wrapping_inside_or_outside_a_scan_is_the_same():
     inside, outside = (
         Stack(lambda m: jq.nnx.quantized(m, "w4a8")),
@@ -145,6 +149,7 @@ def test_calibrate_sets_the_ranges():
     assert jnp.isfinite(model(X)).all()
 
 
+@pytest.mark.slow
 def test_a_method_can_make_the_cache_that_calls_then_update():
     model = nnx.MultiHeadAttention(2, 16, decode=True, rngs=nnx.Rngs(0))
     wrapped = jq.nnx.quantized(model, "w8a8")
@@ -183,6 +188,7 @@ class Remembering(nnx.Module):
         return self
 
 
+@pytest.mark.slow_except("jit")
 @pytest.mark.parametrize("mode", [lambda f: f, nnx.jit], ids=["eager", "jit"])
 def test_plain_attributes_change_as_the_float_models_do(mode):
     model = Remembering()
@@ -196,6 +202,7 @@ def test_plain_attributes_change_as_the_float_models_do(mode):
     assert wrapped.linear.kernel is kernel
 
 
+@pytest.mark.slow
 def test_a_model_that_jit_or_grad_closes_over_is_not_written():
     wrapped = jq.nnx.quantized(Block(nnx.Rngs(0)), "w8a8")
     wrapped.norm.use_running_average = True
@@ -216,6 +223,7 @@ def test_a_submodule_that_is_called_directly_follows_its_rule():
         assert_close(nnx.Sequential(*each.layers)(X), stored(X), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axes", [(nnx.Carry, 0), (nnx.Carry, None)], ids=["stacked", "shared"])
 def test_scan_of_remat_leaves_the_weights_as_they_were(axes):
     class Deep(nnx.Module):
@@ -252,6 +260,7 @@ def test_only_parameters_that_the_call_leaves_alone_are_stored():
     assert_close(stored.book[...], normal(2, 16, 16) / 2, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe", ["w4a8", "w8a8-static", jq.Recipe(jq.Spec("int3", learn="step"))]
 )
@@ -280,6 +289,7 @@ def test_a_wrapper_inside_a_norm_stays_unstored_and_right(norm):
     assert_close(stored(X), model(X), 1e-4)
 
 
+@pytest.mark.slow
 def test_learned_ranges_train_in_flaxs_optimizer():
     spec, wrt = jq.Spec("int3", learn="step"), nnx.Any(nnx.Param, jq.nnx.QuantRanges)
     layer = jq.nnx.quantized(

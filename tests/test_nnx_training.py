@@ -57,6 +57,7 @@ def test_a_resumed_run_equals_an_unbroken_one(round_trip):
     assert_close(nnx.state(resumed), nnx.state(unbroken), 0)
 
 
+@pytest.mark.slow
 def test_ranges_that_were_restored_without_a_template_go_on_training(round_trip):
     (model, optimizer), (fresh, _) = start(X), start()
     nnx.update(fresh, nnx.restore_int_paths(round_trip(nnx.to_pure_dict(nnx.state(model)))))
@@ -91,6 +92,7 @@ def test_a_wrapper_that_was_never_called_is_saved_as_an_empty_dict(round_trip, t
         assert_close(copy["layers"], fresh["layers"], 0)
 
 
+@pytest.mark.slow_except("w8a8-static")
 @pytest.mark.parametrize("recipe", ["w8a8-static", "w8a8-full"])
 def test_a_static_submodule_that_is_called_directly_finds_its_ranges(recipe):
     model = jq.nnx.quantized(float_model(), recipe)

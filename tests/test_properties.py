@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from jax import lax
@@ -30,6 +31,7 @@ def check(fn, w, x, spec):
     assert_close(apply(w, x), expected, tolerance)
 
 
+@pytest.mark.slow
 @given(st.data(), SPECS, DTYPES, st.booleans())
 def test_any_dot_general(data, spec, dtype, is_on_left):
     def some(letters, least=0):
@@ -48,6 +50,7 @@ def test_any_dot_general(data, spec, dtype, is_on_left):
     check(lambda w, x: lax.dot_general(*(x, w)[::order], numbers), w, x, spec)
 
 
+@pytest.mark.slow
 @given(st.data(), SPECS, st.sampled_from(["H", "HW"]), st.sampled_from([1, 2, 17]))
 def test_any_convolution(data, spec, space, groups):
     def each(low, high):
@@ -83,6 +86,7 @@ CONSTRUCTS = {
 }
 
 
+@pytest.mark.slow
 @given(st.lists(st.sampled_from([*VIEWS, *CONSTRUCTS]), min_size=2, max_size=5), SPECS)
 def test_any_program_of_views_and_control_flow(steps, spec):
     def fn(w, x):

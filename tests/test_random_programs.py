@@ -160,6 +160,7 @@ def is_followed(nests):
 PROGRAMS = st.lists(st.sampled_from(list(NESTS)), min_size=2, max_size=3).filter(is_followed)
 
 
+@pytest.mark.slow
 @given(PROGRAMS, st.sampled_from(list(RECIPES)))
 @example(["remat", "scan layers"], "inputs too")
 @example(["remat", "vmap of while"], "weights")
@@ -167,12 +168,14 @@ def test_quantization_changes_products_and_nothing_else(nests, recipe):
     check(nests, RECIPES[recipe])
 
 
+@pytest.mark.slow
 @pytest.mark.optimized
 @pytest.mark.parametrize("nests", [["slope", "remat", "scan steps"], ["cond", "while"]], ids=str)
 def test_with_all_optimizations(nests):
     check(nests, RECIPES["inputs too"])
 
 
+@pytest.mark.slow_except("w8a8")
 @pytest.mark.optimized
 @pytest.mark.parametrize("preset", ["w4", "w4a8", "w8a8", "fp8", "w8a8-static"])
 def test_the_trained_model_is_the_converted_one(preset):

@@ -31,11 +31,13 @@ def unrotated(name):
     return replace(jq.preset(name), weights=replace(jq.preset(name).weights, rotate=False))
 
 
+@pytest.mark.slow_except("w8a8-*")
 @pytest.mark.parametrize(("preset", "limit"), [("w8a8", 0.012), ("w4a8", 0.1), ("mxfp4", 0.14)])
 def test_loud_inputs_cost_nothing(preset, limit):
     assert error(preset, W, X) < limit < error(unrotated(preset), W, X)
 
 
+@pytest.mark.slow
 def test_a_vocabulary_loses_its_mean_and_spares_inputs_that_its_rows_cancel():
     # Two loud inputs move together. Their rows are of the usual size, but nearly opposite.
     w = normal(1, 64, 2048)
@@ -69,6 +71,7 @@ def test_zeros_and_dead_rows_stay_finite():
     assert not jq.dequantize(jq.quantize(0 * W, jq.preset("w8a8").weights)).any()
 
 
+@pytest.mark.slow_except("8")
 @pytest.mark.parametrize("block", [2, 8, 64, 256])
 def test_the_kernel_rotates_weights_to_the_same_bits(block):
     w, factors = normal(0, 2, 256, 77) * jnp.exp(8 * normal(1, 77)), jnp.exp(normal(2, 2, 256, 1))
@@ -79,6 +82,7 @@ def test_the_kernel_rotates_weights_to_the_same_bits(block):
         assert relative_error(y, expected) <= (1e-6 if given is None else 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["w8a8", "w4a8"])
 def test_training_has_the_values_of_convert_and_the_gradients_of_its_rounded_operands(preset):
     apply, g = jq.quantized(product, preset), normal(2, 16, 48)
@@ -98,6 +102,7 @@ def test_weights_that_were_stored_with_no_rotation_keep_their_numbers():
     np.testing.assert_array_equal(jq.quantized(product, "w8a8")(stored, X), expected)
 
 
+@pytest.mark.slow
 def test_convolutions_keep_their_basis_in_trees_and_in_models():
     model, x = (
         nn.Sequential([nn.Conv(8, (2, 2)), nn.Conv(8, (1, 1)), nn.Dense(4)]),

@@ -38,6 +38,7 @@ def test_it_dequantizes_to_the_weight():
     assert_close(jq.dequantize(STORED), W, 0.02)
 
 
+@pytest.mark.slow_except("w8-*")
 @pytest.mark.parametrize(
     ("recipe", "tolerance"), [("w8", 1e-4), ("w8a8", 0.02), ("w8a8-static", 0.02)]
 )

@@ -21,6 +21,7 @@ def test_scales_round_up_to_every_float16():
     assert_array_equal(round_up(np.float32([0, np.nan])), [halves[0], np.nan])
 
 
+@pytest.mark.slow_except("q4_0-*")
 @pytest.mark.parametrize(("name", "error"), [("q4_0", 0.085), ("q8_0", 0.006), ("q4_k", 0.08)])
 def test_error_zeros_and_overflow(name, error):
     # Enough weights for the CPU kernels, with values small enough for subnormal scales.
@@ -34,6 +35,7 @@ def test_error_zeros_and_overflow(name, error):
             jq.quantize(jnp.asarray(w).at[5, 5].set(bad), spec)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", PRESETS)
 def test_training_runs_the_codes_that_convert_stores(preset):
     params, x = {"a": normal(0, 256, 64), "b": normal(1, 64, 16)}, normal(2, 3, 256)

@@ -24,6 +24,7 @@ SPECS = [
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
 
+@pytest.mark.slow_except("int4 asym")
 @pytest.mark.parametrize("spec", SPECS, ids=str)
 def test_repacking_loses_no_bit_and_adds_none(spec):
     q = jq.quantize(normal(0, 2, 96, 21), spec, 1, stack_axes=0)
@@ -35,6 +36,7 @@ def test_repacking_loses_no_bit_and_adds_none(spec):
     assert jax.tree.structure(template) == jax.tree.structure(moved)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["w8a8", "w4", "fp8"])
 def test_another_platforms_weight_is_right_and_is_called_slow(preset):
     def model(p, ids):
@@ -50,6 +52,7 @@ def test_another_platforms_weight_is_right_and_is_called_slow(preset):
     assert "repack" not in str(jq.report(apply, stored, ids))
 
 
+@pytest.mark.slow
 def test_weights_are_packed_for_their_device(monkeypatch):
     params = {"kernel": normal(0, 64, 32)}
     expected = jq.repack(jq.quantize_tree(params, "w4"), "tpu")
@@ -57,6 +60,7 @@ def test_weights_are_packed_for_their_device(monkeypatch):
     assert_identical(jq.quantize_tree(params, "w4"), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_a_split_weight_stays_split_and_tied_weights_stay_one(kind):
     mesh = jax.make_mesh((2, 2), ("a", "b"), axis_types=(kind,) * 2, devices=jax.devices("cpu"))

@@ -23,6 +23,7 @@ def round_trip(w, spec, *axes):
     return jq.dequantize(jq.quantize(w, spec, *axes))
 
 
+@pytest.mark.slow_except("3", "4")
 @pytest.mark.parametrize("bits", BITS)
 @settings(max_examples=settings().max_examples // 3)
 @given(shape=st.tuples(st.integers(1, 3), st.integers(1, 150), st.integers(1, 40)))
@@ -38,6 +39,7 @@ def test_unpack_inverts_pack(bits, shape):
     assert_array_equal(unpacked, codes)
 
 
+@pytest.mark.slow_except("3", "4")
 @pytest.mark.parametrize("bits", BITS)
 def test_codes_take_no_spare_bits(bits):
     q = jq.quantize(normal(0, 64, 48), jq.Spec(f"int{bits}", group_size=32))
@@ -46,6 +48,7 @@ def test_codes_take_no_spare_bits(bits):
     assert (q.shape, q.dtype) == ((64, 48), jnp.float32)
 
 
+@pytest.mark.slow_except("*-False-5")
 @pytest.mark.parametrize("bits", [2, 5, 8, 16])
 @pytest.mark.parametrize("symmetric", [True, False])
 @pytest.mark.parametrize("sharing", [{}, {"group_size": 10}, {"per_tensor": True}], ids=str)
@@ -61,6 +64,7 @@ def test_error_is_at_most_half_of_each_groups_own_step(bits, symmetric, sharing)
         assert (error[start : start + size] <= 0.51 * step).all()
 
 
+@pytest.mark.slow_except("axes3")
 @pytest.mark.parametrize("axes", [0, 2, (0, 1), (0, 2), (0, 1, 2)])
 def test_scales_are_shared_along_the_contracted_axes_only(axes):
     w = normal(0, 6, 5, 7)
@@ -68,6 +72,7 @@ def test_scales_are_shared_along_the_contracted_axes_only(axes):
     assert relative_error(round_trip(w, jq.Spec("int4"), axes), jnp.round(w / step) * step) < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_search_lowers_the_error(symmetric):
     w = normal(0, 256, 32)
@@ -80,6 +85,7 @@ def test_search_lowers_the_error(symmetric):
     assert searched < 0.95 * plain
 
 
+@pytest.mark.slow_except("int8-float16")
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float32])
 @pytest.mark.parametrize(
     "spec", [jq.Spec("int8"), jq.Spec("int8", group_size=16, search=True)], ids=str
@@ -94,6 +100,7 @@ def test_zero_tiny_and_huge_columns_keep_their_accuracy(dtype, spec):
     assert all(relative_error(back[:, i], w[:, i]) < 0.01 for i in (1, 2, 3))
 
 
+@pytest.mark.slow
 def test_leading_axes_can_be_mapped_and_scanned():
     w, spec = normal(0, 3, 40, 20), jq.Spec("int4", group_size=32)
     expected = jnp.stack([round_trip(layer, spec) for layer in w])
@@ -103,6 +110,7 @@ def test_leading_axes_can_be_mapped_and_scanned():
         assert_array_equal(jax.lax.map(jq.dequantize, q), expected)
 
 
+@pytest.mark.slow_except("(8, 3)-options0-*")
 @pytest.mark.parametrize(("value", "cause"), [(np.nan, "NaN"), (-np.inf, "infinity")])
 @pytest.mark.parametrize("options", [{}, {"search": True, "group_size": 4}, {"symmetric": False}])
 @pytest.mark.parametrize("shape", [(8, 3), (128, 32), (512, 512)], ids=str)
@@ -120,6 +128,7 @@ def test_bad_specs_are_named():
         jq.Spec("int4", group_size=0)
 
 
+@pytest.mark.slow_except("int8-True")
 @pytest.mark.parametrize("stochastic", [False, True])
 @pytest.mark.parametrize(
     "spec",
@@ -138,6 +147,7 @@ def test_tuned_kernel_gives_the_plain_codes_and_values(on_cpu, spec, stochastic)
         assert_array_equal(tuned, plain, strict=True)
 
 
+@pytest.mark.slow_except("nf4-17")
 @pytest.mark.parametrize(("name", "columns"), [("nvfp4", 290), ("nf4", 17), ("fp8_e5m2", 37)])
 def test_tuned_kernel_dequantizes_float_formats(on_cpu, name, columns):
     q = jq.quantize(normal(0, 40_000 // columns, columns) ** 5, jq.Spec(name))

@@ -24,6 +24,7 @@ def edit(folder, drop=(), add=None, **settings):
 
 
 # The first logit after the tokens 0 to 23, as transformers 5.27 computes it in float32.
+@pytest.mark.slow_except("changes0-*")
 @pytest.mark.parametrize(
     ("changes", "logit"),
     [
@@ -91,6 +92,7 @@ def test_a_template_in_its_own_file_comes_first_and_may_refuse(checkpoint):
         generate.as_chat("hi", checkpoint)
 
 
+@pytest.mark.slow
 def test_decoding_with_the_cache_matches_a_full_pass(checkpoint):
     model, params = llama.load(checkpoint)
     prompt = [3, 1, 4]
@@ -115,6 +117,7 @@ def test_variables_go_back_under_the_names_of_their_checkpoint(checkpoint):
     )
 
 
+@pytest.mark.slow
 def test_generate_tunes_on_text_that_the_model_writes(checkpoint, capsys, monkeypatch):
     monkeypatch.setattr(generate, "TUNING_WINDOWS", 4)
     divergences = []

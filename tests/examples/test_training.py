@@ -1,6 +1,9 @@
+import pytest
+
 from examples import digits, qlora
 
 
+@pytest.mark.slow
 def test_digits_training_beats_rounding(capsys):
     digits.main(["--bits=2", "--steps=100"])
     in_float, rounded, trained, in_litert = map(
@@ -9,6 +12,7 @@ def test_digits_training_beats_rounding(capsys):
     assert in_float > 85 and trained > rounded and abs(in_litert - trained) < 1
 
 
+@pytest.mark.slow
 def test_qlora_lowers_the_loss(checkpoint, capsys):
     (text := checkpoint / "text.txt").write_text("ABCDEF" * 8)
     qlora.main([f"--model={checkpoint}", f"--text={text}", "--steps=30"])

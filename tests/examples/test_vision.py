@@ -1,12 +1,14 @@
 import json
 
 import numpy as np
+import pytest
 from PIL import Image
 from safetensors.numpy import save_file
 
 from examples import classify, vision
 
 
+@pytest.mark.slow
 def test_classify_reads_ordinary_photos_and_agrees_with_float(tmp_path, capsys):
     rng = np.random.default_rng(0)
     shapes = {

@@ -59,6 +59,7 @@ def matmul(params, x):
     return x @ params["w"]
 
 
+@pytest.mark.slow_except("pooled-w8a8-full-*", "cnn-w8-*")
 @pytest.mark.parametrize(
     ("name", "recipe", "kernels"),
     [
@@ -86,6 +87,7 @@ def test_a_model_agrees_is_small_and_runs_on_quantized_kernels(export, name, rec
     assert exported.is_wholly_delegated() or name in ("llama", "stack") or recipe == "litert-w8a8"
 
 
+@pytest.mark.slow_except("w8-1")
 @pytest.mark.parametrize("size", [1, 1e-7, 1e7])
 @pytest.mark.parametrize("recipe", ["w8", "litert-w4a8"])
 def test_a_table_holds_our_very_values(export, recipe, size):
@@ -111,6 +113,7 @@ def test_a_basis_and_an_adapter_become_float_operators(export):
     assert_close(export(apply, params, X)(X), apply(params, X))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["litert-w4a8", "w8a8-static"])
 def test_tuned_weights_fit(export, recipe):
     apply = jq.quantized(matmul, recipe)
@@ -131,6 +134,7 @@ def test_a_mask_stays_a_mask(export):
     assert_close([y[:, :40], y[:, 40:]], [ours[:, :40], ours[:, 40:]])
 
 
+@pytest.mark.slow
 def test_a_trained_wrapper_with_narrow_lopsided_formats(export):
     spec = Spec("int3", symmetric=False, learn="step")
     model = jq.linen.quantized(
@@ -148,6 +152,7 @@ def test_inputs_and_outputs_in_dicts_take_their_keys(export):
     assert_close(export(apply, {"w": W}, batch).run(**batch), apply({"w": W}, batch))
 
 
+@pytest.mark.slow_except("w4-*", "fp8-*")
 @pytest.mark.parametrize(
     ("recipe", "cause", "advice"),
     [

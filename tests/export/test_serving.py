@@ -36,6 +36,7 @@ def restored_program(apply, stored, ranges):
     return jax.export.deserialize(program.serialize())
 
 
+@pytest.mark.slow_except("w4a8", "fp8")
 @pytest.mark.parametrize("recipe", [name for name in PRESETS if not PRESETS[name].static])
 def test_every_preset_serializes_with_symbolic_shapes(recipe):
     apply, params = jq.quantized(Model().apply, recipe), random_params(Model(), IDS)
@@ -45,6 +46,7 @@ def test_every_preset_serializes_with_symbolic_shapes(recipe):
     assert program.in_tree == jax.tree.structure(((stored, IDS), {"ranges": None}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["w8a8", "w8a8-static", "w8a8-full"])
 def test_a_serialized_program_takes_any_batch_and_length(recipe):
     apply, params = jq.quantized(Model().apply, recipe), random_params(Model(), IDS)
@@ -54,6 +56,7 @@ def test_a_serialized_program_takes_any_batch_and_length(recipe):
     assert_close(y, apply(stored, IDS, ranges=ranges))
 
 
+@pytest.mark.slow
 def test_rows_that_one_product_splits_or_joins_for_the_next():
     def model(p, x):
         y = jax.nn.relu(x @ p["a"]).reshape(x.shape[0], -1)
@@ -70,6 +73,7 @@ def test_rows_that_one_product_splits_or_joins_for_the_next():
     assert_close(program.call(x[:1]), serve(x[:1]))
 
 
+@pytest.mark.slow
 def test_a_new_process_runs_it_on_loaded_weights(tmp_path):
     apply, x = jq.quantized(lambda p, x: x @ p["w"], "w4a8"), normal(1, 2, 64)
     q = jq.convert(apply, {"w": normal(0, 64, 16)}, x)["w"]

@@ -72,6 +72,7 @@ def test_tensors_are_those_of_the_formats_own_tool(tmp_path, layers, activations
             assert ours[layer][key].items() <= theirs[layer][key].items()
 
 
+@pytest.mark.slow_except("hf-w8a8")
 @pytest.mark.parametrize("preset", ["hf-w4", "hf-w8a8", "hf-fp8"])
 def test_a_tied_model_comes_back_with_its_values_and_its_files(tmp_path, like, preset):
     weights, folder = jq.quantize_tree(FLOATS, preset), tmp_path / "out"
@@ -85,6 +86,7 @@ def test_a_tied_model_comes_back_with_its_values_and_its_files(tmp_path, like, p
     assert names == {"config.json", "model.safetensors", "tokenizer.json"}
 
 
+@pytest.mark.slow
 def test_tuning_stays_within_the_preset(tmp_path, like):
     apply = jq.quantized(lambda p, x: x @ p[LAYER].T, "hf-w4")
     tuned = jq.tune(apply, FLOATS, normal(3, 1, 200, 8) @ normal(4, 8, 64))

@@ -22,6 +22,7 @@ def convert(tmp_path):
     return convert
 
 
+@pytest.mark.slow_except("w8")
 @pytest.mark.parametrize("recipe", ["w8", "nvfp4"])
 def test_chunks_give_what_the_whole_weight_gives(convert, monkeypatch, recipe):
     monkeypatch.setattr(conversion, "CHUNK", 1)
@@ -29,6 +30,7 @@ def test_chunks_give_what_the_whole_weight_gives(convert, monkeypatch, recipe):
     assert_identical(convert(tree, recipe, jq.save), jq.quantize_tree(tree, recipe))
 
 
+@pytest.mark.slow
 def test_chunks_share_the_basis_of_the_whole_weight(convert, monkeypatch):
     monkeypatch.setattr(conversion, "CHUNK", 2**14)
     tree = {"embedding": normal(0, 2048, 32) * normal(1, 32) + 1}

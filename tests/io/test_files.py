@@ -67,6 +67,7 @@ def weights(draw):
     return with_extras(q) if draw(st.booleans()) else q
 
 
+@pytest.mark.slow
 @given(weights())
 def test_any_weight_comes_back(tmp_path_factory, q):
     # Bits past a column's last code are no part of the file.
@@ -92,6 +93,7 @@ TREES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=settings().max_examples * 3)
 @given(TREES)
 def test_any_tree_comes_back(tmp_path_factory, tree):

@@ -30,6 +30,7 @@ def path(tmp_path):
     return tmp_path / "model.gguf"
 
 
+@pytest.mark.slow_except("shape0")
 @pytest.mark.parametrize("shape", [(20, 512), (2, 3, 256)])
 def test_tensors_are_what_the_package_dequantizes(path, shape):
     expected = write(path, FORMATS, shape)
@@ -41,6 +42,7 @@ def test_tensors_are_what_the_package_dequantizes(path, shape):
         np.testing.assert_allclose(np.float32(values), expected[kind], 0, tolerance, err_msg=kind)
 
 
+@pytest.mark.slow
 def test_they_run_on_the_kernels_at_little_more_than_their_size(path):
     expected, x = write(path, list(FORMATS)[:-3], (32, 512)), normal(1, 2, 512)
     apply = jq.quantized(lambda tree, x: {kind: x @ w.T for kind, w in tree.items()}, "w4")

@@ -44,6 +44,7 @@ def check_file(path, like, weights):
     return [kind for kind, values in written.values() if values.ndim > 1]
 
 
+@pytest.mark.slow_except("q4_0-*")
 @pytest.mark.parametrize(
     ("name", "kinds"),
     [
@@ -59,6 +60,7 @@ def test_the_file_has_our_codes_and_scales(path, like, name, kinds):
     assert check_file(path, like, weights) == kinds
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["q4_0", "q4_k"])
 def test_a_tuned_model_is_written_whole(path, like, preset):
     def model(p, x):

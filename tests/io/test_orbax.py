@@ -64,6 +64,7 @@ def written(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow_except("cpu")
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])
 def test_the_first_releases_checkpoint_restores_whole(platform):
     # Orbax raises if the template lacks one of the checkpoint's arrays, or has one more.
@@ -90,6 +91,7 @@ def test_the_platforms_pack_these_weights_differently():
     }
 
 
+@pytest.mark.slow_except("cpu-tpu")
 @pytest.mark.parametrize(("writer", "reader"), list(itertools.permutations(PLATFORMS, 2)))
 def test_a_checkpoint_opens_on_another_platform(written, writer, reader):
     template = template_of(lambda: jq.repack(weights(), reader), writer)
@@ -99,6 +101,7 @@ def test_a_checkpoint_opens_on_another_platform(written, writer, reader):
 
 
 # Orbax abandons its other reads when one fails.
+@pytest.mark.slow_except("cpu-tpu-int8")
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("name", SPECS)
 @pytest.mark.parametrize(("writer", "reader"), [("cpu", "tpu"), ("tpu", "cpu")])
@@ -120,6 +123,7 @@ def test_our_files_hold_any_packing_and_load_in_the_devices_own(tmp_path, writer
         assert_identical(jq.load(tmp_path / "file", like=like), weights())
 
 
+@pytest.mark.slow_except("cpu-*")
 @pytest.mark.parametrize(("writer", "reader"), list(itertools.product(PLATFORMS, repeat=2)))
 def test_flax_restores_any_packing_in_the_templates(writer, reader):
     saved = serialization.to_bytes(packed_for(writer))
@@ -133,6 +137,7 @@ def test_stored_weights_come_back(tmp_path):
     assert_identical(round_trip(tmp_path, tree), tree)
 
 
+@pytest.mark.slow
 def test_training_resumes_where_it_stopped(tmp_path):
     recipe = jq.Recipe(jq.Spec("int8"), jq.Spec("int8", symmetric=False), static=True)
     apply = jq.observe(jq.quantized(lambda p, x: x @ p["a"]["w"], recipe))

@@ -44,11 +44,13 @@ def check(platform, fn, recipe, w, x, tolerance=BFLOAT16):
     assert actual.dtype == expected.dtype and relative_error(actual, expected) < tolerance
 
 
+@pytest.mark.slow_except("w8-*", "int3-*")
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_batch_of_matmuls(platform, recipe):
     check(platform, matmul, recipe, half(0, 2, 256, 24), half(1, 2, 5, 256))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["w4", "w8a8"])
 def test_float32_keeps_its_precision_if_asked(platform, recipe):
     def fn(w, x):
@@ -57,11 +59,13 @@ def test_float32_keeps_its_precision_if_asked(platform, recipe):
     check(platform, fn, recipe, normal(0, 2, 64, 24), normal(1, 5, 64), 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["w4", "w8a8"])
 def test_no_rows(platform, recipe):
     check(platform, matmul, recipe, half(0, 64, 24), half(1, 0, 64))
 
 
+@pytest.mark.slow_except("w8a8-static-(1, 1, 8)*")
 @pytest.mark.parametrize(
     ("recipe", "filters", "options"),
     [
@@ -76,6 +80,7 @@ def test_windows(platform, recipe, filters, options):
     check(platform, partial(convolve, **options), recipe, half(0, *filters, 6), half(1, 2, 6, 7, 8))
 
 
+@pytest.mark.slow_except("w8-2-*")
 @pytest.mark.parametrize(("recipe", "rows"), [("w8a8", 12), ("w4", 12), ("w8", 2)])
 def test_experts_of_one_layer(platform, recipe, rows):
     def fn(w, x):
@@ -85,6 +90,7 @@ def test_experts_of_one_layer(platform, recipe, rows):
     check(platform, fn, recipe, w, half(1, rows, 64))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["w8", "nf4"])
 def test_the_gradient_through_stored_weights(platform, recipe):
     x, g = half(1, 2, 5, 128), half(2, 2, 5, 24)
@@ -93,12 +99,14 @@ def test_the_gradient_through_stored_weights(platform, recipe):
     assert relative_error(*with_definition(platform, step, q, x)) < BFLOAT16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("preset", "gradients"), [("w8a8", "int8"), ("fp8", "fp8_e5m2")])
 def test_quantized_gradients(platform, preset, gradients):
     step, operands = training_step(preset, gradients), (normal(0, 64, 32), normal(1, 16, 64))
     assert max(map(relative_error, *with_definition(platform, step, *operands))) < 1e-5
 
 
+@pytest.mark.slow
 def test_rotations_keep_float32_and_the_weights_exact_bits(platform):
     def rotations(w, factors):
         exact = HADAMARD_DOWN(w, factors, block=256)
@@ -136,6 +144,7 @@ def sharded_call(platform, recipe, w_spec, x_spec, differentiate=False):
     return program
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "split", "differentiate"),
     [("w8", P("a"), True), ("w8a8", P(None, "a"), False), ("w4", P("a"), True)],
@@ -148,6 +157,7 @@ def test_weights_split_as_in_fsdp_travel_as_codes(platform, recipe, split, diffe
     assert all(dtype[1:] in ("4", "8") for _, dtype, _ in large)
 
 
+@pytest.mark.slow_except("w_spec0-*")
 @pytest.mark.parametrize(
     ("w_spec", "x_spec", "kinds"), [(P(None, "a"), P(), []), (P("a"), P(None, "a"), ["all-reduce"])]
 )
@@ -160,6 +170,7 @@ def test_the_product_that_guides_the_compiler_is_not_computed(platform):
     assert sharded_call(platform, "w8", P("a"), P("a")).as_text().count(" dot(") == 1
 
 
+@pytest.mark.slow
 def test_report_says_where_there_is_no_faster_form(platform, monkeypatch):
     def note(fn, recipe, w, x):
         apply = jq.quantized(fn, recipe)

@@ -16,6 +16,7 @@ def convolve(w, x):
     return lax.conv(x.T[None], w.T[:, :, None], (1,), "VALID")[0].T
 
 
+@pytest.mark.slow_except("int8-0.03-matmul")
 @pytest.mark.parametrize("fn", [lambda w, x: x @ w, convolve], ids=["matmul", "conv"])
 @pytest.mark.parametrize(("format_", "tolerance"), [("int8", 0.03), ("fp8_e5m2", 0.12)])
 def test_gradients_are_close_and_follow_the_key(fn, format_, tolerance):
@@ -31,6 +32,7 @@ def test_gradients_are_close_and_follow_the_key(fn, format_, tolerance):
     assert all(relative_error(a, b) > 1e-3 for a, b in zip(first, second))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format_", ["int8", "fp8_e4m3"])
 def test_gradients_far_below_a_step_survive_on_average(format_):
     apply = jq.quantized(lambda w, x: x @ w, jq.Recipe(jq.Spec("int8"), gradients=jq.Spec(format_)))

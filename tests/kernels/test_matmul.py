@@ -15,6 +15,7 @@ from tests.kernels.products import FIRST, by_definition, dequantize, quantize
 A8, W4 = Spec("int8", group_size=32), Spec("int4", group_size=32)
 
 
+@pytest.mark.slow_except("int4 g32-*")
 @pytest.mark.parametrize("room", [1, plain.MOST_SUMS])
 @pytest.mark.parametrize(
     "spec",
@@ -33,6 +34,7 @@ def test_plain_kernel_multiplies_the_rounded_values(monkeypatch, spec, room):
     assert relative_error(y, rounded_rows(x) @ np.asarray(dequantize(w))) < 1e-6
 
 
+@pytest.mark.slow_except("13")
 @pytest.mark.parametrize("depth", [3, 6, 13, 50])
 def test_plain_kernel_at_odd_depths(depth):
     x, w = normal(0, 1, 6, depth), quantize(normal(1, 1, depth, 8), Spec("int8"))

@@ -34,6 +34,7 @@ def test_a_new_implementation_both_runs_and_is_reported(monkeypatch):
     assert jq.report(apply, w, X).rows[0].note == "matmul (doubled)"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("platform", "narrow"), [("tpu", 3), ("cuda", 2)])
 def test_static_layers_keep_their_int8_operands(monkeypatch, params, platform, narrow):
     apply = jq.quantized(MODEL.apply, "w8a8-static")

@@ -78,6 +78,7 @@ def test_writers_at_once_and_another_processors_entries_do_no_harm(monkeypatch, 
     assert compiler.cached("key", lambda: b"ours") == b"ours"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
 def test_threads_on_one_core_finish_and_agree():
     program = """

@@ -17,6 +17,7 @@ def with_gradients(x, lower, upper, g, **options):
     return y, *pull_back(g)
 
 
+@pytest.mark.slow_except("jit")
 @pytest.mark.parametrize("traced", [0, 1, 4], ids=["eager", "const", "jit"])
 def test_matches_tensorflow_bit_for_bit(traced):
     """`traced` says how many operands are arguments of a jitted call, and not its constants."""
@@ -53,6 +54,7 @@ def test_nudge_makes_zero_a_level(bounds, narrow, expected):
     assert_allclose(jq.nudge(*bounds, narrow_range=narrow), expected, rtol=1e-6)
 
 
+@pytest.mark.slow_except("False-2")
 @pytest.mark.parametrize("bits", [2, 3, 8, 16])
 @pytest.mark.parametrize("narrow", [False, True])
 def test_rounds_to_the_nearest_of_all_levels(bits, narrow):
@@ -71,6 +73,7 @@ def test_gradient_goes_to_the_input_or_the_bound_that_clipped_it():
     assert (dlower, dupper) == (1, 48)
 
 
+@pytest.mark.slow_except("0")
 @pytest.mark.parametrize("axis", [0, 1, -1])
 def test_each_channel_has_its_own_range(axis):
     x, g = normal(0, 3, 3, 3), normal(1, 3, 3, 3)
@@ -109,6 +112,7 @@ def test_bad_arguments_are_named():
         jq.fake_quant(jnp.ones(3), -jnp.ones(2), jnp.ones(2))
 
 
+@pytest.mark.slow_except("shape0-None")
 @pytest.mark.parametrize(
     ("shape", "axis"), [((70_001,), None), ((131, 523), 1), ((3, 7, 3001), 1), ((9001, 3, 5), 1)]
 )

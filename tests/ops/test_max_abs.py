@@ -23,6 +23,7 @@ def cases(operator, is_eager):
             yield name, p, t, axis, jax.jit
 
 
+@pytest.mark.slow_except("jit")
 @modes
 def test_quantize_matches_paddle(is_eager):
     for name, p, t, axis, mode in cases("quantize_max_abs", is_eager):
@@ -48,6 +49,7 @@ def test_channel_wise_matches_paddle(is_eager):
         assert_array_equal(y, t["y"], err_msg=name, strict=True)
 
 
+@pytest.mark.slow_except("8")
 @pytest.mark.parametrize("bits", [2, 8, 16])
 def test_round_trip_is_within_half_a_step_with_a_straight_gradient(bits):
     def round_trip(x):

@@ -36,6 +36,7 @@ def test_step_size_gets_the_gradient_of_the_lsq_paper():
     assert_allclose(drange.upper * 3, expected, rtol=1e-4)
 
 
+@pytest.mark.slow_except("int3 tensor")
 @pytest.mark.parametrize(
     "spec",
     [

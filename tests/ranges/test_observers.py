@@ -23,6 +23,7 @@ def uppers(peaks, *method, **options):
         yield float(ranges["weight:matmul"].upper)
 
 
+@pytest.mark.slow
 def test_moving_average_matches_paddle():
     for name, p, t in vectors("observers"):
         assert_allclose(
@@ -69,6 +70,7 @@ def test_stacked_layers_get_a_range_each_and_a_reused_one_gets_the_widest():
     assert found == {"stack": [1, 2, 4], "loop": 0, "test": 32, "taken": 32, "skipped": 0}
 
 
+@pytest.mark.slow_except("outside")
 @pytest.mark.parametrize("where", ["outside", "inside", "vmap"])
 def test_devices_agree_with_one(where):
     mesh = jax.make_mesh((4,), ("d",), axis_types=(AxisType.Auto,), devices=jax.devices("cpu"))

@@ -55,6 +55,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow_except("scan", "switch")
 @pytest.mark.parametrize("name", CASES)
 def test_construct(name):
     check(CASES[name], W, X)
@@ -80,6 +81,7 @@ def tripled_tangent(x, w):
 tripled_tangent.defjvp(lambda p, t: (p[0] @ p[1], 3 * (t[0] @ p[1] + p[0] @ t[1])))
 
 
+@pytest.mark.slow_except("doubled_backward")
 @pytest.mark.parametrize("product", [doubled_backward, tripled_tangent])
 def test_custom_gradients_keep_their_rule_and_the_quantized_value(product):
     check(lambda w, x: product(x, w), W[0], X)
@@ -87,6 +89,7 @@ def test_custom_gradients_keep_their_rule_and_the_quantized_value(product):
     assert_close(jax.vjp(apply, W[0], X)[0], jq.quantized(lambda w, x: x @ w, "w8a8")(W[0], X))
 
 
+@pytest.mark.slow
 def test_stacked_biases_picked_by_a_counter_are_not_embeddings():
     def fn(p, x):
         return lax.fori_loop(0, 3, lambda i, x: layer(x, p["w"][i]) + p["b"][i], x)
@@ -94,6 +97,7 @@ def test_stacked_biases_picked_by_a_counter_are_not_embeddings():
     assert not isinstance(check(fn, {"w": W, "b": normal(2, 3, 32)}, X)["b"], jq.QArray)
 
 
+@pytest.mark.slow_except("scan")
 @pytest.mark.parametrize(
     "fn",
     [

@@ -49,6 +49,7 @@ def second_derivatives(fn, w):
     return jax.jit(both)(w, X)
 
 
+@pytest.mark.slow_except("matmul-w8a8")
 @pytest.mark.parametrize(
     ("product", "recipe"),
     [
@@ -64,6 +65,7 @@ def test_second_derivatives(product, recipe):
     assert_close(found, second_derivatives(fn, w), 0.12 if recipe == "fp8" else 0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["w8a8", "static"])
 def test_a_stored_model_has_a_hessian_by_its_input(recipe):
     def fn(w, x):
@@ -94,6 +96,7 @@ def test_a_third_derivative():
     assert_close(third(jq.quantized(fn, "w8a8")), third(fn), 0.05)
 
 
+@pytest.mark.slow
 def test_fake_quant_has_a_hessian():
     hessian = jax.hessian(lambda x: (jq.fake_quant(x, -1.0, 1.0) ** 2).sum())(jnp.array([0.5, 3.0]))
     assert hessian.tolist() == [[2, 0], [0, 0]]

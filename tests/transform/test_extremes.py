@@ -36,6 +36,7 @@ def kernel(request, monkeypatch):
     monkeypatch.setenv("JAXQUANT_KERNEL", request.param)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["w4a8", "w8a8-static"])
 def test_zeros_give_zeros_and_finite_gradients(recipe):
     w, x = W.copy(), X.copy()
@@ -49,6 +50,7 @@ def test_zeros_give_zeros_and_finite_gradients(recipe):
     assert not any(part.any() for part in gradient(w * 0, x * 0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fn", "recipe"), [(dense, "w8a8"), (conv, "w8a8-static")])
 def test_float16_with_integer_sums_beyond_its_range(kernel, fn, recipe):
     w, x = np.ones((70, 21), "f2"), np.ones((4, 70), "f2")
@@ -56,6 +58,7 @@ def test_float16_with_integer_sums_beyond_its_range(kernel, fn, recipe):
     assert (apply(stored, x) == 70).all() and (apply(w, x) == 70).all()
 
 
+@pytest.mark.slow_except("*-dense")
 @pytest.mark.parametrize("fn", [dense, conv])
 def test_long_static_sums_do_not_overflow(kernel, fn):
     w, x = np.ones((140_000, 2), "f4"), np.ones((1, 140_000), "f4")
@@ -63,6 +66,7 @@ def test_long_static_sums_do_not_overflow(kernel, fn):
     assert relative_error(apply(stored, x).ravel(), [140_000] * 2) < 1e-4
 
 
+@pytest.mark.slow_except("*-conv nf4")
 @pytest.mark.parametrize(
     ("fn", "recipe"),
     [

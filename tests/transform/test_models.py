@@ -49,6 +49,7 @@ LINEN = {
 }
 
 
+@pytest.mark.slow_except("tied")
 @pytest.mark.parametrize("name", LINEN)
 def test_linen(name):
     model, x, weights = LINEN[name]
@@ -63,6 +64,7 @@ CONVOLUTIONS = {
 }
 
 
+@pytest.mark.slow_except("depthwise")
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_convolutions_have_a_scale_for_each_true_output_channel(name):
     model, dims = CONVOLUTIONS[name]
@@ -78,6 +80,7 @@ def test_convolutions_have_a_scale_for_each_true_output_channel(name):
     assert relative_error(y[0] / gains, model.apply(params, x)[0] / gains) < 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["w8", "w8a8"])
 def test_a_nan_stays_in_its_example(preset):
     model, x = nn.Conv(4, (3, 3)), normal(0, 3, 32, 32, 8).at[1, 9, 9, 0].set(jnp.nan)
@@ -86,6 +89,7 @@ def test_a_nan_stays_in_its_example(preset):
     assert jnp.isnan(y[1, 9, 9]).all() and jnp.isfinite(y[::2]).all()
 
 
+@pytest.mark.slow
 def test_linen_keywords_and_mutable_state():
     class Model(nn.Module):
         @nn.compact
@@ -99,6 +103,7 @@ def test_linen_keywords_and_mutable_state():
     assert_close(state["params"], params["params"], 0)
 
 
+@pytest.mark.slow_except("(2, 0, 1)")
 @pytest.mark.parametrize("sizes", [(2, 0, 1), (1, 30, 6), (0, 0, 40)], ids=str)
 def test_ragged_dot_gives_each_expert_its_own_scales(sizes):
     def fn(w, x):
@@ -108,6 +113,7 @@ def test_ragged_dot_gives_each_expert_its_own_scales(sizes):
     assert check(fn, w, normal(1, min(sum(sizes) + 1, 40), 40) / 6).scale.shape[:2] == (2, 3)
 
 
+@pytest.mark.slow
 def test_nnx_state():
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Embed(30, 16, rngs=rngs), nnx.LinearGeneral(16, (2, 4), rngs=rngs))
@@ -123,6 +129,7 @@ def test_nnx_state():
         jq.quantized(lambda model, x: model(x), "w8")(model, TOKENS)
 
 
+@pytest.mark.slow_except("True")
 @pytest.mark.parametrize("batched", [False, True])
 def test_equinox(batched):
     layers = [eqx.nn.Embedding(30, 16, key=KEY), eqx.nn.MLP(16, 4, 24, 1, key=KEY)]

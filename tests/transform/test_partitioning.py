@@ -74,6 +74,7 @@ APPLY = jq.quantized(mlp, jq.Recipe(jq.Spec("int4", group_size=32), jq.Spec("int
 INFER, TRAIN = with_gradient(APPLY, 1), with_gradient(APPLY, 0)
 
 
+@pytest.mark.slow_except("*-tensor")
 @pytest.mark.parametrize(
     ("kind", "plan"),
     [(AxisType.Auto, "tensor"), (AxisType.Auto, "full"), (AxisType.Explicit, "mixed")],
@@ -95,6 +96,7 @@ def test_each_device_runs_the_kernel_on_codes_and_matches_one_device(kind, plan)
     assert ("u8" in moved(compiled)) == (plan != "tensor")
 
 
+@pytest.mark.slow_except("*-mixed")
 @pytest.mark.parametrize(
     ("kind", "plan"),
     [(AxisType.Auto, "full"), (AxisType.Explicit, "mixed")],
@@ -105,6 +107,7 @@ def test_training_matches_one_device(kind, plan):
     assert_close(results, TRAIN(PARAMS, X))
 
 
+@pytest.mark.slow_except("rows")
 @pytest.mark.parametrize(
     ("recipe", "depth", "gathers_codes"),
     [
@@ -144,6 +147,7 @@ def test_experts_stay_on_their_devices():
 
 
 # Otherwise a kernel keeps 16 bits of its inputs, and a last bit of `tanh` moves those.
+@pytest.mark.slow
 @jax.default_matmul_precision("highest")
 def test_a_scan_gathers_one_layers_codes_at_a_time_and_a_lookup_only_rows():
     def model(params, tokens):
@@ -166,6 +170,7 @@ def test_a_scan_gathers_one_layers_codes_at_a_time_and_a_lookup_only_rows():
     assert moved(compiled).get("f32", 0) <= 256
 
 
+@pytest.mark.slow
 def test_static_and_learned_ranges_over_explicit_axes():
     weights = jq.Spec("int4", group_size=32, learn="step")
     recipe = jq.Recipe(weights, jq.Spec("int8"), static=True)
@@ -182,6 +187,7 @@ def test_static_and_learned_ranges_over_explicit_axes():
     assert {share(part) for part in parts} == {1 / 2}
 
 
+@pytest.mark.slow
 def test_quantize_tree_takes_shardings_for_float_and_stored_trees():
     mesh = make_mesh(AxisType.Explicit)
     columns, channels = NamedSharding(mesh, P(None, "m")), NamedSharding(mesh, P(None, None, "d"))

@@ -7,12 +7,14 @@ import sys
 
 import jax
 import numpy as np
+import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxquant as jq
 
 
+@pytest.mark.slow
 def test_two_processes_match_one_device():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

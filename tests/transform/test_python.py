@@ -65,6 +65,7 @@ def test_a_gradient_reads_the_present_values_of_a_custom_rule(compiles):
     assert_close(found[1], 3 * found[0])
 
 
+@pytest.mark.slow
 def test_a_call_keeps_no_array_alive():
     box = Box()
     apply = jq.quantized(lambda w, x: x @ w + box.shift, "w8")
@@ -76,6 +77,7 @@ def test_a_call_keeps_no_array_alive():
     assert [reference() for reference in references] == [None, None]
 
 
+@pytest.mark.slow
 def test_batches_may_be_objects_that_a_loader_fills_again():
     def loader(batch):
         for gain in (9, 1):
@@ -149,6 +151,7 @@ def test_a_narrow_index_picks_its_own_matrix(index):
     assert_close(apply(jq.convert(apply, w, X, index), X, index), fn(w, X, index), 0.02)
 
 
+@pytest.mark.slow_except("False-w8")
 @pytest.mark.parametrize("preset", ["w8", "w8a8", "w8a8-static", "fp8"])
 @pytest.mark.parametrize("narrow_weights", [False, True])
 def test_fp8_operands(preset, narrow_weights):
@@ -184,6 +187,7 @@ def strict():
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STRICT_RECIPES)
 def test_strict_promotion_in_the_transform(name, strict):
     shapes = {"table": (9, 32), "filter": (4, 4, 3), "layers": (2, 32, 32)}
@@ -201,6 +205,7 @@ def test_strict_promotion_in_the_transform(name, strict):
     assert all(jnp.isfinite(x).all() for x in jax.tree.leaves(results))
 
 
+@pytest.mark.slow
 def test_strict_promotion_in_the_other_calls(strict, tmp_path):
     w, x, key = W.astype(jnp.bfloat16), X.astype(jnp.bfloat16), jax.random.key(0)
     apply = jq.quantized(lambda p, x: x @ p["kernel"], "w4")

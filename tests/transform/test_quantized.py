@@ -20,6 +20,7 @@ def product(w, x):
     return x @ w.astype(x.dtype)
 
 
+@pytest.mark.slow_except("bfloat16-w8")
 @pytest.mark.parametrize("preset", PRESETS)
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_outputs_keep_the_models_dtype(preset, dtype):
@@ -35,6 +36,7 @@ def test_x64_mode():
         assert_close(apply(jq.convert(apply, w, ids), ids), apply.fn(w, ids), 0.02)
 
 
+@pytest.mark.slow_except("w8")
 @pytest.mark.parametrize("preset", PRESETS)
 def test_empty_batch_and_vmap(preset):
     apply = jq.quantized(product, preset)
@@ -83,6 +85,7 @@ def test_report_says_why_each_weight_is_float():
     assert "1 x dot_general in float: an operand is a closed-over array" in str(report)
 
 
+@pytest.mark.slow_except("w8", "w8a8-full", "fp8")
 @pytest.mark.parametrize(
     "preset", [*PRESETS, "w8a8-static", "w8a8-full", "fp8", "nf4", "mxfp8", "mxfp4", "nvfp4"]
 )
@@ -113,6 +116,7 @@ def test_an_export_keeps_its_narrow_dot(preset, operand, platform):
     assert any(line.count(operand) == 2 for line in dots)
 
 
+@pytest.mark.slow_except("bool")
 @pytest.mark.parametrize("dtype", [jnp.int32, bool])
 def test_whole_numbers_as_inputs_train_like_floats(dtype):
     w, x = normal(0, 40, 8), (3 * normal(1, 5, 40)).astype(jnp.int32).astype(dtype)

@@ -28,6 +28,7 @@ SPLITS = {
 }
 
 
+@pytest.mark.slow_except("w8-depth")
 @pytest.mark.parametrize("name", SPLITS)
 @pytest.mark.parametrize("preset", ["w4a8", "w8", "w8a8"])
 def test_shard_map_inside_gives_the_single_device_answer(name, preset):
@@ -39,6 +40,7 @@ def test_shard_map_inside_gives_the_single_device_answer(name, preset):
     assert_close(*gradients)
 
 
+@pytest.mark.slow_except("gathered")
 @pytest.mark.parametrize("name", SPLITS)
 def test_shard_map_over_explicit_axes_with_static_ranges(name):
     body, in_specs, out_specs = SPLITS[name]
@@ -66,6 +68,7 @@ def specs_of(tree):
     return jax.tree.map(lambda part: part.sharding.spec, tree)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "recipe"),
     [(AxisType.Auto, GROUPED), (AxisType.Explicit, GROUPED), (AxisType.Auto, "w4a8")],

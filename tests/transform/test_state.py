@@ -29,6 +29,7 @@ def stored_names(tree):
     return sorted(name for name, leaf in tree.items() if isinstance(leaf, jq.QArray))
 
 
+@pytest.mark.slow_except("doubled_gradient")
 @pytest.mark.parametrize(
     "use",
     [
@@ -51,6 +52,7 @@ def test_other_uses_of_a_weight_and_their_gradients_are_exact(use):
     assert_close(pull_back((0 * y, expected)), float_pull_back(expected), 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("move", [doubled_gradient, on_devices])
 def test_a_weight_that_passes_through_is_still_a_weight(move):
     apply = jq.quantized(lambda w, x: (x @ move(w), move(w)), "w4")
@@ -113,6 +115,7 @@ def test_other_collections_are_state_though_the_call_only_reads_them(collection,
     assert isinstance(jq.convert(apply, variables, X)[collection][name], jq.QArray) != is_state
 
 
+@pytest.mark.slow_except("*0")
 @pytest.mark.parametrize(
     "angles",
     [

@@ -48,6 +48,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow_except("transposed", "reversed", "unstacked")
 @pytest.mark.parametrize("name", CASES)
 def test_one_weight(name):
     shape, fn, contract, stack = CASES[name]
@@ -72,6 +73,7 @@ JOINS = {
 }
 
 
+@pytest.mark.slow_except("then moved")
 @pytest.mark.parametrize("name", JOINS)
 def test_joined_weights(name):
     check(JOINS[name], [normal(1, 40, 12), normal(2, 40, 12)], X, weights=2)
@@ -87,6 +89,7 @@ def test_joined_weights_each_follow_their_own_rule():
     assert relative_error(y[:, 12:], X @ w[1]) > 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("preset", "group"), [("w8a8", 40), ("w4a8", 32)])
 def test_value_and_gradients_are_those_of_rounded_operands(preset, group):
     w, g = normal(1, 40, 24), normal(2, 5, 24)
@@ -112,11 +115,13 @@ LOOKUPS = {
 }
 
 
+@pytest.mark.slow_except("take")
 @pytest.mark.parametrize("name", LOOKUPS)
 def test_lookups(name):
     check(LOOKUPS[name], normal(1, 50, 40), IDS)
 
 
+@pytest.mark.slow_except("False-*")
 @pytest.mark.parametrize("options", [{}, {"mode": "clip"}, {"fill_value": 2.0}], ids=str)
 @pytest.mark.parametrize("rotate", [False, True])
 def test_lookups_keep_their_rule_for_ids_out_of_range(options, rotate):
@@ -129,6 +134,7 @@ def test_lookups_keep_their_rule_for_ids_out_of_range(options, rotate):
     assert_allclose(apply(stored, IDS), fn(jq.dequantize(stored), IDS), 0, 1e-6 * rotate)
 
 
+@pytest.mark.slow
 def test_uses_that_the_codes_cannot_serve_are_dequantized():
     w = normal(1, 40, 40)
     check(lambda w, x: jnp.tanh(x @ w / 6) @ w.T, w, X, on_kernels=False)
@@ -136,6 +142,7 @@ def test_uses_that_the_codes_cannot_serve_are_dequantized():
     check(lambda w, x: x @ choose(w), normal(1, 3, 40, 8), X, on_kernels=False)
 
 
+@pytest.mark.slow_except("one each")
 @pytest.mark.parametrize(
     "fn",
     [

@@ -27,6 +27,7 @@ def test_padding_sets_no_range():
     assert_close(jq.calibrate(apply, PARAMS, padded(99)), expected)
 
 
+@pytest.mark.slow
 def test_padding_changes_no_tuned_weight():
     apply = jq.quantized(model, "w4")
     tuned = jq.tune(apply, PARAMS, padded(99))
@@ -34,6 +35,7 @@ def test_padding_changes_no_tuned_weight():
     assert_identical(jq.tune(apply, PARAMS, padded(-3)), tuned)
 
 
+@pytest.mark.slow
 def test_padding_is_not_reported():
     apply = jq.quantized(model, "w4")
     found = jq.report(apply, PARAMS, batches=padded(99))
@@ -43,6 +45,7 @@ def test_padding_is_not_reported():
     assert snrs[0] == pytest.approx(snrs[1], abs=0.01)
 
 
+@pytest.mark.slow
 def test_padding_attracts_no_bits():
     def fn(p, x, *, gain):
         return (

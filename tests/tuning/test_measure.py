@@ -30,6 +30,7 @@ def static():
     return report(apply, PARAMS, batches=[X], ranges=ranges)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outputs", ["logits", "values"])
 def test_sites_come_worst_first_with_their_own_error_and_effect(outputs):
     apply = jq.quantized(model, "w4")
@@ -72,6 +73,7 @@ def test_stored_weights_in_the_place_of_floats_are_an_error():
         report(apply, jq.convert(apply, PARAMS, X), batches=[X])
 
 
+@pytest.mark.slow_except("log_softmax-*")
 @pytest.mark.parametrize(
     ("head", "metric"),
     [

@@ -58,6 +58,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow_except("while", "joined columns", "sliced columns")
 @pytest.mark.parametrize("name", MODELS)
 def test_lowers_the_error_on_other_data(name):
     fn, params = MODELS[name]
@@ -67,6 +68,7 @@ def test_lowers_the_error_on_other_data(name):
     assert tuned < 0.8 * plain
 
 
+@pytest.mark.slow
 def test_batches_may_take_different_branches_and_the_report_names_what_stayed_plain():
     def fn(p, x, way):
         x = lax.switch(way, [lambda name=name: x @ p[name] for name in ("a", "b", "unused")])

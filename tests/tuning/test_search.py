@@ -14,6 +14,7 @@ def model(p, x):
     return x @ p["loud[0]"] / 8 + x @ p["quiet"] / 200 + p["bias"]
 
 
+@pytest.mark.slow_except("5-*-logits")
 @pytest.mark.parametrize("outputs", ["logits", "values"])
 @pytest.mark.parametrize(
     ("budget", "formats"), [(3.3, ["int3", "int2"]), (5, ["int6", "int2"]), (16, ["int8", "int8"])]

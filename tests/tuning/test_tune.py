@@ -42,6 +42,7 @@ def errors(fn, params, batches, held_out, recipe="w4", **options):
     return [relative_error(apply(p, held_out), fn(params, held_out)) for p in (plain, tuned)]
 
 
+@pytest.mark.slow_except("layers")
 @pytest.mark.parametrize("name", MODELS)
 def test_lowers_the_error_on_other_data(name):
     fn, params, x = MODELS[name]
@@ -50,6 +51,7 @@ def test_lowers_the_error_on_other_data(name):
     assert tuned < 0.85 * plain
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "spec",
     [jq.Spec("int8"), jq.Spec("int3", group_size=20, symmetric=False), jq.Spec("fp8_e4m3")],
@@ -60,6 +62,7 @@ def test_other_formats(spec):
     assert tuned < 0.7 * plain
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", sorted(set(METHODS) - {"fisher"}))
 def test_each_method_helps_alone(method):
     def fn(p, x):
@@ -73,6 +76,7 @@ def test_each_method_helps_alone(method):
     assert tuned < 0.95 * plain
 
 
+@pytest.mark.slow
 def test_a_batch_norms_mean_takes_a_depthwise_layers_bias_correction():
     model = nn.Sequential(
         [nn.Conv(48, (3,), feature_group_count=48, padding=0, use_bias=False), nn.BatchNorm(True)]
@@ -97,6 +101,7 @@ def test_a_bias_that_scanned_layers_share_is_left_alone():
     assert tuned["own"][1].all() and not other["shared"].any()
 
 
+@pytest.mark.slow
 def test_a_weight_on_explicit_mesh_axes_stays_split():
     mesh = jax.make_mesh(
         (3,), ("d",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:3]
@@ -115,12 +120,14 @@ def test_a_mistyped_method_is_named():
         jq.tune(jq.quantized(lambda w, x: x @ w, "w4"), W[0], [X], methods=["hadamar"])
 
 
+@pytest.mark.slow
 def test_a_tied_embedding_is_tuned_for_its_head():
     table, ids = X[:200] / 10, np.arange(200)
     plain, tuned = errors(lambda w, ids: w[ids] @ w.T, table, [ids[:150]], ids[150:])
     assert tuned < 0.9 * plain
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "batch",
     [X[:1], X[:5], X[:9] * 0, X[:9].at[0, 0].set(jnp.nan)],
@@ -241,6 +248,7 @@ def test_shared_weights_that_do_not_fit_together_take_turns(monkeypatch):
     assert_identical(jq.tune(apply, list(W), [X[:300]]), expected)
 
 
+@pytest.mark.slow
 def test_a_basis_keeps_its_form_and_a_head_is_centred_on_its_likely_tokens():
     likely = jnp.arange(2048) < 64
     w = normal(3, 16, 2048) / 20 + jnp.where(likely, 1, -1)

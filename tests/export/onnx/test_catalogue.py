@@ -4,6 +4,7 @@ import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import pytest
 from flax import nnx
 from jax import lax
 
@@ -46,6 +47,7 @@ def catalogue():
     return {k: fn for k, (fn, _) in layers.items()}, drawn({k: w for k, (_, w) in layers.items()})
 
 
+@pytest.mark.slow
 def test_each_layer_is_the_same_in_training_stored_loaded_and_exported(export, tmp_path):
     functions, params = catalogue()
     apply = jq.quantized(

@@ -57,6 +57,7 @@ def compare(path, calls, rng):
             assert_same(result, value, case.ulps, case.signed_zeros, label)
 
 
+@pytest.mark.slow_except("add", "gather", "reduce_max", "sort")
 @pytest.mark.parametrize("name", CASES)
 def test_a_rule_gives_jaxs_values(name, applied, tmp_path):
     rng = np.random.default_rng(zlib.crc32(name.encode()))

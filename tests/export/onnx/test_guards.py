@@ -75,6 +75,7 @@ def test_a_program_gives_the_right_values(export, name):
         np.testing.assert_allclose(np.ravel(y), np.ravel(expected), rtol=1e-5)
 
 
+@pytest.mark.slow_except("add")
 @pytest.mark.parametrize("update", ["add", "max", "min", "multiply", "set"])
 def test_threads_lose_no_update_of_a_repeated_row(tmp_path, update):
     rng = np.random.default_rng(0)
@@ -130,6 +131,7 @@ def exported_layers(export, activation, recipe, dtype=np.float32):
     return export(apply, jq.convert(apply, params, x), x, ranges=ranges)
 
 
+@pytest.mark.slow_except("relu-float32")
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 @pytest.mark.parametrize("activation", [nn.relu, nn.relu6])
 def test_a_relu_between_layers_stays_inside_the_convolution(export, activation, dtype):
@@ -137,6 +139,7 @@ def test_a_relu_between_layers_stays_inside_the_convolution(export, activation, 
     assert not {"Abs", "Add", "Clip", "Mul", "Relu"} & set(kernels)
 
 
+@pytest.mark.slow_except("*-Sigmoid-w8")
 @pytest.mark.parametrize("recipe", ["w8", "w8a8-static"])
 @pytest.mark.parametrize(
     ("activation", "quick"), [(nn.silu, "Sigmoid"), (partial(nn.gelu, approximate=False), "Erf")]

@@ -11,6 +11,7 @@ from tests.export.models import quantized
 from tests.helpers import assert_close, normal, relative_error
 
 
+@pytest.mark.slow_except("cnn-w8a8-full-*")
 @pytest.mark.parametrize(
     ("name", "recipe", "kernels"),
     [
@@ -41,6 +42,7 @@ def test_a_model_agrees_is_small_and_runs_on_integer_kernels(export, name, recip
     assert {name: exported.kernels[name] for name in kernels} == kernels
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", [jq.Spec("int4"), jq.Spec("int8", group_size=8)], ids=str)
 def test_a_fused_layer_keeps_its_bias_whatever_its_gain(export, weights):
     def conv(x, w):

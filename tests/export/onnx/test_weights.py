@@ -23,6 +23,7 @@ def tied(table, ids, x):
     return [table[ids], x @ table.T, jnp.sin(x) @ table.T]
 
 
+@pytest.mark.slow_except("int8-*", "nf4*")
 @pytest.mark.parametrize(
     ("spec", "kernel"),
     [
@@ -56,6 +57,7 @@ def test_a_checkpoints_float16_scales_and_float_zero_points(export):
     assert_close(model(IDS, X), tied(jq.dequantize(q), IDS, X))
 
 
+@pytest.mark.slow_except("w8a8")
 @pytest.mark.parametrize(
     "recipe",
     ["w8a8", "w8a8-static", "fp8", Recipe(Spec("int4"), Spec("int6"), static=True)],
@@ -79,6 +81,7 @@ def stacked(w, ids, x):
     return [ys, w[0][ids], jnp.einsum("bk,snk->sbn", x, w), x[:, 5:50] @ w[1, 17:, 5:50].T]
 
 
+@pytest.mark.slow
 def test_a_stack_with_a_basis_and_an_adapter(export):
     w, x, ids = normal(4, 2, 80, 64) / 8, normal(5, 3, 64), jnp.array([79, 2])
     order = jnp.array([np.random.default_rng(i).permutation(64) for i in (0, 1)])

@@ -54,6 +54,7 @@ def run(interpret):
     return jax.jit(partial(multiply, interpret=interpret), static_argnums=3)
 
 
+@pytest.mark.slow_except("int8")
 @pytest.mark.parametrize("spec", SPECS, ids=str)
 def test_each_format_matches_its_dequantized_weights(run, spec):
     x, weights = normal(0, 1, 20, 600, dtype=jnp.bfloat16), quantize(uneven(2, 600, 128), spec)
@@ -61,6 +62,7 @@ def test_each_format_matches_its_dequantized_weights(run, spec):
     assert relative_error(run(x, weights, index, jnp.float32), product(x, weights, index)) < 2e-6
 
 
+@pytest.mark.slow
 def test_a_checkpoints_float16_scales_and_float_zero_points(run):
     weights = quantize(uneven(1, 128, 128), Spec("int4", group_size=32, symmetric=False))
     weights = dataclasses.replace(
@@ -72,6 +74,7 @@ def test_a_checkpoints_float16_scales_and_float_zero_points(run):
     assert relative_error(run(x, weights, index, jnp.float32), product(x, weights, index)) < 2e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "depth", "columns", "blocking"),
     [
@@ -94,6 +97,7 @@ def test_each_blocking_of_a_batch(run, monkeypatch, rows, depth, columns, blocki
     np.testing.assert_allclose(y.astype("f4"), product(x, weights, index), rtol=2**-8, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_nan_stays_in_its_row_or_column(run):
     # With rows of both signs, an infinite scale would give NaN too.
     x = jnp.ones((1, 9, 100), jnp.bfloat16).at[0, 3, 99].set(jnp.nan)

@@ -16,6 +16,7 @@ from tests.helpers import normal, relative_error
 from tests.kernels.platforms import bfloat16, matmul, stored
 
 
+@pytest.mark.slow_except("512-256")
 @pytest.mark.parametrize(("depth", "block"), [(512, 256), (4608, 256), (1024, 32)])
 def test_each_row_gets_its_nearest_levels(interpret, depth, block):
     x, scale = normal(0, 2, 2, depth, dtype=jnp.bfloat16), normal(1, 2, depth, dtype=jnp.bfloat16)
@@ -52,6 +53,7 @@ def test_on_an_h100_nothing_is_copied_or_spilled(assemble, depth):
     assert assemble(run, bfloat16(1, 256, depth), bfloat16(1, depth)) < 4096
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "module", "name"),
     [("w8a8", rotating, "rotate_and_round"), ("nf4", grouped, "multiply")],

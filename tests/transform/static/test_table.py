@@ -64,6 +64,7 @@ def test_adds_and_multiplies_are_sites_only_between_layers():
     assert_close(calibrated(block)[0], block(PARAMS, X), 0.15)
 
 
+@pytest.mark.slow
 def test_relu_is_unsigned_and_shapes_pooling_and_concatenation_pass_scales_on():
     x = normal(0, 64, 64, 16)
 
@@ -86,6 +87,7 @@ def test_relu_is_unsigned_and_shapes_pooling_and_concatenation_pass_scales_on():
     assert len(np.unique(first)) > 128
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", [nn.GRUCell, nn.LSTMCell, nn.OptimizedLSTMCell])
 def test_recurrent_cells_round_only_input_and_hidden_and_share_column_scales(cell):
     model = nn.Sequential([nn.Bidirectional(nn.RNN(cell(8)), nn.RNN(cell(8))), nn.RNN(cell(8))])
@@ -106,6 +108,7 @@ def test_recurrent_cells_round_only_input_and_hidden_and_share_column_scales(cel
             assert_close(stored[each]["kernel"].scale.ravel(), largest / 127)
 
 
+@pytest.mark.slow_except("rms")
 @pytest.mark.parametrize("norm", [nn.LayerNorm(), nn.RMSNorm()], ids=["layer", "rms"])
 def test_a_stream_that_passes_by_norms_keeps_its_small_values(norm):
     variables = norm.init(KEY, X)

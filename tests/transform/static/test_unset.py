@@ -27,6 +27,7 @@ def both_ways(apply, params, ranges, *args):
     return [apply(params, *args, ranges=ranges), jax.jit(apply)(stored, *args, ranges=ranges)]
 
 
+@pytest.mark.slow_except("observed")
 @pytest.mark.parametrize("find", [calibrated, observed])
 def test_an_expert_that_saw_only_zeros(find):
     def fn(p, x, gate):
@@ -40,6 +41,7 @@ def test_an_expert_that_saw_only_zeros(find):
     assert notes == [False, True, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("find", [calibrated, observed])
 def test_a_branch_that_never_ran(find):
     def fn(p, x, rare):
@@ -64,6 +66,7 @@ def test_a_shared_layer_in_a_call_with_other_uses(gains):
     assert "found in each call" in str(jq.report(apply, w, *xs, ranges=ranges))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dummy", [jnp.zeros, jnp.ones])
 def test_ranges_that_only_init_saw(dummy):
     plain = nn.Sequential([nn.Dense(16), nn.relu, nn.Dense(4)])
@@ -75,6 +78,7 @@ def test_ranges_that_only_init_saw(dummy):
     assert_close(rounder.apply(rounder.init(jax.random.key(0), dummy(3)), X), X, 0.02)
 
 
+@pytest.mark.slow_except("True-calibrated--inf")
 @pytest.mark.parametrize(
     ("find", "low"), [(calibrated, -jnp.inf), (calibrated, -1e4), (observed, -1e9)]
 )
@@ -100,6 +104,7 @@ def rescaled(p, x):
     return x @ p["a"] * jnp.where(jnp.arange(32) < 24, 640.0, 1)
 
 
+@pytest.mark.slow_except("joined-observed")
 @pytest.mark.parametrize(
     ("fn", "find"), [(joined, calibrated), (joined, observed), (rescaled, calibrated)]
 )
@@ -111,6 +116,7 @@ def test_scores_survive_beside_boxes(fn, find):
     assert "left float" in str(jq.report(apply, PARAMS, X, ranges=ranges))
 
 
+@pytest.mark.slow_except("*True0")
 @pytest.mark.parametrize(
     ("pool", "is_average"),
     [
