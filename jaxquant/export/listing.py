@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from jaxquant._compat import open_jaxpr, scan_counts, type_of
 from jaxquant.kernels.operands import DECODE
 from jaxquant.kernels.product import PRODUCT
-from jaxquant.transform.control import called_jaxpr
+from jaxquant.transform.inlining import inline_jaxpr
 from jaxquant.transform.scope import Atom, variables
 
 CALLS = ("closed_call", "custom_jvp_call", "custom_vjp_call", "eval_jaxpr", "jit", "remat2")
@@ -34,8 +34,7 @@ class Listing(NamedTuple):
 def live(closed: ClosedJaxpr) -> Listing:
     """Inlines a jaxpr's calls, and drops the equations that its results do not need."""
     inputs = [Var(type_of(var)) for var in open_jaxpr(closed)[0].invars]
-    equations: list[JaxprEqn] = []
-    outputs = _inline(closed, inputs, equations)
+    equations, outputs = inline_jaxpr(closed, inputs, CALLS, MARKERS)
     needed, kept = set(variables(outputs)), []
     for eqn in reversed(_with_static_grids(equations)):
         has_effects = eqn.effects and not eqn.primitive.name.startswith("debug_")
@@ -72,27 +71,6 @@ def unroll(
         carry = results[:carried]
         steps.append(results[carried:])
     return carry, list(zip(*steps[::order]))
-
-
-def _inline(closed: ClosedJaxpr, operands: Sequence[Atom], equations: list[JaxprEqn]) -> list[Atom]:
-    """Appends a jaxpr's equations, with new variables, and returns its results."""
-    jaxpr, consts = open_jaxpr(closed)
-    atoms: dict[Var, Atom] = dict(zip(jaxpr.invars, operands))
-    atoms.update((var, Literal(x, type_of(var))) for var, x in zip(jaxpr.constvars, consts))
-
-    def read(given: Sequence[Atom]) -> list[Atom]:
-        return [atom if isinstance(atom, Literal) else atoms[atom] for atom in given]
-
-    for eqn in jaxpr.eqns:
-        results = read(eqn.invars)
-        if eqn.primitive.name in CALLS:
-            results = _inline(called_jaxpr(eqn), results, equations)
-        elif eqn.primitive.name not in MARKERS:
-            made = [Var(type_of(var)) for var in eqn.outvars]
-            equations.append(eqn.replace(invars=results, outvars=made))
-            results = list(made)
-        atoms.update(zip(eqn.outvars, results))
-    return read(jaxpr.outvars)
 
 
 def _with_static_grids(equations: list[JaxprEqn]) -> list[JaxprEqn]:

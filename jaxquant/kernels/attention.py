@@ -1,43 +1,129 @@
-"""A decoding step's attention products: a few vectors times each head's keys or values.
+"""Attention as one primitive: scores, masks, softmax and values.
 
-On a CPU, XLA copies or transposes the whole cache for each. The kernel reads it where it lies.
+It means the model's own equations, which are what most platforms and every derivative run. A kernel
+instead reads the queries, keys and values where they lie, and keeps no scores in memory.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
+import jax
 from jax import Array
+from jax.extend.core import unmapped_aval
+from jax.interpreters import ad, batching
+from jax.tree_util import PyTreeDef
 
-from jaxquant.native.primitive import Operation
+from jaxquant.kernels.program import Program
+from jaxquant.native.primitive import Operation, batched_in_front
+from jaxquant.ops.derivatives import jvp_of_moving
+
+# The model's equations, as a hashable function of the arrays that they read.
+Equations = Callable[..., Sequence[Array]]
+
+
+class Strided(NamedTuple):
+    """Where an operand's elements lie in a row-major array. A stride of zero is a broadcast.
+
+    Attributes:
+        rows: The stride of each axis of `AttentionLayout.rows`.
+        key: That from one key to the next.
+        feature: That along a query, key or value vector.
+    """
+
+    start: int
+    rows: tuple[int, ...]
+    key: int
+    feature: int
+
+
+class Source(NamedTuple):
+    """Floats or booleans, or int8 codes with a scale for each vector on their last axis."""
+
+    array: Array
+    scale: Array | None = None
 
 
 @dataclass(frozen=True)
-class Heads:
-    """Where a product's matrices lie in a row-major array, and how `x` meets them.
+class AttentionLayout:
+    """How the result follows from the sources: the queries, keys and values, then the terms.
+
+    A term is a mask, a bias or a factor, which the programs read after their first input.
 
     Attributes:
-        starts: The flat position of each matrix.
-        length: How many vectors a matrix has, `stride` apart.
-        width: How many neighbouring values make a vector.
-        sums_width: Whether the product sums along each vector, as for keys, or over them.
-        x_order: The axes of `x`: those that pick a matrix, its rows, then those that are summed.
-        rows_last: Whether the result has the rows of `x` after the matrices' outputs.
+        rows: The sizes of all axes of the scores but that of the keys, such as batch, head, query.
+        length: How many keys each row has.
+        depth: The length of a query and of a key.
+        width: The length of a value.
+        scores: Makes a query's product with a key into the softmax's input.
+        weights: Scales or zeroes the softmax's results, as dropout does.
     """
 
-    starts: tuple[int, ...]
+    rows: tuple[int, ...]
     length: int
-    stride: int
+    depth: int
     width: int
-    sums_width: bool
-    x_order: tuple[int, ...]
-    rows_last: bool
+    sources: tuple[Strided, ...]
+    result: Strided
+    scores: Program
+    weights: Program
 
 
-def in_place(product: Array, x: Array, cache: Array, scale: Array | None, heads: Heads) -> Array:
-    """`product`, which a CPU instead computes from `x` and the `cache` that it was made of.
-
-    With a `scale` for each vector on its last axis, the cache holds int8 codes.
-    """
-    return ATTENTION(product, x, cache, scale, heads=heads)[0]
+def _as_written(inputs: list[Array], _: Any, equations: Equations, **settings: Any) -> list[Array]:
+    return list(equations(*inputs))
 
 
-ATTENTION = Operation("attention", lambda product, *_, heads: [product])
+def _result_type(*operands: Any, result: jax.core.ShapedArray, **settings: Any) -> list[Any]:
+    return [result]
+
+
+# Takes the inputs of the `equations`, and the sources of the `layout`. Each use reads one of them.
+ATTENTION = Operation("attention", _as_written, _result_type)
+
+
+def _jvp(leaves: Any, tangents: Any, tree: PyTreeDef, equations: Equations, **_: Any) -> Any:
+    count = tree.children()[0].num_leaves
+    return jvp_of_moving(equations, leaves[:count], tangents[:count])
+
+
+@dataclass(frozen=True)
+class _Mapped:
+    """`jax.vmap` of some equations, equal to any other that maps the same ones alike."""
+
+    equations: Equations
+    axes: tuple[int | None, ...]
+    size: int
+
+    def __call__(self, *inputs: Array) -> Sequence[Array]:
+        return jax.vmap(self.equations, self.axes, axis_size=self.size)(*inputs)
+
+
+def _batch(
+    leaves: list[Array],
+    axes: list[int | None],
+    tree: PyTreeDef,
+    equations: Equations,
+    layout: AttentionLayout,
+    result: jax.core.ShapedArray,
+) -> tuple[list[Array], list[int]]:
+    """The mapped axis is one more axis of rows."""
+    given = tree.unflatten(leaves)
+    inputs, sources = tree.unflatten(batched_in_front(leaves, axes))
+    input_axes, source_axes = tree.unflatten(axes)
+    size, strided = len(inputs[0]), []
+    for i, (place, source_axis) in enumerate(zip(layout.sources, source_axes)):
+        is_mapped = source_axis != Source(None)  # type: ignore[arg-type]
+        strided.append(place._replace(rows=(is_mapped * sources[i].array[0].size, *place.rows)))
+        sources[i] = sources[i] if is_mapped else given[1][i]
+    place = layout.result._replace(rows=(result.size, *layout.result.rows))
+    return ATTENTION(
+        given[0],
+        sources,
+        equations=_Mapped(equations, tuple(input_axes), size),
+        layout=replace(layout, rows=(size, *layout.rows), sources=tuple(strided), result=place),
+        result=unmapped_aval(size, 0, result),
+    ), [0]
+
+
+ad.primitive_jvps[ATTENTION.primitive] = _jvp
+batching.primitive_batchers[ATTENTION.primitive] = _batch

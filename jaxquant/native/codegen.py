@@ -5,6 +5,7 @@ conditions unroll and specialize it; `Function.loop` and `Function.when` stay in
 Pointers count in bytes.
 """
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -85,6 +86,28 @@ class Value:
         else:
             self.f.emit("store", value, self, align=1)
 
+    def load_apart(self, kind: ir.VectorType, step: int, mask: "Value | None" = None) -> "Value":
+        """`load` of lanes that lie `step` bytes apart."""
+        if step == size_of(kind.element):
+            return self.load(kind, mask)
+        if step == 0:
+            return self.load(kind.element).splat(kind.count)
+        return self.f.intrinsic(
+            "masked.gather", kind, *self._apart(kind, step, mask), self.f.value(0, kind)
+        )
+
+    def store_apart(self, value: "Value", step: int, mask: "Value | None" = None) -> None:
+        if step == size_of(value.type.element):
+            self.store(value, mask)
+        else:
+            self.f.intrinsic("masked.scatter", void, value, *self._apart(value.type, step, mask))
+
+    def _apart(self, kind: ir.VectorType, step: int, mask: "Value | None") -> list["Value"]:
+        """The addresses, alignment and mask of a gather or a scatter."""
+        f, lanes = self.f, kind.count
+        addresses = f.join([self + lane * step for lane in range(lanes)])
+        return [addresses, f.value(1, i32), f.value(1, vector(i1, lanes)) if mask is None else mask]
+
     def prefetch(self) -> None:
         read, keep, data = (self.f.value(flag, i32) for flag in (0, 3, 1))
         self.f.intrinsic("prefetch", void, self, read, keep, data)
@@ -132,9 +155,16 @@ class Value:
 
     def sum(self) -> "Value":
         """The sum of float lanes."""
+        return self._fold(operator.add)
+
+    def largest(self) -> "Value":
+        """The largest of float lanes. A NaN may be passed over."""
+        return self._fold(self.f.maximum)
+
+    def _fold(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
         if (half := self.type.count // 2) == 0:
             return self.lanes()[0]
-        return (self.pick(range(half)) + self.pick(range(half, 2 * half))).sum()
+        return combine(self.pick(range(half)), self.pick(range(half, 2 * half)))._fold(combine)
 
     def reduce(self, operation: str) -> "Value":
         return self.f.intrinsic(f"vector.reduce.{operation}", self.type.element, self)

@@ -69,16 +69,22 @@ def _surrogate_jvp(
     operands, tangents = primals[count:], tangents[count:]
     if surrogate is _unchanged:
         return values, tangents
-    # A `custom_vjp` in the surrogate would refuse tangents that are plain zeros.
-    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-    if not moving:
+    if all(isinstance(tangent, ad.Zero) for tangent in tangents):
         return values, [ad.Zero(jax.typeof(value).to_tangent_aval()) for value in values]
+    results, tangents = jvp_of_moving(surrogate, operands, tangents)
+    return results if replaces else values, tangents
+
+
+def jvp_of_moving(
+    fn: Surrogate, operands: Sequence[Array], tangents: Sequence[Any]
+) -> tuple[Sequence[Array], Sequence[Array]]:
+    """`jax.jvp` by only the operands that have tangents. A `custom_vjp` would refuse plain zeros."""
+    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
 
     def of_moving(xs: dict[int, Array]) -> Sequence[Array]:
-        return surrogate(*(xs.get(i, x) for i, x in enumerate(operands)))
+        return fn(*(xs.get(i, x) for i, x in enumerate(operands)))
 
-    results, tangents = jax.jvp(of_moving, ({i: operands[i] for i in moving},), (moving,))
-    return results if replaces else values, tangents
+    return jax.jvp(of_moving, ({i: operands[i] for i in moving},), (moving,))
 
 
 def _surrogate_batch(

@@ -6,15 +6,17 @@ Traces that compute the same thing have equal fingerprints, and share one progra
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax import Array
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jaxquant._compat import open_jaxpr, trace_settings, type_of
+from jaxquant.transform.scope import Atom, variables
 from jaxquant.transform.sites.base import evaluate
 
 MOST_PROGRAMS = 128
@@ -43,16 +45,52 @@ class Programs:
         return Programs, ()
 
 
+class Subprogram:
+    """Some equations as a function of their `inputs`, equal to any that computes the same."""
+
+    def __init__(self, eqns: Sequence[JaxprEqn], outputs: Sequence[Var]) -> None:
+        made = {var for eqn in eqns for var in eqn.outvars}
+        read = dict.fromkeys(var for eqn in eqns for var in variables(eqn.invars))
+        self.eqns, self.outputs = eqns, outputs
+        self.inputs = [var for var in read if var not in made]
+        self._key = _fingerprint(self.inputs, eqns, outputs, with_derivatives=False)
+
+    def __call__(self, *operands: Array) -> list[Array]:
+        values = dict(zip(self.inputs, operands))
+        for eqn in self.eqns:
+            own = [atom.val if isinstance(atom, Literal) else values[atom] for atom in eqn.invars]
+            values.update(zip(eqn.outvars, evaluate(eqn, own)))
+        return [values[var] for var in self.outputs]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Subprogram) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __repr__(self) -> str:
+        return f"<{len(self.eqns)} equations>"
+
+
 def fingerprint(closed: Any, with_derivatives: bool) -> Hashable:
     """Equal for jaxprs that compute the same values and, if asked, the same derivatives."""
     jaxpr, consts = open_jaxpr(closed)
-    numbers = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
-    parts: list[Hashable] = [*map(type_of, numbers), *map(_array_key, consts)]
+    inputs = [*jaxpr.constvars, *jaxpr.invars]
+    return *map(_array_key, consts), _fingerprint(
+        inputs, jaxpr.eqns, jaxpr.outvars, with_derivatives
+    )
+
+
+def _fingerprint(
+    inputs: Sequence[Var], eqns: Sequence[JaxprEqn], outputs: Sequence[Atom], with_derivatives: bool
+) -> Hashable:
+    numbers = {var: i for i, var in enumerate(inputs)}
+    parts: list[Hashable] = [*map(type_of, numbers)]
 
     def name(var: Any) -> Hashable:
         return (type_of(var), _array_key(var.val)) if isinstance(var, Literal) else numbers[var]
 
-    for eqn in jaxpr.eqns:
+    for eqn in eqns:
         params = [x for key, x in eqn.params.items() if key not in _DERIVATIVE_RULES]
         parts += (
             eqn.primitive,
@@ -64,7 +102,7 @@ def fingerprint(closed: Any, with_derivatives: bool) -> Hashable:
             parts.append(_derivative_key(eqn))
         for var in eqn.outvars:
             numbers[var] = len(numbers)
-    return (*parts, None, *map(name, jaxpr.outvars))
+    return (*parts, None, *map(name, outputs))
 
 
 def _key(value: Any, with_derivatives: bool) -> Hashable:

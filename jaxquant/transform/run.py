@@ -23,8 +23,10 @@ from jaxquant.arrays.storing import store
 from jaxquant.ops.derivatives import straight_through, with_derivative_of
 from jaxquant.ranges import Range, weights
 from jaxquant.ranges.range import round_above
-from jaxquant.transform.control import CustomGradient, Loop, ShardMap
+from jaxquant.transform.control import CustomGradient, Jit, Loop, ShardMap, called_jaxpr
+from jaxquant.transform.fuse.attention import may_attend
 from jaxquant.transform.fuse.fuser import Fused, Fuser
+from jaxquant.transform.nesting import is_quantized_call
 from jaxquant.transform.paired import Paired, exact, on_both, paired, rounded
 from jaxquant.transform.plan import Plan
 from jaxquant.transform.scope import Atom, Entered, Scope, variables
@@ -135,7 +137,7 @@ class _Evaluator:
     def evaluate(
         self, scope: Scope, seen: SeenByRange, *inputs: Any
     ) -> tuple[SeenByRange, list[Any]]:
-        jaxpr, rounded_values = scope.jaxpr, self.plan.static.points(scope).rounded
+        jaxpr = scope.jaxpr
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*scope.consts, *inputs]))
 
         def held(atom: Atom) -> Any:
@@ -154,13 +156,13 @@ class _Evaluator:
                         made = [] if is_rounded else [fused.chain.result]
                         seen = self._round_points(scope, made, values, seen)
                     continue
+                if fuser and (attention := fuser.attentions.get(position)):
+                    if position == attention.positions[-1]:
+                        values[attention.result] = attention.run(held)
+                        seen = self._round_points(scope, [attention.result], values, seen)
+                    continue
                 operands = [held(var) for var in eqn.invars]
                 seen, results = self._equation(scope, position, eqn, seen, operands)
-                # A scale table may round a value on its way from the cache, and a kernel skip it.
-                attention = scope.attentions.get(position)
-                reads_cache = attention and attention.cache in values and not rounded_values
-                if attention and reads_cache and not _any_paired(operands):
-                    results = [attention.run(results[0], read)]
                 values.update(zip(eqn.outvars, results))
                 seen = self._round_points(scope, eqn.outvars, values, seen)
         return seen, [held(var) for var in jaxpr.outvars]
@@ -209,6 +211,10 @@ class _Evaluator:
         operands = list(map(rounded if eqn.primitive.name in PRODUCTS else exact, operands))
         if self.custom_operands and eqn.primitive.name in CALLBACKS and not eqn.outvars:
             return seen, _unless_differentiated(eqn, operands, self.custom_operands)
+        if eqn.primitive.name == "jit" and may_attend(eqn) and not is_quantized_call(eqn):
+            key = (*scope.path, position)
+            body = Scope(called_jaxpr(eqn), (*key, 0), [*map(scope.source, eqn.invars)])
+            return self._construct(Entered(Jit(eqn, key), [body], []), seen, operands)
         return seen, evaluate(eqn, operands)
 
     def _construct(

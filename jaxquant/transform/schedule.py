@@ -4,18 +4,15 @@ Layers that are alike share their compiled segments, so compiling does not grow 
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import jax
-import numpy as np
 from jax import Array
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import Var
 
-from jaxquant._compat import trace_settings, type_of
+from jaxquant.transform.programs import Subprogram
 from jaxquant.transform.scope import Atom, Scope, variables
-from jaxquant.transform.sites.base import evaluate
 
 Compiled = Callable[..., Sequence[Array]]
 
@@ -70,31 +67,6 @@ def _with_lifetimes(turns: list[Turn]) -> list[Turn]:
 
 def _segment(scope: Scope, positions: list[int]) -> Turn:
     eqns, inside = [scope.eqns[position] for position in positions], set(positions)
-    made = dict.fromkeys(var for eqn in eqns for var in eqn.outvars)
-    read = dict.fromkeys(var for eqn in eqns for var in variables(eqn.invars))
-    inputs = [var for var in read if var not in made]
-    outputs = [var for var in made if not inside.issuperset(scope.readers[var])]
-    numbers = {var: number for number, var in enumerate((*inputs, *made))}
-
-    def name(atom: Atom) -> Hashable:
-        if isinstance(atom, Literal):
-            return type_of(atom), np.asarray(atom.val).tobytes()
-        return type_of(atom), numbers[atom]
-
-    steps = (
-        (eqn.primitive, trace_settings(eqn), *eqn.params.items(), *map(name, eqn.invars))
-        for eqn in eqns
-    )
-    key = tuple(steps), tuple(map(name, outputs))
-    compiled = _SEGMENTS.setdefault(key, jax.jit(partial(_run, eqns, inputs, outputs)))
-    return Turn(compiled, inputs, outputs)
-
-
-def _run(
-    eqns: list[JaxprEqn], inputs: list[Var], outputs: list[Var], *operands: Array
-) -> list[Array]:
-    values = dict(zip(inputs, operands))
-    for eqn in eqns:
-        own = [atom.val if isinstance(atom, Literal) else values[atom] for atom in eqn.invars]
-        values.update(zip(eqn.outvars, evaluate(eqn, own)))
-    return [values[var] for var in outputs]
+    made = (var for eqn in eqns for var in eqn.outvars)
+    segment = Subprogram(eqns, [var for var in made if not inside.issuperset(scope.readers[var])])
+    return Turn(_SEGMENTS.setdefault(segment, jax.jit(segment)), segment.inputs, segment.outputs)

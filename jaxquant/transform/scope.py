@@ -11,7 +11,6 @@ from jax import Array
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxquant._compat import open_jaxpr, type_of
-from jaxquant.transform.attention import CachedProduct
 from jaxquant.transform.control import Construct
 from jaxquant.transform.sites import Site
 from jaxquant.transform.sites.base import gather_ones
@@ -68,7 +67,6 @@ class Scope:
         self.constructs: dict[int, Entered] = {}
         self.picks: set[int] = set()
         self.of_weights: set[int] = set()
-        self.attentions: dict[int, CachedProduct] = {}
         self.results: Views = []
 
     def source(self, atom: Atom) -> Source:

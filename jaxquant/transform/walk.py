@@ -13,7 +13,6 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jaxquant._compat import type_of
 from jaxquant.arrays import Role
-from jaxquant.transform.attention import find_attention
 from jaxquant.transform.control import CONSTRUCTS, Construct, CustomGradient, Loop, inner_equations
 from jaxquant.transform.follow import follow
 from jaxquant.transform.nesting import Claim, claim_p, is_quantized_call
@@ -75,9 +74,6 @@ class Walk:
                 scope.of_weights.add(position)
             source |= Source.SITES if len(self.sites) > count else Source.CONSTANTS
             scope.sources.update(dict.fromkeys(eqn.outvars, source))
-            is_float_product = eqn.primitive.name == "dot_general" and position not in scope.sites
-            if is_float_product and (attention := find_attention(eqn, scope.makers)):
-                scope.attentions[position] = attention
         scope.results = look_up(scope.jaxpr.outvars)
         return scope
 

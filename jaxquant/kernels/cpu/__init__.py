@@ -37,7 +37,7 @@ def implementations() -> Implementations:
     return {
         PRODUCT: [sharded.BY_SHARD, *products.implementations(name), in_float],
         TRANSPOSED_PRODUCT: [sharded.TRANSPOSED_BY_SHARD],
-        ATTENTION: tuned(always, attention.attend),
+        ATTENTION: tuned(attention.can_attend, attention.attend),
         TRANSPOSE: tuned(_has_whole_blocks, transpose.Transpose()),
         QUANTIZE: tuned(matrices.can_quantize, matrices.quantize),
         DEQUANTIZE: tuned(matrices.can_dequantize, matrices.dequantize),

@@ -1,148 +1,227 @@
-"""Multiplies float32 vectors by matrices that lie inside a float or int8 cache."""
+"""Attention on a CPU: which rows share keys, which keys they see, and how threads share them."""
 
+import math
 from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxquant.kernels.attention import Heads
-from jaxquant.native.codegen import Value, Variable, f32, i8, i16, i32, i64, vector
+from jaxquant.kernels.attention import AttentionLayout, Source
+from jaxquant.kernels.cpu import isa
+from jaxquant.kernels.cpu.attention_band import BAND, PANEL_ROWS, Band, Reader, Row
+from jaxquant.kernels.cpu.functions import FLOATS, LANES
+from jaxquant.native.codegen import Value, Variable, ceil_div, f32, i8, i32, i64, vector
 from jaxquant.native.ffi import Call
 from jaxquant.native.kernel import Kernel
 from jaxquant.native.threads import parallel_for, task_count
 
-LANES = 8
-FLOATS = vector(f32, LANES)
-# This many of a matrix's vectors stay in the L1 cache while each row of `x` meets them.
-BAND = 64
+WIDEST_HEAD = 256
+# A key is hidden if its bias is so far below its row's best that no real score makes up for it.
+HIDING_GAP = 1e8
+# With fewer panels than this, their keys are cut into parts too, so that all threads have work.
+FEWEST_TASKS = 16
+# A part is worth its own sums if it has this many keys.
+SHORTEST_PART = 4 * BAND
+# A float product costs about as much as this many of bytes, and reading a key as this many rows.
+FLOAT_COST, READING_ROWS = 4, 8
+
+# The geometry has one vector for the starts, one for the keys, and one for each axis of rows. Its
+# lanes hold the axis's size, then its stride among the spans, in the result, and in each source.
+SIZE, SPAN, RESULT, QUERY, KEY, VALUE, TERMS = range(7)
+OFFSETS = vector(i32, 16)
+# A span is the first key that a row sees, the end of those, and the highest of their biases.
+SPAN_BYTES = 12
 
 
-class Job(NamedTuple):
-    """Each matrix meets `rows` rows of `x`, of which there are `all_rows`.
-
-    Attributes:
-        scaled: How many values of the cache share a scale.
-    """
-
-    x: Value
-    y: Value
-    cache: Value
-    scales: Value
-    starts: Value
-    length: Value
-    stride: Value
-    scaled: Value
-    rows: Value
-    all_rows: Value
-    tasks: Value
+def can_attend(_: Any, sources: list[Source], layout: AttentionLayout, **settings: Any) -> bool:
+    """Keys or values whose features lie apart are gathered, which only many rows make up for."""
+    _, key, value, *_ = layout.sources
+    sharing = math.prod(
+        n for n, *strides in zip(layout.rows, key.rows, value.rows) if not any(strides)
+    )
+    is_quick = key.feature == value.feature == 1 or sharing >= PANEL_ROWS
+    fits = max(layout.depth, layout.width) <= WIDEST_HEAD and QUERY + len(sources) <= OFFSETS.count
+    sizes = settings["result"].size, *(source.array.size for source in sources)
+    return is_quick and fits and max(sizes) < 2**31
 
 
 def attend(
-    product: Array, x: Array, cache: Array, scale: Array | None, heads: Heads
+    _: Any, sources: list[Source], layout: AttentionLayout, result: Any, **settings: Any
 ) -> list[Array]:
-    depth, count = heads.width if heads.sums_width else heads.length, len(heads.starts)
-    vectors = x.astype(jnp.float32).transpose(heads.x_order).reshape(count, -1, depth)
-    geometry = np.array([heads.length, heads.stride, cache.shape[-1], *heads.starts], np.int32)
-    shape = (*vectors.shape[:2], heads.length if heads.sums_width else heads.width)
-    kernel = Attention(heads.sums_width, heads.width, cache.dtype.name)
-    (y,) = kernel.call([jax.ShapeDtypeStruct(shape, jnp.float32)], vectors, geometry, cache, scale)
-    return [(y.mT if heads.rows_last else y).reshape(product.shape).astype(product.dtype)]
+    places = layout.result, *layout.sources
+    axes = np.zeros((len(layout.rows), OFFSETS.count), np.int32)
+    axes[:, SIZE] = layout.rows
+    axes[:, RESULT : RESULT + len(places)] = np.array([place.rows for place in places]).T
+    picks_keys, picks_terms = axes[:, KEY : VALUE + 1].any(1), axes[:, TERMS:].any(1)
+    # Rows that share their keys lie together, and among them those that share their masks.
+    order = np.lexsort((-axes[:, QUERY], ~picks_terms, ~picks_keys))
+    axes, picks_keys, picks_terms = axes[order], picks_keys[order], picks_terms[order]
+    spans = np.where(picks_terms, axes[:, SIZE], 1)
+    axes[:, SPAN] = picks_terms * (np.cumprod(spans[::-1])[::-1] // spans)
+    heads, rows = (int(axes[picks_keys == side, SIZE].prod()) for side in (True, False))
+    starts, keys = np.zeros((2, OFFSETS.count), np.int32)
+    starts[RESULT : RESULT + len(places)] = [place.start for place in places]
+    keys[RESULT : RESULT + len(places)] = [place.key for place in places]
+    starts[SIZE], keys[SIZE] = rows, layout.length
+
+    steps = [place.feature for place in layout.sources[:3]]
+    steps += [place.key for place in layout.sources[3:]]
+    readers = tuple(map(Reader.of, sources, steps))
+    sizes = layout.depth, layout.width, layout.result.feature, isa.current().float_rows
+    band = Band(readers, layout.scores, layout.weights, *sizes)
+    panels = heads * ceil_div(rows, PANEL_ROWS)
+    parts = max(min(FEWEST_TASKS // panels, layout.length // SHORTEST_PART), 1)
+    types = [
+        jax.ShapeDtypeStruct(result.shape, jnp.float32),
+        jax.ShapeDtypeStruct((int(spans.prod()), SPAN_BYTES), jnp.uint8),
+        jax.ShapeDtypeStruct((heads, rows * (parts > 1), parts, band.state_bytes), jnp.uint8),
+    ]
+    y, _, _ = Attention(band).call(types, np.stack([starts, keys, *axes]), sources)
+    return [y.astype(result.dtype)]
+
+
+class Job(NamedTuple):
+    """Each head has `rows` rows that share its keys. They are cut into panels, and those into parts.
+
+    Attributes:
+        sources: A `Source` of addresses for each.
+        states: The sums of each row's parts, if there are several.
+    """
+
+    geometry: Value
+    axes: Value
+    sources: list[Any]
+    y: Value
+    spans: Value
+    span_count: Value
+    states: Value
+    rows: Value
+    length: Value
+    parts: Value
+    tasks: Value
+
+    def offsets(self, number: Value, of_span: bool = False) -> Value:
+        """Where a row lies in each array, given its number or that of its span."""
+        f = number.f
+        total, rest = Variable(self.geometry.load(OFFSETS)), Variable(number.to(i32))
+        with f.loop(2, self.axes) as inverse:
+            axis = (self.geometry + (self.axes + 1 - inverse) * 64).load(OFFSETS)
+            size, span = axis.lanes()[:RESULT]
+            size = f.select(span > 0, size, 1) if of_span else size
+            total.value += axis * (rest.value % size)
+            rest.value //= size
+        return total.value
+
+    def key_stride(self, lane: int) -> Value:
+        return (self.geometry + (64 + 4 * lane)).load(i32).to(i64)
 
 
 @dataclass(frozen=True)
 class Attention(Kernel):
-    sums_width: bool
-    width: int
-    dtype: str
+    """First finds the span of keys that each row of the masks lets through. It reads no others."""
+
+    band: Band
 
     def write_body(self, call: Call) -> None:
-        (x, geometry, *cache), (y,) = call.arguments(3 + (self.dtype == "int8")), call.results(1)
-        length, stride, scaled = ((geometry.data + 4 * i).load(i32).to(i64) for i in range(3))
-        count, rows = x.shape(2)
-        tasks = call.f.minimum(task_count(call, count * rows * length * self.width), count * rows)
-        arrays = x.data, y.data, cache[0].data, cache[-1].data, geometry.data + 12
-        job = Job(*arrays, length, stride, scaled, rows, count * rows, tasks)
-        parallel_for(call, self.task, job, tasks, tasks > 1)
-
-    def task(self, job: Job, task: Value) -> None:
-        f = task.f
-        first, end = (job.all_rows * i // job.tasks for i in (task, task + 1))
-        with (
-            f.loop(first // job.rows, (end - 1) // job.rows + 1) as matrix,
-            f.loop(0, job.length, BAND) as top,
-            f.loop(
-                f.maximum(first, matrix * job.rows), f.minimum(end, (matrix + 1) * job.rows)
-            ) as row,
-        ):
-            start = (job.starts + matrix * 4).load(i32).to(i64)
-            band = top, f.minimum(top + BAND, job.length)
-            (self._along if self.sums_width else self._across)(job, start, row, band)
-
-    def _along(self, job: Job, start: Value, row: Value, band: tuple[Value, Value]) -> None:
-        """One output for each vector of the band."""
-        f, x = row.f, job.x + row * (self.width * 4)
-
-        def some(first: Value, mask: Value | None) -> None:
-            # Past the last vector, a block repeats it.
-            steps = [i if mask is None else f.minimum(i, band[1] - 1 - first) for i in range(LANES)]
-            sums = [Variable(f.value(0, FLOATS)) for _ in steps]
-
-            def add(at: Value, within: Value | None) -> None:
-                values = (x + at * 4).load(FLOATS, within)
-                for total, step in zip(sums, steps):
-                    key = self._load(job, start + (first + step) * job.stride + at, within)
-                    total.value = f.multiply_add(values, key, total.value)
-
-            f.over_lanes(0, self.width, LANES, add)
-            y = _sum_each([total.value for total in sums])
-            if self.dtype == "int8":
-                scale = partial(self._scale, job, start)
-                y *= f.join([scale(first + step) for step in steps])
-            (job.y + (row * job.length + first) * 4).store(y, mask)
-
-        f.over_lanes(*band, LANES, some)
-
-    def _across(self, job: Job, start: Value, row: Value, band: tuple[Value, Value]) -> None:
-        """Adds the band's vectors, each times its value in `x`, to the outputs."""
-        f, x, y = row.f, job.x + row * job.length * 4, job.y + row * (self.width * 4)
-        for first in range(0, self.width, LANES * LANES):
-            places = range(first, min(first + LANES * LANES, self.width), LANES)
-            left = [self.width - at for at in places]
-            masks = [f.first_lanes(f.value(n), LANES) if n < LANES else None for n in left]
-            sums = [Variable(f.value(0, FLOATS)) for _ in places]
-            with f.loop(*band) as number:
-                weight = (x + number * 4).load(f32)
-                if self.dtype == "int8":
-                    weight *= self._scale(job, start, number)
-                for total, at, mask in zip(sums, places, masks):
-                    value = self._load(job, start + number * job.stride + at, mask)
-                    total.value = f.multiply_add(value, weight, total.value)
-            for total, at, mask in zip(sums, places, masks):
-                before = f.select(band[0] > 0, (y + at * 4).load(FLOATS, mask), 0)
-                (y + at * 4).store(before + total.value, mask)
-
-    def _load(self, job: Job, position: Value, mask: Value | None) -> Value:
-        if self.dtype == "int8":
-            return (job.cache + position).load(vector(i8, LANES), mask).to(i32).to(f32)
-        if self.dtype == "bfloat16":
-            return ((job.cache + position * 2).load(vector(i16, LANES), mask).to(i32) << 16).view(
-                f32
-            )
-        return (job.cache + position * 4).load(FLOATS, mask)
-
-    def _scale(self, job: Job, start: Value, number: Value) -> Value:
-        return (job.scales + (start // job.scaled + number * (job.stride // job.scaled)) * 4).load(
-            f32
+        f, band, (geometry,) = call.f, self.band, call.arguments(1)
+        form = [Source(0, 0 if reader.scaled else None) for reader in band.readers]  # type: ignore
+        sources, (y, spans, states) = call.addresses(jax.tree.structure(form)), call.results(3)
+        (axes,), (span_count,), (heads, _, most_parts) = (
+            geometry.shape(1),
+            spans.shape(1),
+            states.shape(3),
         )
+        rows, length = ((geometry.data + at).load(i32).to(i64) for at in (0, 64))
+        tasks = f.minimum(task_count(call, span_count * length * FLOAT_COST), span_count)
+        arrays = geometry.data, axes, sources, y.data, spans.data, span_count, states.data
+        job = Job(*arrays, rows, length, most_parts, tasks)
+        parallel_for(call, self.span_task, job, tasks, tasks > 1)
+
+        longest = Variable(f.value(0))
+        with f.loop(0, span_count) as number:
+            first, end = _read_span(spans.data + number * SPAN_BYTES)
+            longest.value = f.maximum(longest.value, end - first)
+        job = job._replace(
+            parts=f.maximum(f.minimum(most_parts, longest.value // SHORTEST_PART), 1)
+        )
+        work = heads * (rows + READING_ROWS) * longest.value * (band.depth + band.width)
+        count = heads * ceil_div(rows, PANEL_ROWS) * job.parts
+        parallel_for(call, self.panel_task, job, count, task_count(call, work * FLOAT_COST) > 1)
+        with f.when(job.parts > 1), f.loop(0, heads * rows) as row:
+            own = job.states + row * job.parts * band.state_bytes
+            band.store(own, job.parts, job.y, job.offsets(row).lanes()[RESULT].to(i64))
+
+    def span_task(self, job: Job, task: Value) -> None:
+        f = task.f
+        with f.loop(*(job.span_count * i // job.tasks for i in (task, task + 1))) as number:
+            offsets = [at.to(i64) for at in job.offsets(number, of_span=True).lanes()[TERMS:]]
+
+            def bias(key: Value, mask: Value | None) -> Value:
+                terms = self.band.terms(job.sources, offsets, key, mask)
+                value = self.band.score(f.value(0, FLOATS), terms)
+                return value if mask is None else f.select(mask, value, -math.inf)
+
+            highest = Variable(f.value(-math.inf, FLOATS))
+            first, end = Variable(job.length), Variable(f.value(0))
+
+            def find_highest(key: Value, mask: Value | None) -> None:
+                highest.value = f.maximum(bias(key, mask), highest.value)
+
+            def find_ends(key: Value, mask: Value | None) -> None:
+                with f.when((bias(key, mask) < top - HIDING_GAP).reduce("and") ^ 1):
+                    first.value = f.minimum(first.value, key)
+                    end.value = f.minimum(key + LANES, job.length)
+
+            f.over_lanes(0, job.length, LANES, find_highest)
+            top = highest.value.largest()
+            f.over_lanes(0, job.length, LANES, find_ends)
+            for i, field in enumerate((first.value.to(i32), end.value.to(i32), top)):
+                (job.spans + (number * SPAN_BYTES + 4 * i)).store(field)
+
+    def panel_task(self, job: Job, task: Value) -> None:
+        f, band, panels = task.f, self.band, ceil_div(job.rows, PANEL_ROWS)
+        # Under a causal mask the last rows see most keys, so they go first.
+        head, panel = task // job.parts // panels, panels - 1 - task // job.parts % panels
+        top, part = head * job.rows + panel * PANEL_ROWS, task % job.parts
+        count = f.minimum(job.rows - panel * PANEL_ROWS, PANEL_ROWS)
+        stack, offsets = band.allocate(f), f.allocate(OFFSETS, PANEL_ROWS)
+
+        def offset(row: Value, lane: int) -> Value:
+            return (offsets + (row * 64 + 4 * lane)).load(i32).to(i64)
+
+        def describe(row: Value) -> Row:
+            terms = [offset(row, lane) for lane in range(TERMS, QUERY + len(job.sources))]
+            return Row(*_read_span(job.spans + offset(row, SPAN) * SPAN_BYTES), terms)
+
+        first, end = Variable(job.length), Variable(f.value(0))
+        with f.loop(0, count) as row:
+            (offsets + row * 64).store(job.offsets(top + row))
+            own, highest = describe(row), job.spans + (offset(row, SPAN) * SPAN_BYTES + 8)
+            first.value, end.value = (
+                f.minimum(first.value, own.first),
+                f.maximum(end.value, own.end),
+            )
+            band.start_row(stack, row, job.sources[0], offset(row, QUERY), highest.load(f32))
+
+        bands = ceil_div(end.value - first.value, BAND)
+        start, stop = (first.value + bands * i // job.parts * BAND for i in (part, part + 1))
+        vectors = [(offset(f.value(0), lane), job.key_stride(lane)) for lane in (KEY, VALUE)]
+        with f.loop(start, stop, BAND) as key:
+            keys = key, f.minimum(key + BAND, end.value)
+            band.add(stack, job.sources, vectors, keys, count, describe)
+
+        with f.loop(0, count) as row:
+            state = stack.states + row * band.state_bytes
+            kept = job.states + ((top + row) * job.parts + part) * band.state_bytes
+            f.either(
+                job.parts > 1,
+                lambda: kept.store(state.load(vector(i8, band.state_bytes))),
+                lambda: band.store(state, f.value(1), job.y, offset(row, RESULT)),
+            )
 
 
-def _sum_each(vectors: list[Value]) -> Value:
-    """A vector of the sums of as many vectors as they have lanes."""
-    even, odd = range(0, 2 * LANES, 2), range(1, 2 * LANES, 2)
-    while len(vectors) > 1:
-        vectors = [a.pick(even, b) + a.pick(odd, b) for a, b in zip(vectors[::2], vectors[1::2])]
-    return vectors[0]
+def _read_span(span: Value) -> tuple[Value, Value]:
+    return span.load(i32).to(i64), (span + 4).load(i32).to(i64)

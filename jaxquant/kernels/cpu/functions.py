@@ -50,7 +50,7 @@ def _power_of_two(n: Value) -> Value:
     return (n + 127 << 23).view(f32)
 
 
-def _exp(x: Value) -> Value:
+def exp(x: Value) -> Value:
     n, rest = _split_exp(x)
     # In two steps, so that the result can overflow and underflow.
     half = x.f.emit("ashr", *x.f.unify(n, 1))
@@ -77,7 +77,7 @@ def _erfc_coefficients() -> list[float]:
 
 def _erfc(x: Value) -> Value:
     t = 2 / (2 + x.apply("fabs"))
-    tail = _exp(0 - x * x) * t * _polynomial(t - 0.5, _erfc_coefficients())
+    tail = exp(0 - x * x) * t * _polynomial(t - 0.5, _erfc_coefficients())
     return x.f.select(x < 0, 2 - tail, tail)
 
 
@@ -90,10 +90,11 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     **{"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv},
     "max": lambda a, b: a.f.intrinsic("maximum", a.type, a, b),
     "min": lambda a, b: a.f.intrinsic("minimum", a.type, a, b),
+    "select_n": lambda which, if_zero, otherwise: which.f.select(which > 0, otherwise, if_zero),
     "neg": lambda x: x * -1,
     "abs": lambda x: x.apply("fabs"),
     "sqrt": lambda x: x.apply("sqrt"),
     "rsqrt": lambda x: 1 / x.apply("sqrt"),
-    "logistic": lambda x: 1 / (1 + _exp(0 - x)),
-    **{"exp": _exp, "tanh": _tanh, "erf": _erf, "erfc": _erfc},
+    "logistic": lambda x: 1 / (1 + exp(0 - x)),
+    **{"exp": exp, "tanh": _tanh, "erf": _erf, "erfc": _erfc},
 }

@@ -47,10 +47,15 @@ class Transpose(Kernel):
             row, column = f.minimum(row, job.rows - SIDE), f.minimum(column, job.columns - SIDE)
             sources = [job.x + (start + (row + i) * job.columns + column) * 4 for i in range(SIDE)]
             block = [source.load(vector(f32, SIDE)) for source in sources]
-            # Three perfect shuffles transpose eight vectors.
-            order = [i + side for i in range(SIDE) for side in (0, SIDE)]
-            for _ in range(3):
-                pairs = zip(block[: SIDE // 2], block[SIDE // 2 :])
-                block = [a.pick(half, b) for a, b in pairs for half in (order[:SIDE], order[SIDE:])]
-            for i, values in enumerate(block):
+            for i, values in enumerate(transposed(block)):
                 (job.y + (start + (column + i) * job.rows + row) * 4).store(values)
+
+
+def transposed(block: list[Value]) -> list[Value]:
+    """A square of vectors, by perfect shuffles: three of them for eight vectors."""
+    side = len(block)
+    order = [i + half for i in range(side) for half in (0, side)]
+    for _ in range(side.bit_length() - 1):
+        pairs = zip(block[: side // 2], block[side // 2 :])
+        block = [a.pick(half, b) for a, b in pairs for half in (order[:side], order[side:])]
+    return block

@@ -18,6 +18,7 @@ from jaxquant.kernels.operands import DECODE, After, Before, Coded, Operands, Se
 from jaxquant.kernels.product import kernel_dtype, product
 from jaxquant.ops.numerics import largest_magnitude
 from jaxquant.ranges import Range
+from jaxquant.transform.fuse.attention import find_attentions
 from jaxquant.transform.fuse.capture import Captured, find_norm, is_float
 from jaxquant.transform.fuse.chains import Chain, find_chains, pool_form
 from jaxquant.transform.plan import Plan
@@ -49,6 +50,7 @@ class Fuser:
 
     Attributes:
         fused: By each of their positions.
+        attentions: Likewise.
     """
 
     def __init__(
@@ -66,6 +68,8 @@ class Fuser:
         chains = find_chains(scope, plan.static.is_layer, set(self.points.rounded))
         fused = filter(None, map(self._fuse, chains))
         self.fused = {position: each for each in fused for position in each.chain.positions}
+        found = find_attentions(scope, self.points.rounded, self.fused)
+        self.attentions = {position: each for each in found for position in each.positions}
         # Values that exist as codes, in their own shape, by variable and range.
         self._coded: dict[tuple[Atom, Hashable], Coded] = {}
 

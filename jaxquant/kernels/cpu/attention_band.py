@@ -1,0 +1,310 @@
+"""Attention's inner loops: a panel of queries meets one band of keys and values after another.
+
+Each row keeps a running softmax, as in FlashAttention (Dao et al., 2022). Its state is the highest
+score so far, the sum of the exponentials relative to that, and the values weighted by those.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxquant.kernels.attention import Source
+from jaxquant.kernels.cpu.functions import FLOATS, LANES, evaluate, exp
+from jaxquant.kernels.cpu.transpose import transposed
+from jaxquant.kernels.decoding import widen_floats
+from jaxquant.kernels.program import Program
+from jaxquant.native.codegen import (
+    Function,
+    Value,
+    Variable,
+    ceil_div,
+    f32,
+    i8,
+    i32,
+    integer,
+    vector,
+)
+
+BAND = 64
+# A panel's rows share the work of reading a band. A block's sums stay in registers.
+PANEL_ROWS, BLOCK_ROWS = 96, 6
+LINE_BYTES = VECTOR_BYTES = LANES * 4
+PEAK_AT, TOTAL_AT, SUMS_AT = (i * VECTOR_BYTES for i in range(3))
+LOWEST = float(np.finfo(np.float32).min)
+
+# Where a head's first key or value lies in its source, and how far apart they are.
+Vectors = tuple[Value, Value]
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Reads a source's elements, `step` apart, as float32.
+
+    Attributes:
+        scaled: How many int8 codes share a scale, or zero if there are no codes.
+    """
+
+    dtype: str
+    step: int
+    scaled: int
+
+    @classmethod
+    def of(cls, source: Source, step: int) -> "Reader":
+        scaled = 0 if source.scale is None else source.array.shape[-1]
+        return cls(source.array.dtype.name, step, scaled)
+
+    @property
+    def size(self) -> int:
+        return np.dtype(self.dtype).itemsize
+
+    def load(
+        self, source: Any, start: Value, first: Any, mask: Value | None, lanes: int = LANES
+    ) -> Value:
+        """Elements from the `first`, counted from position `start` of the array."""
+        kind = vector(integer(8 * self.size), lanes)
+        address = source.array + (start + first * self.step) * self.size
+        stored = address.load_apart(kind, self.step * self.size, mask)
+        if self.scaled:
+            return stored.to(i32).to(f32) * (source.scale + start // self.scaled * 4).load(f32)
+        return widen_floats(stored, "uint8" if self.dtype == "bool" else self.dtype)
+
+
+class Stack(NamedTuple):
+    """A task's floats. Keys are `[feature, key]`, values `[key, feature]`, and the rest by row."""
+
+    queries: Value
+    keys: Value
+    values: Value
+    scores: Value
+    shrinks: Value
+    states: Value
+
+
+class Row(NamedTuple):
+    """The keys that a row sees, and where its terms start."""
+
+    first: Value
+    end: Value
+    terms: Sequence[Value]
+
+
+@dataclass(frozen=True)
+class Band:
+    """The formats of an `AttentionLayout`, and the loops that run it.
+
+    Attributes:
+        result_step: How far apart the result's features lie.
+        registers: How many sums of 16 floats the registers hold.
+    """
+
+    readers: tuple[Reader, ...]
+    scores: Program
+    weights: Program
+    depth: int
+    width: int
+    result_step: int
+    registers: int
+
+    @property
+    def query_bytes(self) -> int:
+        return ceil_div(self.depth, LANES) * VECTOR_BYTES
+
+    @property
+    def value_bytes(self) -> int:
+        return ceil_div(self.width, LANES) * VECTOR_BYTES
+
+    @property
+    def state_bytes(self) -> int:
+        return SUMS_AT + self.value_bytes
+
+    def allocate(self, f: Function) -> Stack:
+        by_band = BAND * self.query_bytes, BAND * self.value_bytes
+        by_block = BLOCK_ROWS * BAND * 4, BLOCK_ROWS * VECTOR_BYTES
+        sizes = PANEL_ROWS * self.query_bytes, *by_band, *by_block, PANEL_ROWS * self.state_bytes
+        return Stack(*(f.allocate(i8, size) for size in sizes))
+
+    def terms(
+        self, sources: Sequence[Any], starts: Sequence[Value], key: Value, mask: Value | None
+    ) -> list[Value]:
+        each = zip(self.readers[3:], sources[3:], starts)
+        return [reader.load(source, start, key, mask) for reader, source, start in each]
+
+    def score(self, product: Value, terms: Sequence[Value]) -> Value:
+        return evaluate(self.scores, [product, *terms])
+
+    def start_row(self, stack: Stack, row: Value, queries: Any, at: Value, bias: Value) -> None:
+        """Only where even the highest `bias` is minus infinity does the softmax give NaN."""
+        f, state = row.f, stack.states + row * self.state_bytes
+        for first, mask in _pieces(f, self.depth):
+            query = self.readers[0].load(queries, at, first, mask)
+            (stack.queries + (row * self.query_bytes + first * 4)).store(query)
+        (state + PEAK_AT).store(f.minimum(bias, LOWEST).splat(LANES))
+        for offset in range(TOTAL_AT, self.state_bytes, VECTOR_BYTES):
+            (state + offset).store(f.value(0, FLOATS))
+
+    def add(
+        self,
+        stack: Stack,
+        sources: Sequence[Any],
+        vectors: Sequence[Vectors],
+        keys: tuple[Value, Value],
+        rows: Value,
+        describe: Callable[[Value], Row],
+    ) -> None:
+        """Adds the band of `keys` to the states of those of the `rows` that see any of it."""
+        f, (first, end) = rows.f, keys
+        self._read_keys(stack, sources[1], vectors[0], keys)
+        with f.loop(first, end) as key:
+            for feature, mask in _pieces(f, self.width):
+                value = self.readers[2].load(
+                    sources[2], vectors[1][0] + key * vectors[1][1], feature, mask
+                )
+                (stack.values + ((key - first) * self.value_bytes + feature * 4)).store(value)
+
+        def prefetch(side: int, step: Value) -> None:
+            """Each step of a product asks for one vector of the next band."""
+            (start, stride), reader = vectors[side], self.readers[1 + side]
+            address = sources[1 + side].array + (start + (end + step) * stride) * reader.size
+            for offset in range(0, (self.depth, self.width)[side] * reader.size, LINE_BYTES):
+                (address + offset).prefetch()
+
+        def block(top: Value, count: int) -> None:
+            own = [describe(top + i) for i in range(count)]
+            seen_end = f.minimum(reduce(f.maximum, (row.end for row in own)), end)
+            with f.when((reduce(f.minimum, (row.first for row in own)) < end) & (seen_end > first)):
+                states = stack.states + top * self.state_bytes
+                queries = stack.queries + top * self.query_bytes, self.query_bytes
+                scores, sums = (stack.scores, BAND * 4), (states + SUMS_AT, self.state_bytes)
+                product = partial(self._product, count, has_few_rows=count < BLOCK_ROWS)
+                product(queries, (stack.keys, BAND * 4), self.depth, scores, partial(prefetch, 0))
+                with f.loop(0, count) as i:
+                    row = stack, i, states + i * self.state_bytes, sources, describe(top + i).terms
+                    ways = (partial(self._softmax, *row, first, stop) for stop in (None, seen_end))
+                    f.either(first + BAND <= seen_end, *ways)
+                values = stack.values, self.value_bytes
+                product(scores, values, seen_end - first, sums, partial(prefetch, 1), stack.shrinks)
+
+        f.over_blocks(f.value(0), rows, BLOCK_ROWS, block)
+
+    def store(self, states: Value, parts: Value, y: Value, at: Value) -> None:
+        """Writes a row's result at position `at`, from the states of its parts."""
+        f, peak = y.f, Variable((states + PEAK_AT).load(FLOATS))
+        offsets = range(TOTAL_AT, self.state_bytes, VECTOR_BYTES)
+        total, *sums = running = [Variable((states + offset).load(FLOATS)) for offset in offsets]
+        with f.loop(1, parts) as part:
+            state = states + part * self.state_bytes
+            old, own = peak.value, (state + PEAK_AT).load(FLOATS)
+            peak.value = f.maximum(own, old)
+            before, added = _shrink(old, peak.value), _shrink(own, peak.value)
+            for each, offset in zip(running, offsets):
+                each.value = each.value * before + (state + offset).load(FLOATS) * added
+        inverse = 1 / total.value.sum()
+        for each, (first, mask) in zip(sums, _pieces(f, self.width)):
+            # Where `weights` has zeroed a whole row, not even a NaN in its total counts.
+            result = f.select(each.value.equals(0), 0, each.value * inverse)
+            address = y + (at + first * self.result_step) * 4
+            address.store_apart(result, self.result_step * 4, mask)
+
+    def _read_keys(
+        self, stack: Stack, source: Any, vectors: Vectors, keys: tuple[Value, Value]
+    ) -> None:
+        """Transposes square blocks that fit the registers. Past the end, the last key repeats."""
+        f, (start, stride), (first, end) = stack.keys.f, vectors, keys
+        side = LANES if self.registers > LANES // 2 else LANES // 2
+
+        def transpose(feature: Value, mask: Value | None) -> None:
+            starts = (start + f.minimum(key + i, end - 1) * stride for i in range(side))
+            block = [self.readers[1].load(source, at, feature, mask, side) for at in starts]
+            for i, column in enumerate(transposed(block)):
+                (stack.keys + ((feature + i) * BAND + key - first) * 4).store(column)
+
+        with f.loop(first, end, side) as key:
+            f.over_lanes(0, self.depth, side, transpose)
+
+    def _product(
+        self,
+        count: int,
+        left: tuple[Value, int],
+        right: tuple[Value, int],
+        depth: Value | int,
+        result: tuple[Value, int],
+        prefetch: Callable[[Value], None],
+        shrinks: Value | None = None,
+        has_few_rows: bool = False,
+    ) -> None:
+        """`result = result * shrinks + left @ right` for `count` rows, each an address and a stride."""
+        f, columns = left[0].f, right[1] // VECTOR_BYTES
+        at_once = max(n for n in range(1, min(self.registers // count, 4) + 1) if columns % n == 0)
+        with f.loop(0, right[1], at_once * VECTOR_BYTES) as start:
+            offsets = [start + j * VECTOR_BYTES for j in range(at_once)]
+            places = [[result[0] + i * result[1] + at for at in offsets] for i in range(count)]
+            sums = [[Variable(f.value(0, FLOATS)) for _ in offsets] for _ in places]
+            with f.loop(0, depth) as step:
+                if has_few_rows:  # Many rows take longer than the memory does.
+                    prefetch(step)
+                vectors = [(right[0] + step * right[1] + at).load(FLOATS) for at in offsets]
+                for i, row in enumerate(sums):
+                    factor = (left[0] + i * left[1] + step * 4).load(f32)
+                    for total, values in zip(row, vectors):
+                        total.value = f.multiply_add(values, factor, total.value)
+            for i, (row, row_places) in enumerate(zip(sums, places)):
+                for total, place in zip(row, row_places):
+                    if shrinks is not None:
+                        shrink = (shrinks + i * VECTOR_BYTES).load(FLOATS)
+                        total.value = f.multiply_add(place.load(FLOATS), shrink, total.value)
+                    place.store(total.value)
+
+    def _softmax(
+        self,
+        stack: Stack,
+        row: Value,
+        state: Value,
+        sources: Sequence[Any],
+        starts: Sequence[Value],
+        first: Value,
+        end: Value | None,
+    ) -> None:
+        """Turns a row's products into weights, and notes how much its earlier sums must shrink."""
+        f, lanes = row.f, range(0, BAND, LANES)
+        places = [stack.scores + (row * BAND + lane) * 4 for lane in lanes]
+        masks = [
+            None if end is None else f.first_lanes(end - first - lane, LANES) for lane in lanes
+        ]
+        terms = [
+            self.terms(sources, starts, first + lane, mask) for lane, mask in zip(lanes, masks)
+        ]
+
+        def within(mask: Value | None, value: Value, otherwise: float) -> Value:
+            return value if mask is None else f.select(mask, value, otherwise)
+
+        scores = [
+            within(mask, self.score(place.load(FLOATS), own), -math.inf)
+            for place, own, mask in zip(places, terms, masks)
+        ]
+        old, total = (state + PEAK_AT).load(FLOATS), (state + TOTAL_AT).load(FLOATS)
+        peak = f.maximum(reduce(f.maximum, scores).largest(), old)
+        shrink = _shrink(old, peak)
+        total *= shrink
+        for score, place, own, mask in zip(scores, places, terms, masks):
+            weight = within(mask, exp(score - peak), 0)
+            total += weight
+            place.store(evaluate(self.weights, [weight, *own]))
+        (state + PEAK_AT).store(peak)
+        (state + TOTAL_AT).store(total)
+        (stack.shrinks + row * VECTOR_BYTES).store(shrink)
+
+
+def _shrink(old: Value, peak: Value) -> Value:
+    """The factor for sums relative to `old` to be so to `peak`. Both may be minus infinity."""
+    return old.f.select(old.equals(peak), 1, exp(old - peak))
+
+
+def _pieces(f: Function, count: int) -> list[tuple[int, Value | None]]:
+    """The first lane of each vector of so many values, and the last one's mask."""
+    firsts = range(0, count, LANES)
+    left = (count - first for first in firsts)
+    return [*zip(firsts, (None if n >= LANES else f.first_lanes(f.value(n), LANES) for n in left))]

@@ -1,0 +1,52 @@
+"""Replaces calls by their equations, for code that looks for patterns or translates a program."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from jaxquant._compat import open_jaxpr, type_of
+from jaxquant.transform.control import called_jaxpr
+from jaxquant.transform.scope import Atom
+
+
+def inline(
+    eqns: Sequence[JaxprEqn],
+    given: Mapping[Var, Atom],
+    calls: Collection[str],
+    markers: Collection[str] = (),
+) -> tuple[list[JaxprEqn], dict[Var, Atom]]:
+    """The equations with new variables, and what each old variable has become.
+
+    Args:
+        eqns: In order.
+        given: What to put for their inputs. The others stay.
+        calls: The primitives to replace by their jaxprs, whose constants become literals.
+        markers: The primitives to drop, since they return their first operands.
+    """
+    flat, atoms = list[JaxprEqn](), dict(given)
+    for eqn in eqns:
+        results = _substitute(eqn.invars, atoms)
+        if eqn.primitive.name in calls:
+            body, results = inline_jaxpr(called_jaxpr(eqn), results, calls, markers)
+            flat += body
+        elif eqn.primitive.name not in markers:
+            made = [Var(type_of(var)) for var in eqn.outvars]
+            flat.append(eqn.replace(invars=results, outvars=made))
+            results = list(made)
+        atoms.update(zip(eqn.outvars, results))
+    return flat, atoms
+
+
+def inline_jaxpr(
+    closed: Any, operands: Sequence[Atom], calls: Collection[str], markers: Collection[str] = ()
+) -> tuple[list[JaxprEqn], list[Atom]]:
+    """`inline` for a whole jaxpr on these operands. Returns its results too."""
+    jaxpr, consts = open_jaxpr(closed)
+    inputs = {var: Literal(x, type_of(var)) for var, x in zip(jaxpr.constvars, consts)}
+    eqns, atoms = inline(jaxpr.eqns, inputs | dict(zip(jaxpr.invars, operands)), calls, markers)
+    return eqns, _substitute(jaxpr.outvars, atoms)
+
+
+def _substitute(atoms: Sequence[Atom], replacements: Mapping[Var, Atom]) -> list[Atom]:
+    return [atom if isinstance(atom, Literal) else replacements.get(atom, atom) for atom in atoms]
