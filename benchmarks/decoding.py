@@ -7,6 +7,7 @@ import argparse
 import json
 import os
 import statistics
+import subprocess
 import tempfile
 import time
 from collections import defaultdict
@@ -20,7 +21,6 @@ import jax.numpy as jnp
 from tqdm import tqdm
 
 import jaxquant as jq
-from benchmarks import llama_cpp
 from benchmarks.llamas import IMPLEMENTATIONS, Llama
 from examples import llama
 
@@ -79,10 +79,9 @@ def peer(folder: Path, float_gguf: Path, recipe: str, scratch: Path) -> Callable
     def milliseconds(case: Case) -> float:
         prompt, depth = (0, case.prompt) if case.steps else (case.prompt, 0)
         sizes = "-p", prompt, "-d", depth, "-n", case.steps
-        text = llama_cpp.run(
-            "bench", "-m", file, *sizes, "-t", os.cpu_count(), "-r", 1, "-o", "jsonl"
-        )
-        return json.loads(text.splitlines()[0])["avg_ns"] / 1e6 / max(case.steps, 1)
+        command = "llama-bench", "-m", file, *sizes, "-t", os.cpu_count(), "-r", 1, "-o", "jsonl"
+        result = subprocess.run([*map(str, command)], capture_output=True, check=True)
+        return json.loads(result.stdout)["avg_ns"] / 1e6 / max(case.steps, 1)
 
     return milliseconds
 

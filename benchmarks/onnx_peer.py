@@ -115,12 +115,16 @@ def quantize(
 
 def start(model: Path | bytes, threads: int = 0) -> Any:
     """A function from the input `x` to the first output. By default it uses every core."""
+    started = session(model, threads)
+    return lambda x: started.run(None, {"x": x})[0]
+
+
+def session(model: Path | bytes, threads: int = 0) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     # Otherwise its threads go on spinning, on the cores that the next rival needs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    return lambda x: session.run(None, {"x": x})[0]
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
 def matmul_chain(shapes: list[tuple[int, int]], recipe: str) -> Any:

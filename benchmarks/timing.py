@@ -1,13 +1,12 @@
 """Times rivals in turns, so that a busy machine slows them all alike."""
 
 import statistics
+import timeit
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 from tqdm import tqdm
-
-from examples.measure import seconds
 
 
 def race(rivals: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
@@ -16,7 +15,9 @@ def race(rivals: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, floa
     for _ in tqdm(range(rounds), "Timing", leave=False):
         for name, work in rivals.items():
             jax.block_until_ready(work())
-            times[name].append(seconds(work))
+            times[name].append(
+                timeit.timeit(lambda run=work: jax.block_until_ready(run()), number=1)
+            )
     return {name: 1e3 * statistics.median(values) for name, values in times.items()}
 
 

@@ -86,7 +86,7 @@ def basis_of(rows: RowStatistics, spec: Spec) -> Basis:
     typical, limit = _typical_size(_exponential(size))[:, None], MOST_OCTAVES * OCTAVE
     factors = _exponential(_logarithm(jnp.float32(1)) + jnp.clip(size - typical, -limit, limit))
     scale = (factors * _random_signs(depth)).astype(jnp.bfloat16)
-    return Basis(scale, None, block_for(spec, depth), rows.mean)
+    return Basis(scale, None, block_for(spec, depth)).centred(rows.mean)
 
 
 def _unpredictable_share(sample: Array) -> Array:

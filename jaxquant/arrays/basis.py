@@ -1,8 +1,8 @@
 """A change of the contracted axis's basis, in which a matrix rounds better."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from jaxquant.ops.numerics import largest_magnitude
 EXACT_BITS = 16
 
 
-@jax.tree_util.register_pytree_with_keys_class
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Basis:
     """A change of basis, with which `x @ w` equals `inputs(x) @ stored + x @ mean`.
@@ -32,29 +32,18 @@ class Basis:
         order: int32 `[matrix, depth]`: for each stored row, the input that it meets.
         block: How many neighbours each Hadamard rotation mixes: a power of two that divides the
             depth.
-        mean: `[matrix, depth]`: a column that was subtracted from every column before rounding.
+        mean: None, except in a `CentredBasis`.
     """
 
     scale: Array | None = None
     order: Array | None = None
-    block: int = 1
-    mean: Array | None = None
+    block: int = field(default=1, metadata={"static": True})
+    mean: ClassVar[Array | None] = None
 
-    def __post_init__(self) -> None:
-        # Orbax records even a child that is None, and checkpoints exist that have no `mean`.
-        vars(self)["_children"] = ("scale", "order") + ("mean",) * (self.mean is not None)
-
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[int, tuple[str, ...]]]:
-        names = vars(self)["_children"]
-        children = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names]
-        return children, (self.block, names)
-
-    @classmethod
-    def tree_unflatten(cls, static: tuple[int, tuple[str, ...]], children: Any) -> "Basis":
-        block, names = static
-        basis = cls(block=block, **dict(zip(names, children)))
-        vars(basis)["_children"] = names  # Equinox's filters swap a leaf for None and back.
-        return basis
+    def centred(self, mean: Array | None) -> "Basis":
+        """The same basis with this mean, or with none."""
+        parts = self.scale, self.order, self.block
+        return Basis(*parts) if mean is None else CentredBasis(*parts, mean)
 
     def take(self, index: Array | np.ndarray) -> "Basis":
         """The bases of the matrices at a vector of valid positions."""
@@ -107,6 +96,18 @@ class Basis:
         if self.order is None:
             return x
         return jnp.take_along_axis(x, self.order.argsort()[:, None], 2, mode="clip")
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class CentredBasis(Basis):
+    """A class of its own, since Orbax records even a child that is None, and older trees lack it.
+
+    Attributes:
+        mean: `[matrix, depth]`: a column that was subtracted from every column before rounding.
+    """
+
+    mean: Array | None = None  # type: ignore[misc]
 
 
 def _as_rows(vectors: Array | None, default: int) -> Array:

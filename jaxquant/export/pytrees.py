@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant.arrays import Layout, QArray, Role, Spec
-from jaxquant.arrays.basis import Basis
+from jaxquant.arrays.basis import Basis, CentredBasis
 from jaxquant.arrays.cache import KVCache
 from jaxquant.arrays.packing import Tiled, Untiled
 from jaxquant.arrays.qarray import Adapter
@@ -23,7 +23,7 @@ def register() -> None:
         jax.export.register_namedtuple_serialization(
             cls, serialized_name=f"jaxquant.{cls.__name__}"
         )
-    for node in (Basis, KVCache, QArray):
+    for node in (Basis, CentredBasis, KVCache, QArray):
         jax.export.register_pytree_node_serialization(
             node,
             serialized_name=f"jaxquant.{node.__name__}",

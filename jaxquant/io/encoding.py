@@ -14,7 +14,7 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxquant.arrays import Layout, QArray, Role, Spec
-from jaxquant.arrays.basis import Basis
+from jaxquant.arrays.basis import Basis, CentredBasis
 from jaxquant.arrays.qarray import Adapter
 from jaxquant.arrays.storing import check_has_values
 from jaxquant.io.file_weight import FileLeaf, FileWeight, to_file_weight
@@ -27,7 +27,18 @@ from jaxquant.tree import is_array
 
 RECORDS: dict[str, Any] = {
     cls.__name__: cls
-    for cls in (Adapter, Basis, Observer, Range, Recipe, Rule, ScaleTable, Spec, Unsaved)
+    for cls in (
+        Adapter,
+        Basis,
+        CentredBasis,
+        Observer,
+        Range,
+        Recipe,
+        Rule,
+        ScaleTable,
+        Spec,
+        Unsaved,
+    )
 }
 ENUMS: dict[str, Any] = {cls.__name__: cls for cls in (Inherit, ScaleAlgo)}
 SEQUENCES = {"list": list, "tuple": tuple}

@@ -81,7 +81,7 @@ class FileWeight:
         adapter, basis = down and Adapter(down, up), None
         if self.basis_block is not None:
             factors, order, mean = map(if_present, ("basis.scale", "basis.order", "basis.mean"))
-            basis = Basis(factors, order, self.basis_block, mean)
+            basis = Basis(factors, order, self.basis_block).centred(mean)
         codes, scale, zero_point, unit = map(if_present, (*BY_COLUMN, "unit"))
         static = self.spec, self.item_layout, self.dtype
         return QArray(codes, scale, zero_point, unit, *static, adapter, self.unsplit, basis)

@@ -97,7 +97,7 @@ def matmul(
         dtype=np.dtype(dtype),
         in_order=isinstance(matrix, np.ndarray) and np.array_equal(matrix, range(weights.count)),
     )
-    before = Before(basis=replace(basis, mean=None) if basis else None, grid=grid)
+    before = Before(basis=basis and basis.centred(None), grid=grid)
     operands = Operands(x, weights, jnp.asarray(matrix), before)
     y = product(operands, settings).floats
     return lax.stop_gradient(basis).take(matrix).with_mean(y, x) if basis else y

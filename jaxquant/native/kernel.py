@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import hashlib
+import mmap
+import sys
 import threading
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -12,11 +14,12 @@ from jax import Array
 from llvmlite import ir
 
 from jaxquant.native import compiler, threads
-from jaxquant.native.codegen import Function, pointer
+from jaxquant.native.codegen import Function, Value, i32, i64, pointer
 from jaxquant.native.ffi import RECORDABLE, Call
 
 # A pass over fewer elements is better left to XLA, which can fuse it with its neighbours.
 SMALLEST_PASS = 2**15
+SMALLEST_HUGE_BUFFER = 2**22
 
 _registering = threading.Lock()
 
@@ -62,6 +65,15 @@ class Kernel(Routine):
         with _registering:
             _register(self)
         return list(jax.ffi.ffi_call(self.name, results)(*jax.tree.leaves(operands)))
+
+
+def ask_for_huge_pages(address: Value, size: Value) -> None:
+    """XLA maps large buffers anew in each call, and Linux would fault them in by 4 KB at a time."""
+    if sys.platform == "linux":
+        f, skipped = address.f, (0 - address.f.emit("ptrtoint", address, i64)) % mmap.PAGESIZE
+        with f.when(size >= SMALLEST_HUGE_BUFFER):
+            advice = f.value(mmap.MADV_HUGEPAGE, i32)
+            f.call("madvise", i32, address + skipped, size - skipped, advice)
 
 
 @functools.cache

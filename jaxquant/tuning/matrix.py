@@ -105,7 +105,7 @@ class Problem(NamedTuple):
         if may_gain and basis is None and "hadamard" in methods and block > 1:
             basis = Basis(block=block)
         if basis and basis.mean is not None and self.energy is not None:
-            basis = replace(basis, mean=_mean_column(self, self.w)[None].astype(basis.mean.dtype))
+            basis = basis.centred(_mean_column(self, self.w)[None].astype(basis.mean.dtype))
         has_scale = basis is not None and basis.scale is not None
         if "scaling" not in methods or not (may_gain or has_scale):
             return basis

@@ -51,6 +51,6 @@ def test_the_transform_applies_it(recipe, tolerance):
 
 @pytest.mark.parametrize("mean", [None, normal(3, 2, 96)], ids=["plain", "centred"])
 def test_equinox_parts_a_basis_and_joins_it_again(mean):
-    basis = Basis(BASIS.scale, ORDER, 32, mean)
+    basis = Basis(BASIS.scale, ORDER, 32).centred(mean)
     joined = eqx.combine(*eqx.partition(basis, eqx.is_inexact_array))
     assert jax.tree.structure(joined) == jax.tree.structure(basis) and joined.mean is mean

@@ -7,7 +7,7 @@ Activations that the recipe leaves float become one or more digits, each with a 
 a digit rounds what the one before left over.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,10 @@ from jaxquant.kernels.cpu.isa import Dot
 from jaxquant.native.codegen import Value, Variable, f32, i8, i16, i32, vector
 
 SCALE_AT, SUM_AT, CODES_AT = 0, 4, 8
+# The inner loop reads whole packs of weights, so zeros follow a row up to a multiple of this.
+LONGEST_PACK = 32
 LANES = 16
+FLOATS = vector(f32, LANES)
 
 # Adding this to a small float rounds it half to even, and leaves the integer in its low bits.
 ROUNDER = 1.5 * 2**23
@@ -40,6 +43,8 @@ class Records:
     largest_code: int
     digits: int
     sum_factor: int
+    # Whether no scale changes along a row, so that its first record's scale and sum are for all.
+    sums_whole_row: bool
     # For a static grid, the format whose codes it clips to.
     static: Spec | None = None
 
@@ -64,8 +69,7 @@ class Records:
                 scale = f.select(largest.equals(largest), grid[0], largest)
             else:
                 scale = f.maximum(SMALLEST_SCALE, largest * (1 / self.largest_code))
-            with f.loop(start, start + length, self.span) as first:
-                self._write_span(x, first, end, scale, grid, out + first // self.span * stride)
+            self._round(x, start, start + length, end, scale, grid, out, stride)
 
         whole = f.value(0)
         if self.group:
@@ -76,70 +80,120 @@ class Records:
             write_group(whole, depth - whole, depth)
 
     def write_codes(self, x: Value, centre: Value, depth: Value, out: Value, stride: int) -> None:
-        """Takes uint8 codes, less `centre`, with a scale of one. It writes 32 bytes past them."""
-        f = x.f
-        (x + depth).store(centre.to(i8).splat(32))
-        with f.loop(0, depth, self.span) as start:
-            record, total = (
-                out + start // self.span * stride,
-                Variable(f.value(0, vector(i16, LANES))),
-            )
-            with f.loop(0, f.minimum((depth - start + 31) // 32 * 32, self.span), LANES) as offset:
-                codes = (x + (start + offset)).load(vector(i8, LANES)).to(
-                    i16, signed=False
-                ) - centre.to(i16)
-                total.value += codes
-                narrow = codes.to(i8) if self.dot.code_bytes == 1 else codes
-                (record + (CODES_AT + offset * self.dot.code_bytes)).store(self.dot.arrange(narrow))
-            (record + SCALE_AT).store(f.value(1, f32))
-            (record + SUM_AT).store(total.value.to(i32).reduce("add") * self.sum_factor)
+        """Takes uint8 codes, less `centre`, with a scale of one. It reads up to 32 bytes past them."""
+        f, lanes = x.f, min(LONGEST_PACK, self.span)
+
+        def codes(at: Value, mask: Value | None) -> list[Value]:
+            found = (x + at).load(vector(i8, lanes))
+            found = found if mask is None else f.select(mask, found, centre.to(i8))
+            if self.dot.code_bytes == 1:
+                return [found - centre.to(i8)]
+            return [found.to(i16, signed=False) - centre.to(i16)]
+
+        self._write(codes, lanes, f.value(0), depth, depth, f.value(1, f32), out, stride)
 
     def write_zero_row(self, depth: Value, out: Value, stride: int, grid: StaticGrid) -> None:
-        with out.f.loop(0, depth, self.span) as first:
-            at = out + first // self.span * stride
-            self._write_span(out, first, out.f.value(0), grid[0], grid, at)
+        self._round(None, out.f.value(0), depth, depth, grid[0], grid, out, stride)
 
-    def _write_span(
-        self, x: Value, start: Value, end: Value | None, scale: Value, grid: StaticGrid, out: Value
+    def _round(
+        self,
+        x: Value | None,
+        start: Value,
+        stop: Value,
+        end: Value | None,
+        scale: Value,
+        grid: StaticGrid,
+        out: Value,
+        stride: int,
     ) -> None:
-        f = x.f
-        code_type, base = (i8, i16)[self.dot.code_bytes - 1], 2 * self.largest_code
-        inverse = 1 / scale
-        sums = [Variable(f.value(0, vector(i32, LANES))) for _ in range(self.digits)]
-        with f.loop(0, self.span, LANES) as offset:
-            rest = _load(x, start + offset, end) * inverse
+        """Rounds floats that share a scale, or zeros."""
+        f, inverse = out.f, 1 / scale
+
+        def digits(at: Value, mask: Value | None) -> list[Value]:
+            rest = f.value(0, FLOATS) if x is None else (x + at * 4).load(FLOATS, mask) * inverse
             centre: Any = ROUNDER_BITS
             if self.static:
                 _, zero_point = grid
-                low, high = (
-                    self.static.lowest_code - zero_point,
-                    2**self.static.bits - 1 - zero_point,
-                )
-                rest = f.minimum(f.maximum(rest, low), high)
+                ends = self.static.lowest_code, 2**self.static.bits - 1
+                rest = f.minimum(f.maximum(rest, ends[0] - zero_point), ends[1] - zero_point)
                 if self.is_offset:
                     centre += self.static.levels.zero - f.emit("fptosi", zero_point, i32)
-            for digit, total in enumerate(sums):
+            found = []
+            for _ in range(self.digits):
                 shifted = rest + ROUNDER
-                codes = shifted.view(i32) - centre
-                total.value += codes
-                codes_at = out + (digit * self.size + CODES_AT) + offset * self.dot.code_bytes
-                codes_at.store(self.dot.arrange(codes.to(code_type)))
-                rest = (rest - (shifted - ROUNDER)) * base
-        for digit, total in enumerate(sums):
-            record = out + digit * self.size
-            (record + SCALE_AT).store(scale * (1 / base**digit))
-            (record + SUM_AT).store(total.value.reduce("add") * self.sum_factor)
+                found.append(shifted.view(i32) - centre)
+                rest = (rest - (shifted - ROUNDER)) * (2 * self.largest_code)
+            return found
+
+        self._write(digits, LANES, start, stop, end, scale, out, stride)
+
+    def _write(
+        self,
+        digits: Callable[[Value, Value | None], list[Value]],
+        lanes: int,
+        start: Value,
+        stop: Value,
+        end: Value | None,
+        scale: Value,
+        out: Value,
+        stride: int,
+    ) -> None:
+        """Writes the records from `start` to `stop`. With an `end`, the last may be partly filled.
+
+        `digits(at, mask)` gives each digit's codes for so many lanes.
+        """
+        f, code_type = out.f, (i8, i16)[self.dot.code_bytes - 1]
+        sums = [Variable(f.value(0, vector(i32, lanes))) for _ in range(self.digits)]
+
+        def write(at: Value, mask: Value | None) -> None:
+            place = out + (at // self.span * stride + at % self.span * self.dot.code_bytes)
+            for digit, (codes, total) in enumerate(zip(digits(at, mask), sums)):
+                codes = codes if mask is None else f.select(mask, codes, 0)
+                total.value += codes.to(i32)
+                (place + (digit * self.size + CODES_AT)).store(
+                    self.dot.arrange(codes.to(code_type))
+                )
+
+        def write_sums(first: Value, last: Value) -> None:
+            _over(first, last, end, lanes, min(LONGEST_PACK, self.span), write)
+            for digit, total in enumerate(sums):
+                record = out + (first // self.span * stride + digit * self.size)
+                (record + SCALE_AT).store(scale * (2 * self.largest_code) ** -digit)
+                (record + SUM_AT).store(total.value.reduce("add") * self.sum_factor)
+                total.value = 0
+
+        if self.sums_whole_row:
+            write_sums(start, stop)
+        else:
+            with f.loop(start, stop, self.span) as first:
+                write_sums(first, first + self.span)
 
 
 def largest_in_row(x: Value, start: Value, length: int | Value, end: Value | None) -> Value:
     # As integers, magnitudes keep their order and NaN is the largest, so it reaches the scale.
     largest = Variable(x.f.value(0, vector(i32, LANES)))
-    with x.f.loop(start, start + length, LANES) as first:
-        largest.value = x.f.maximum(largest.value, _load(x, first, end).view(i32) & 0x7FFFFFFF)
+
+    def widen(at: Value, mask: Value | None) -> None:
+        bits = (x + at * 4).load(vector(i32, LANES), mask)
+        largest.value = x.f.maximum(largest.value, bits & 0x7FFFFFFF)
+
+    _over(start, start + length, end, LANES, LANES, widen)
     return largest.value.reduce("smax").view(f32)
 
 
-def _load(x: Value, first: Value, end: Value | None) -> Value:
-    """Floats from position `first`, and zeros from `end` on."""
-    mask = None if end is None else x.f.first_lanes(end - first, LANES)
-    return (x + first * 4).load(vector(f32, LANES), mask)
+def _over(
+    start: Value,
+    stop: Value,
+    end: Value | None,
+    lanes: int,
+    multiple: int,
+    write: Callable[..., None],
+) -> None:
+    """Calls `write(first, mask)` for each vector. From a row's `end`, masks go on to a `multiple`."""
+    f = start.f
+    whole = stop if end is None else start + (f.minimum(stop, end) - start) // multiple * multiple
+    with f.loop(start, whole, lanes) as at:
+        write(at, None)
+    if end is not None:
+        with f.when(whole < f.minimum(stop, end)), f.loop(whole, whole + multiple, lanes) as at:
+            write(at, f.first_lanes(end - at, lanes))

@@ -1,5 +1,6 @@
 """Runs all that follows a product on vectors of its sums, and stores the results."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from jaxquant.kernels.operands import After, Coded, Operands, Settings, result_s
 from jaxquant.kernels.program import Program
 from jaxquant.native.codegen import Value, f32, i8, i32, vector
 from jaxquant.native.ffi import Call
+from jaxquant.native.kernel import ask_for_huge_pages
 
 BYTES = vector(i8, LANES)
 
@@ -84,6 +86,8 @@ class Epilogue:
         after, (bounds,) = call.addresses(self.tree), call.arguments(1)
         results = call.results(self.as_float + 3 * bool(self.codes))
         coded, shape = tuple(y.data for y in results[self.as_float :]), results[0].shape(rank)
+        if self.as_float:
+            ask_for_huge_pages(results[0].data, math.prod(shape) * 4)
         if self.codes:
             with call.f.loop(0, shape[0]) as batch, call.f.loop(0, shape[1]) as row:
                 for out, part in zip(coded[1:], after.grid):
@@ -108,10 +112,12 @@ class Epilogue:
         column: Value,
         mask: Value | None,
         step: Value | None = None,
+        offset: Value | None = None,
     ) -> Callable[[Value, Value], None]:
         """For one row's channels from `column`, a function that stores sums at a flat position.
 
-        If the sums are those of codes, and so are never NaN, `step` is the scale of those.
+        If the sums are those of codes, and so are never NaN, `step` is the scale of those. An
+        `offset` is added to each sum.
         """
         f, after, residual = column.f, out.after, out.after.residual
         inverse, zero_point = row.output_grid or (None, None)
@@ -125,6 +131,7 @@ class Epilogue:
         scale = (f.value(1, FLOATS) if after.scale is None else by_channel(after.scale)) * unit
         shift = (f.value(-0.0, FLOATS) if after.shift is None else by_channel(after.shift)) * unit
         scale, terms = scale if step is None else scale * step, [*map(by_channel, after.by_channel)]
+        shift = shift if offset is None else f.multiply_add(offset, scale, shift)
         lower, upper = ((out.bounds + 4 * i).load(f32) * unit for i in (0, 1))
         residual_scale = row.residual_grid[0] * unit if row.residual_grid else unit
         has_floats = step is None or self.program or isinstance(residual, Value)

@@ -15,7 +15,7 @@ from jaxquant.kernels.cpu.panel import PANEL_BYTES, IntegerProduct
 from jaxquant.kernels.cpu.sweep import Sweep
 from jaxquant.kernels.decoding import Tiles, whole_tiles
 from jaxquant.kernels.operands import Operands, Settings, as_floats, has_after
-from jaxquant.native.codegen import Value, ceil_div, f32, i32, i64, void
+from jaxquant.native.codegen import Value, ceil_div, f32, i32, i64
 from jaxquant.native.ffi import Call
 from jaxquant.native.kernel import Kernel
 from jaxquant.native.threads import parallel_for, task_count
@@ -160,8 +160,10 @@ class Matmul(MatmulKernel):
         end, above = f.minimum(end, out.rows), batch * out.rows
         rows = rounding.scratch + batch * rounding.batch_bytes
         arrays = rows, self._zero_row(job, rounding, batch), out.floats + above * out.columns * 4
-        sizes = job.depth, out.columns, job.matrix_of(batch), first, end, left, right
-        f.call(Sweep(product).name, void, *job.weights, *arrays, *sizes)
+        block = (first, end), (left, f.minimum(right, out.columns))
+        Sweep(product).call(
+            job.weights, job.matrix_of(batch), job.depth, *arrays, out.columns, *block
+        )
         self.finish(out, above + first, above + end, left, right)
 
     def _zero_row(self, job: Job, rounding: Rounding, batch: Value) -> Value:

@@ -4,7 +4,7 @@ A panel lies in blocks, `[block, span, row, digit]`, with one record of `activat
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,10 +23,12 @@ from jaxquant.native.codegen import Value, Variable, ceil_div, f32, i8, i32, vec
 
 # Longer spans of 16-bit codes could overflow an int32 sum, and would save little.
 LONGEST_SPAN = 256
+# The most products of two bytes that one int32 sum takes.
+DEEPEST_SUM = 2**15
 # How many float activations share the scale of their digits.
 DIGIT_GROUP = 64
 # A panel stays in the L2 cache while the weights stream past it.
-PANEL_BYTES = 192 * 1024
+PANEL_BYTES = 288 * 1024
 
 TABLE_ZERO = 128
 
@@ -79,7 +81,7 @@ class IntegerProduct:
             largest_code = 2 ** (8 * dot.code_bytes - 1) - 1
             digits = ceil_div(3 if precise else 2, dot.code_bytes)
         elif activations.levels.fits_int8 and (static or activations.lowest_code):
-            group = LONGEST_SPAN if static else activations.group_size
+            group = None if static else activations.group_size
             largest_code, digits = activations.levels.zero - 1, 1
         else:
             return None
@@ -88,7 +90,8 @@ class IntegerProduct:
             return None
         sum_factor = dot.weight_offset - zero if spec.symmetric else 1
         clips_to = activations if static else None
-        records = Records(dot, span, group, largest_code, digits, sum_factor, clips_to)
+        is_one_sum = not (group or weight_group or tables[1:]) and depth <= DEEPEST_SUM
+        records = Records(dot, span, group, largest_code, digits, sum_factor, is_one_sum, clips_to)
         grid = weights.scale.dtype.name, spec.symmetric, weights.has_float_zero_point
         return cls(records, spec.bits, weight_group, *grid, tables)
 
@@ -152,17 +155,22 @@ class IntegerProduct:
         totals = [[Variable(zeros) for _ in places] for _ in range(count)]
         weight_scales = partial(load_floats, w.scales, dtype=self.scale_dtype, lanes=dot.lanes)
 
-        def add_span(span: Value, depth: int | Value, table: Sequence[int], unit: float) -> None:
+        def records_of(span: Value | int) -> list[Value]:
             start = record + span * self.span_bytes
-            rows = [start + i * records.size for i in range(count * records.digits)]
-            code_sums = [(row + SUM_AT).load(i32) for row in rows]
-            starts = code_sums if self.symmetric else [s * dot.weight_offset for s in code_sums]
-            block = Block(f, dot, self.bits, starts, table)
+            return [start + i * records.size for i in range(count * records.digits)]
+
+        def accumulate(block: Block, span: Value, depth: int | Value) -> None:
             weights = [column + packed_bytes(span * records.span, self.bits) for column in codes]
-            block.accumulate([row + CODES_AT for row in rows], weights, depth)
+            block.accumulate([row + CODES_AT for row in records_of(span)], weights, depth)
+
+        def offsets(code_sums: list[Value]) -> list[Value]:
+            """What each row's sums lack, since the weights' codes are not their levels."""
+            return code_sums if self.symmetric else [s * dot.weight_offset for s in code_sums]
+
+        def add_scaled(block: Block, code_sums: list[Value], span: Any, unit: float) -> None:
             group = span // (self.weight_group // records.span) if self.weight_group else 0
             for j, grid in enumerate(grid + group * TILE for grid in grids):
-                for i, row in enumerate(rows):
+                for i, row in enumerate(records_of(span)):
                     sums, scale = block.sums[i][j].value, (row + SCALE_AT).load(f32) * unit
                     if self.has_float_zero_point:
                         zero_point = (w.zero_points + grid * 4).load(zeros.type)
@@ -175,14 +183,32 @@ class IntegerProduct:
                     total = totals[i // records.digits][j]
                     total.value = f.multiply_add(sums.to(f32), scale, total.value)
 
-        whole_spans, rest = whole_depth // records.span, whole_depth % records.span
-        with f.loop(0, whole_spans) as span:
-            for digit in self.tables:
-                add_span(span, records.span, *digit)
-        with f.when(rest > 0):
-            packed = ceil_div(rest, pack_depth(self.bits)) * pack_depth(self.bits)
-            for digit in self.tables:
-                add_span(whole_spans, packed, *digit)
+        def add_span(span: Value, depth: int | Value) -> None:
+            for table, unit in self.tables:
+                code_sums = [(row + SUM_AT).load(i32) for row in records_of(span)]
+                block = Block(f, dot, self.bits, offsets(code_sums), table)
+                accumulate(block, span, depth)
+                add_scaled(block, code_sums, span, unit)
+
+        pack = pack_depth(self.bits)
+        packed_depth = ceil_div(whole_depth, pack) * pack
+        if records.sums_whole_row:
+            ((table, unit),), code_sums = (
+                self.tables,
+                [(r + SUM_AT).load(i32) for r in records_of(0)],
+            )
+            block = Block(f, dot, self.bits, offsets(code_sums), table)
+            with f.loop(0, packed_depth, records.span) as start:
+                accumulate(
+                    block, start // records.span, f.minimum(packed_depth - start, records.span)
+                )
+            add_scaled(block, code_sums, 0, unit)
+        else:
+            whole_spans, rest = packed_depth // records.span, packed_depth % records.span
+            with f.loop(0, whole_spans) as span:
+                add_span(span, records.span)
+            with f.when(rest > 0):
+                add_span(whole_spans, rest)
         scales = [1 if self.weight_group else weight_scales(grid) for grid in grids]
         return [[total.value * scale for total, scale in zip(row, scales)] for row in totals]
 

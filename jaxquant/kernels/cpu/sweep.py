@@ -8,7 +8,7 @@ from llvmlite import ir
 
 from jaxquant.kernels.cpu.panel import Columns, IntegerProduct, Totals
 from jaxquant.kernels.decoding import Tiles
-from jaxquant.native.codegen import Function, Value, i64, pointer
+from jaxquant.native.codegen import Function, Value, i64, pointer, void
 from jaxquant.native.kernel import Routine
 
 
@@ -21,10 +21,27 @@ class Sweep(Routine):
 
     product: IntegerProduct
 
+    def call(
+        self,
+        weights: Tiles,
+        matrix: Value,
+        depth: Value,
+        panel: Value,
+        zero_row: Value,
+        y: Value,
+        stride: Value | int,
+        rows: tuple[Value | int, Value],
+        columns: tuple[Value, Value],
+    ) -> None:
+        """The `rows` start a block, and the `columns` a step. Rows of `y` are `stride` floats apart."""
+        y.f.call(
+            self.name, void, *weights, panel, zero_row, y, depth, stride, matrix, *rows, *columns
+        )
+
     def write(self, module: ir.Module) -> None:
         f = Function(module, self.name, ([pointer] * 3 + [i64] * 3) * 2 + [i64] * 4)
         weights, (rows, zero_row, y) = Tiles(*f.arguments[:6]), f.arguments[6:9]
-        depth, columns, matrix, first, end, left, right = f.arguments[9:]
+        depth, stride, matrix, first, end, left, right = f.arguments[9:]
         product, width, dot = self.product, self.product.step_columns, self.product.records.dot
         with f.loop(left, right, width) as column:
             step = Columns(weights, depth, matrix, column)
@@ -35,13 +52,13 @@ class Sweep(Routine):
             def store(row: Value, totals: Totals, is_whole: bool) -> None:
                 for j, (offset, *by_row) in enumerate(zip(offsets, *totals)):
                     start = column + j * dot.lanes
-                    mask = None if is_whole else f.first_lanes(columns - start, dot.lanes)
+                    mask = None if is_whole else f.first_lanes(right - start, dot.lanes)
                     for i, total in enumerate(by_row):
-                        (y + ((row + i) * columns + start) * 4).store(total - offset, mask)
+                        (y + ((row + i) * stride + start) * 4).store(total - offset, mask)
 
             def store_either(row: Value, totals: Totals) -> None:
                 ways = (partial(store, row, totals, is_whole) for is_whole in (True, False))
-                f.either(column + width <= columns, *ways)
+                f.either(column + width <= right, *ways)
 
             product.sweep(rows, first, end, step, store_either)
         f.finish()
