@@ -16,8 +16,8 @@ from jaxquant.transform.inlining import inline_jaxpr
 from jaxquant.transform.scope import Atom, variables
 
 CALLS = ("closed_call", "custom_jvp_call", "custom_vjp_call", "eval_jaxpr", "jit", "remat2")
-# These return their first operands. The others matter only to derivatives and to `convert`.
-MARKERS = ("claim", "surrogate")
+# These return their first operands. The others matter only to `convert`, kernels and derivatives.
+MARKERS = ("claim", "norm", "surrogate")
 
 
 T = TypeVar("T")

@@ -17,6 +17,7 @@ from jaxquant.arrays.basis import HADAMARD, HADAMARD_DOWN, ROUND_IN_BASIS
 from jaxquant.arrays.matrices import DEQUANTIZE, QUANTIZE
 from jaxquant.kernels.attention import ATTENTION
 from jaxquant.kernels.backward import ROUNDED_PRODUCT, TRANSPOSE
+from jaxquant.kernels.norm import NORM
 from jaxquant.kernels.product import PRODUCT, TRANSPOSED_PRODUCT
 from jaxquant.kernels.ragged import RAGGED_PRODUCT
 from jaxquant.native.primitive import Operation, on_leaves
@@ -113,7 +114,7 @@ def _lower(
 
 
 for _operation in (
-    *(PRODUCT, TRANSPOSED_PRODUCT, RAGGED_PRODUCT, ROUNDED_PRODUCT, ATTENTION, TRANSPOSE),
+    *(PRODUCT, TRANSPOSED_PRODUCT, RAGGED_PRODUCT, ROUNDED_PRODUCT, ATTENTION, NORM, TRANSPOSE),
     *(QUANTIZE, DEQUANTIZE, HADAMARD, HADAMARD_DOWN, ROUND_IN_BASIS, ROUND, ROUTE, DIVIDE),
 ):
     for _platform in FOLDERS:

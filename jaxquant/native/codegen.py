@@ -108,8 +108,9 @@ class Value:
         addresses = f.join([self + lane * step for lane in range(lanes)])
         return [addresses, f.value(1, i32), f.value(1, vector(i1, lanes)) if mask is None else mask]
 
-    def prefetch(self) -> None:
-        read, keep, data = (self.f.value(flag, i32) for flag in (0, 3, 1))
+    def prefetch(self, level: int = 1) -> None:
+        """Asks for this line in a level of the cache. Any address will do."""
+        read, keep, data = (self.f.value(flag, i32) for flag in (0, 4 - level, 1))
         self.f.intrinsic("prefetch", void, self, read, keep, data)
 
     def to(self, scalar: ir.Type, signed: bool = True) -> "Value":

@@ -24,6 +24,8 @@ from jaxquant.native.ffi import Call, Struct
 SLOTS = 4
 SLOT_BYTES = 128
 LINGER_NANOSECONDS = 200_000
+# Yielding takes about a microsecond, in which a helper would miss the start of a job.
+LOOKS_PER_YIELD = 512
 # In integer products.
 SMALLEST_TASK, USUAL_TASK = 2**15, 2**20
 MOST_TASKS_PER_THREAD = 8
@@ -114,7 +116,8 @@ def _write_helper(f: Function) -> None:
             deadline.value = _now(f) + LINGER_NANOSECONDS
 
     with f.loop_while(lambda: _now(f) < deadline.value):
-        look_for_work()
+        with f.loop(0, LOOKS_PER_YIELD):
+            look_for_work()
         f.call("sched_yield", i32)
     _update("sub", f.symbol("helpers"), 1)
     # A caller may have counted on this helper while it was off its core, and asked for no other.

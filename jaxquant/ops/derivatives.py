@@ -78,7 +78,7 @@ def _surrogate_jvp(
 def jvp_of_moving(
     fn: Surrogate, operands: Sequence[Array], tangents: Sequence[Any]
 ) -> tuple[Sequence[Array], Sequence[Array]]:
-    """`jax.jvp` by only the operands that have tangents. A `custom_vjp` would refuse plain zeros."""
+    """`jax.jvp` by the operands that have tangents. A `custom_vjp` would refuse plain zeros."""
     moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
 
     def of_moving(xs: dict[int, Array]) -> Sequence[Array]:

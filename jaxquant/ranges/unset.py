@@ -31,13 +31,14 @@ def or_extremes(kept: Range, x: Array, spec: Spec) -> Range:
 def with_gaps_filled(ranges: Sequence[Range], specs: Sequence[Spec]) -> list[Range]:
     """Each unset range takes the widest of its stack of layers or, failing that, of all."""
     are_set = list(map(Range.is_set, ranges, specs))
-    stacks = jnp.array(list(map(_widest, ranges, are_set)), jnp.float32).reshape(-1, 2)
-    overall, filled = stacks.max(0, initial=0), []
+    # Scalars, and no reduction for each range, let XLA fold all this into the ranges' grids.
+    stacks, filled = list(map(_widest, ranges, are_set)), []
+    overall = [jnp.array([each[side] for each in stacks]).max(initial=0) for side in (0, 1)]
     for kept, is_set, widest in zip(ranges, are_set, stacks):
-        below, above = jnp.where(widest.any(), widest, overall)
+        below, above = (jnp.where(jnp.logical_or(*widest), *pair) for pair in zip(widest, overall))
         # With nothing to borrow, it stays as it is.
-        stays = is_set | ~overall.any()
-        parts = zip(kept[:3], (-below, above, 1))
+        stays = is_set | ~jnp.logical_or(*overall)
+        parts = zip(kept[:3], (-below, above, jnp.float32(1)))
         filled.append(Range(*(jnp.where(stays, own, other) for own, other in parts)))
     return filled
 

@@ -163,6 +163,7 @@ class _Evaluator:
                     continue
                 operands = [held(var) for var in eqn.invars]
                 seen, results = self._equation(scope, position, eqn, seen, operands)
+                results = [*map(fuser.normed, eqn.outvars, results)] if fuser else results
                 values.update(zip(eqn.outvars, results))
                 seen = self._round_points(scope, eqn.outvars, values, seen)
         return seen, [held(var) for var in jaxpr.outvars]

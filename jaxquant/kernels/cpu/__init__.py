@@ -16,13 +16,15 @@ from jaxquant.kernels.cpu import (
     hadamard,
     isa,
     matrices,
+    norm,
     products,
     rounded_inputs,
     transpose,
 )
+from jaxquant.kernels.norm import NORM
 from jaxquant.kernels.operands import Operands, Settings
 from jaxquant.kernels.product import PRODUCT, TRANSPOSED_PRODUCT
-from jaxquant.kernels.registry import Feature, Implementation, Implementations, always
+from jaxquant.kernels.registry import Feature, Implementation, Implementations
 from jaxquant.native.kernel import SMALLEST_PASS
 from jaxquant.ops.fake_quant import ROUND, ROUTE
 
@@ -38,6 +40,7 @@ def implementations() -> Implementations:
         PRODUCT: [sharded.BY_SHARD, *products.implementations(name), in_float],
         TRANSPOSED_PRODUCT: [sharded.TRANSPOSED_BY_SHARD],
         ATTENTION: tuned(attention.can_attend, attention.attend),
+        NORM: tuned(norm.can_norm, norm.norm),
         TRANSPOSE: tuned(_has_whole_blocks, transpose.Transpose()),
         QUANTIZE: tuned(matrices.can_quantize, matrices.quantize),
         DEQUANTIZE: tuned(matrices.can_dequantize, matrices.dequantize),

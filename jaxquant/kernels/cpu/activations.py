@@ -80,7 +80,7 @@ class Records:
             write_group(whole, depth - whole, depth)
 
     def write_codes(self, x: Value, centre: Value, depth: Value, out: Value, stride: int) -> None:
-        """Takes uint8 codes, less `centre`, with a scale of one. It reads up to 32 bytes past them."""
+        """Takes uint8 codes, less `centre`, with a scale of one. It reads 32 bytes past them."""
         f, lanes = x.f, min(LONGEST_PACK, self.span)
 
         def codes(at: Value, mask: Value | None) -> list[Value]:
@@ -160,7 +160,7 @@ class Records:
                 record = out + (first // self.span * stride + digit * self.size)
                 (record + SCALE_AT).store(scale * (2 * self.largest_code) ** -digit)
                 (record + SUM_AT).store(total.value.reduce("add") * self.sum_factor)
-                total.value = 0
+                total.value = f.value(0, total.value.type)
 
         if self.sums_whole_row:
             write_sums(start, stop)
@@ -189,7 +189,7 @@ def _over(
     multiple: int,
     write: Callable[..., None],
 ) -> None:
-    """Calls `write(first, mask)` for each vector. From a row's `end`, masks go on to a `multiple`."""
+    """Calls `write(first, mask)` for each vector. At a row's `end`, masks fill a `multiple`."""
     f = start.f
     whole = stop if end is None else start + (f.minimum(stop, end) - start) // multiple * multiple
     with f.loop(start, whole, lanes) as at:

@@ -87,7 +87,7 @@ class Epilogue:
         results = call.results(self.as_float + 3 * bool(self.codes))
         coded, shape = tuple(y.data for y in results[self.as_float :]), results[0].shape(rank)
         if self.as_float:
-            ask_for_huge_pages(results[0].data, math.prod(shape) * 4)
+            ask_for_huge_pages(results[0].data, math.prod(shape, start=call.f.value(4)))
         if self.codes:
             with call.f.loop(0, shape[0]) as batch, call.f.loop(0, shape[1]) as row:
                 for out, part in zip(coded[1:], after.grid):

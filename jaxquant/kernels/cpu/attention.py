@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxquant.kernels.attention import AttentionLayout, Source
 from jaxquant.kernels.cpu import isa
-from jaxquant.kernels.cpu.attention_band import BAND, PANEL_ROWS, Band, Reader, Row
+from jaxquant.kernels.cpu.attention_band import BAND, BLOCK_ROWS, PANEL_ROWS, Band, Reader, Row
 from jaxquant.kernels.cpu.functions import FLOATS, LANES
 from jaxquant.native.codegen import Value, Variable, ceil_div, f32, i8, i32, i64, vector
 from jaxquant.native.ffi import Call
@@ -24,7 +24,7 @@ HIDING_GAP = 1e8
 # With fewer panels than this, their keys are cut into parts too, so that all threads have work.
 FEWEST_TASKS = 16
 # A part is worth its own sums if it has this many keys.
-SHORTEST_PART = 4 * BAND
+SHORTEST_PART = 8 * BAND
 # A float product costs about as much as this many of bytes, and reading a key as this many rows.
 FLOAT_COST, READING_ROWS = 4, 8
 
@@ -55,7 +55,7 @@ def attend(
     axes = np.zeros((len(layout.rows), OFFSETS.count), np.int32)
     axes[:, SIZE] = layout.rows
     axes[:, RESULT : RESULT + len(places)] = np.array([place.rows for place in places]).T
-    picks_keys, picks_terms = axes[:, KEY : VALUE + 1].any(1), axes[:, TERMS:].any(1)
+    picks_keys, picks_terms = (abs(axes[:, lanes]).max(1) > 0 for lanes in np.s_[KEY:TERMS, TERMS:])
     # Rows that share their keys lie together, and among them those that share their masks.
     order = np.lexsort((-axes[:, QUERY], ~picks_terms, ~picks_keys))
     axes, picks_keys, picks_terms = axes[order], picks_keys[order], picks_terms[order]
@@ -71,7 +71,7 @@ def attend(
     steps += [place.key for place in layout.sources[3:]]
     readers = tuple(map(Reader.of, sources, steps))
     sizes = layout.depth, layout.width, layout.result.feature, isa.current().float_rows
-    band = Band(readers, layout.scores, layout.weights, *sizes)
+    band = Band(readers, layout.scores, layout.weights, *sizes, rows * (rows <= BLOCK_ROWS))
     panels = heads * ceil_div(rows, PANEL_ROWS)
     parts = max(min(FEWEST_TASKS // panels, layout.length // SHORTEST_PART), 1)
     types = [
@@ -84,7 +84,7 @@ def attend(
 
 
 class Job(NamedTuple):
-    """Each head has `rows` rows that share its keys. They are cut into panels, and those into parts.
+    """A head's `rows` share its keys. They are cut into panels, and a panel's keys into `parts`.
 
     Attributes:
         sources: A `Source` of addresses for each.

@@ -99,6 +99,7 @@ class Band:
     Attributes:
         result_step: How far apart the result's features lie.
         registers: How many sums of 16 floats the registers hold.
+        few_rows: How many rows a head has, if they are one block. Values are then read in place.
     """
 
     readers: tuple[Reader, ...]
@@ -108,6 +109,7 @@ class Band:
     width: int
     result_step: int
     registers: int
+    few_rows: int
 
     @property
     def query_bytes(self) -> int:
@@ -158,19 +160,26 @@ class Band:
         """Adds the band of `keys` to the states of those of the `rows` that see any of it."""
         f, (first, end) = rows.f, keys
         self._read_keys(stack, sources[1], vectors[0], keys)
-        with f.loop(first, end) as key:
-            for feature, mask in _pieces(f, self.width):
-                value = self.readers[2].load(
-                    sources[2], vectors[1][0] + key * vectors[1][1], feature, mask
-                )
-                (stack.values + ((key - first) * self.value_bytes + feature * 4)).store(value)
+
+        def read_value(key: Value, feature: Value | int, mask: Value | None) -> Value:
+            start, stride = vectors[1]
+            return self.readers[2].load(sources[2], start + (first + key) * stride, feature, mask)
+
+        def values(key: Value, feature: Value) -> Value:
+            if not self.few_rows:
+                return (stack.values + (key * self.value_bytes + feature * 4)).load(FLOATS)
+            mask = f.first_lanes(self.width - feature, LANES) if self.width % LANES else None
+            return read_value(key, feature, mask)
+
+        def transposed_keys(feature: Value, key: Value) -> Value:
+            return (stack.keys + (feature * BAND + key) * 4).load(FLOATS)
 
         def prefetch(side: int, step: Value) -> None:
             """Each step of a product asks for one vector of the next band."""
             (start, stride), reader = vectors[side], self.readers[1 + side]
             address = sources[1 + side].array + (start + (end + step) * stride) * reader.size
             for offset in range(0, (self.depth, self.width)[side] * reader.size, LINE_BYTES):
-                (address + offset).prefetch()
+                (address + offset).prefetch(level=2)
 
         def block(top: Value, count: int) -> None:
             own = [describe(top + i) for i in range(count)]
@@ -179,15 +188,22 @@ class Band:
                 states = stack.states + top * self.state_bytes
                 queries = stack.queries + top * self.query_bytes, self.query_bytes
                 scores, sums = (stack.scores, BAND * 4), (states + SUMS_AT, self.state_bytes)
-                product = partial(self._product, count, has_few_rows=count < BLOCK_ROWS)
-                product(queries, (stack.keys, BAND * 4), self.depth, scores, partial(prefetch, 0))
+                product = partial(self._product, count)
+                product(queries, transposed_keys, (self.depth, BAND), scores, partial(prefetch, 0))
                 with f.loop(0, count) as i:
                     row = stack, i, states + i * self.state_bytes, sources, describe(top + i).terms
                     ways = (partial(self._softmax, *row, first, stop) for stop in (None, seen_end))
                     f.either(first + BAND <= seen_end, *ways)
-                values = stack.values, self.value_bytes
-                product(scores, values, seen_end - first, sums, partial(prefetch, 1), stack.shrinks)
+                sizes = seen_end - first, self.width
+                product(scores, values, sizes, sums, partial(prefetch, 1), stack.shrinks)
 
+        if self.few_rows:
+            block(f.value(0), self.few_rows)
+            return
+        with f.loop(0, end - first) as key:
+            for feature, mask in _pieces(f, self.width):
+                place = stack.values + (key * self.value_bytes + feature * 4)
+                place.store(read_value(key, feature, mask))
         f.over_blocks(f.value(0), rows, BLOCK_ROWS, block)
 
     def store(self, states: Value, parts: Value, y: Value, at: Value) -> None:
@@ -229,27 +245,30 @@ class Band:
         self,
         count: int,
         left: tuple[Value, int],
-        right: tuple[Value, int],
-        depth: Value | int,
+        right: Callable[[Value, Value], Value],
+        sizes: tuple[Value | int, int],
         result: tuple[Value, int],
         prefetch: Callable[[Value], None],
         shrinks: Value | None = None,
-        has_few_rows: bool = False,
     ) -> None:
-        """`result = result * shrinks + left @ right` for `count` rows, each an address and a stride."""
-        f, columns = left[0].f, right[1] // VECTOR_BYTES
-        at_once = max(n for n in range(1, min(self.registers // count, 4) + 1) if columns % n == 0)
-        with f.loop(0, right[1], at_once * VECTOR_BYTES) as start:
-            offsets = [start + j * VECTOR_BYTES for j in range(at_once)]
-            places = [[result[0] + i * result[1] + at for at in offsets] for i in range(count)]
+        """`result = result * shrinks + left @ right`, in `count` rows.
+
+        `left` and `result` are an address and a stride. `right(row, column)` gives a vector of a
+        matrix of these `sizes`.
+        """
+        f, depth, vectors = left[0].f, sizes[0], ceil_div(sizes[1], LANES)
+        at_once = max(n for n in range(1, min(self.registers // count, 4) + 1) if vectors % n == 0)
+        with f.loop(0, vectors * LANES, at_once * LANES) as start:
+            offsets = [start + j * LANES for j in range(at_once)]
+            places = [[result[0] + (i * result[1] + at * 4) for at in offsets] for i in range(count)]
             sums = [[Variable(f.value(0, FLOATS)) for _ in offsets] for _ in places]
             with f.loop(0, depth) as step:
-                if has_few_rows:  # Many rows take longer than the memory does.
+                if self.few_rows:  # Many rows take longer than the memory does.
                     prefetch(step)
-                vectors = [(right[0] + step * right[1] + at).load(FLOATS) for at in offsets]
+                loaded = [right(step, at) for at in offsets]
                 for i, row in enumerate(sums):
                     factor = (left[0] + i * left[1] + step * 4).load(f32)
-                    for total, values in zip(row, vectors):
+                    for total, values in zip(row, loaded):
                         total.value = f.multiply_add(values, factor, total.value)
             for i, (row, row_places) in enumerate(zip(sums, places)):
                 for total, place in zip(row, row_places):

@@ -5,12 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.tree_util import PyTreeDef
 
 from jaxquant.kernels.cpu.functions import FLOATS, LANES, evaluate
 from jaxquant.kernels.cpu.hadamard import LARGEST_BLOCK, write_rotation
 from jaxquant.kernels.decoding import load_floats
-from jaxquant.kernels.operands import Operands, Settings
+from jaxquant.kernels.operands import Before, Coded
 from jaxquant.kernels.program import Program
 from jaxquant.native.codegen import Value, Variable, f32
 
@@ -22,11 +23,11 @@ FLOAT_DTYPES = (jnp.float32, jnp.bfloat16)
 Addresses = Any
 
 
-def fits_prologue(operands: Operands) -> bool:
-    basis = operands.before.basis
+def fits_prologue(x: Array | Coded, before: Before) -> bool:
+    basis = before.basis
     is_simple = basis is None or (basis.order is None and basis.block <= LARGEST_BLOCK)
-    are_floats = all(part.dtype in FLOAT_DTYPES for part in jax.tree.leaves(operands.before))
-    return is_simple and are_floats and operands.x.shape[-1] <= LONGEST_ROW
+    are_floats = all(part.dtype in FLOAT_DTYPES for part in jax.tree.leaves(before))
+    return is_simple and are_floats and x.shape[-1] <= LONGEST_ROW
 
 
 @dataclass(frozen=True)
@@ -38,18 +39,18 @@ class Prologue:
     dtypes: tuple[str, ...]
 
     @classmethod
-    def of(cls, operands: Operands, settings: Settings) -> "Prologue":
-        leaves, tree = jax.tree.flatten(operands.before)
-        return cls(settings.norm, tree, tuple(leaf.dtype.name for leaf in leaves))
+    def of(cls, before: Before, norm: Program | None) -> "Prologue":
+        leaves, tree = jax.tree.flatten(before)
+        return cls(norm, tree, tuple(leaf.dtype.name for leaf in leaves))
 
     def prepared(
-        self, before: Addresses, x: Value, depth: Value, batch: Value, matrix: Value
+        self, before: Addresses, x: Value, depth: Value, batch: Value, matrix: Value, out: Value | None = None
     ) -> Value:
-        """The address of what the row at `x` becomes."""
+        """The address of what the row at `x` becomes, which is on the stack or `out`."""
         f, basis = x.f, before.basis
         if not (self.norm or basis):
             return x
-        out, sums = f.allocate(f32, LONGEST_ROW), dict[int, Value]()
+        out, sums = f.allocate(f32, LONGEST_ROW) if out is None else out, dict[int, Value]()
         dtypes = dict(zip(jax.tree.leaves(before), self.dtypes))
 
         def load(term: Value, row: Value, at: Value, mask: Value | None) -> Value:

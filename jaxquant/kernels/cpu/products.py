@@ -132,9 +132,9 @@ def _matmul_product(operands: Operands, settings: Settings) -> IntegerProduct | 
 
 
 def _matmul(operands: Operands, settings: Settings) -> list[Array]:
-    if not fits_prologue(operands):
+    if not fits_prologue(operands.x, operands.before):
         operands, settings = plain.prepare(operands, settings)
-    product, prologue = _matmul_product(operands, settings), Prologue.of(operands, settings)
+    product, prologue = _matmul_product(operands, settings), Prologue.of(operands.before, settings.norm)
     assert product
     return Matmul(*MatmulKernel.ending(operands, settings), prologue, product)(operands, settings)
 

@@ -33,7 +33,7 @@ class Sweep(Routine):
         rows: tuple[Value | int, Value],
         columns: tuple[Value, Value],
     ) -> None:
-        """The `rows` start a block, and the `columns` a step. Rows of `y` are `stride` floats apart."""
+        """`rows` start at a block and `columns` at a step. `stride` is that of `y`, in floats."""
         y.f.call(
             self.name, void, *weights, panel, zero_row, y, depth, stride, matrix, *rows, *columns
         )

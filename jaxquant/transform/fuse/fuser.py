@@ -14,6 +14,7 @@ from jax.extend.core import Var
 from jaxquant._compat import type_of
 from jaxquant.arrays import QArray
 from jaxquant.arrays.rounding import Grid, saturate
+from jaxquant.kernels.norm import in_one_pass
 from jaxquant.kernels.operands import DECODE, After, Before, Coded, Operands, Settings
 from jaxquant.kernels.product import kernel_dtype, product
 from jaxquant.ops.numerics import largest_magnitude
@@ -68,6 +69,10 @@ class Fuser:
         chains = find_chains(scope, plan.static.is_layer, set(self.points.rounded))
         fused = filter(None, map(self._fuse, chains))
         self.fused = {position: each for each in fused for position in each.chain.positions}
+        # Where a product cannot take a norm in, another kernel can still run it whole.
+        taken_in = {each.chain.x for each in self.fused.values() if each.norm}
+        inputs = {chain.x for chain in chains if chain.site and _is_plain(chain.x)} - taken_in
+        self._norms = {x: norm for x in inputs if (norm := self._norm_of(x))}
         found = find_attentions(scope, self.points.rounded, self.fused)
         self.attentions = {position: each for each in found for position in each.positions}
         # Values that exist as codes, in their own shape, by variable and range.
@@ -75,10 +80,7 @@ class Fuser:
 
     def _fuse(self, chain: Chain) -> Fused | None:
         site, static, x, result = chain.site, self.plan.static, chain.x, chain.result
-        are_plain = (
-            is_float(x) and is_float(result) and not type_of(result).sharding.mesh.explicit_axes
-        )
-        if not (are_plain and type_of(x).size and type_of(result).size and self.scope.is_data(x)):
+        if not (_is_plain(x) and _is_plain(result) and self.scope.is_data(x)):
             return None
         if site is None:
             form = (
@@ -99,6 +101,13 @@ class Fuser:
         can_norm = form.window is None and is_last_axis and is_private
         norm = self._norm_of(x) if can_norm else None
         return Fused(chain, form, norm, source) if norm or source or chain.positions[1:] else None
+
+    def normed(self, var: Var, value: Array) -> Array:
+        """A variable's value, in one pass if it is a norm's result."""
+        if (norm := self._norms.get(var)) is None:
+            return value
+        terms = self._by_channel(norm, value.shape[-1])
+        return in_one_pass(value, self.read(norm.x), terms, norm.program)
 
     def _reads_whole_codes(self, site: Site) -> bool:
         leaf = site.leaf
@@ -255,6 +264,12 @@ class Fuser:
             return part if rows == given else largest_magnitude(spread, (2,))[..., 0]
 
         return Coded(codes, jax.tree.map(by_row, coded.grid))
+
+
+def _is_plain(var: Var) -> bool:
+    """Whether it holds some floats, which no explicit mesh axes can split."""
+    like = type_of(var)
+    return is_float(var) and bool(like.size) and not like.sharding.mesh.explicit_axes
 
 
 def _as_row(term: Array, channels: int) -> Array:

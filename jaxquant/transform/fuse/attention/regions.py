@@ -70,7 +70,9 @@ class Attention:
 
         for eqn in self.inner:
             made.update(zip(eqn.outvars, evaluate(eqn, [*map(value, eqn.invars)])))
-        sources = [Source(value(array), scale and value(scale)) for array, scale in self.sources]
+        sources = [
+            Source(value(array), value(scale) if scale else None) for array, scale in self.sources
+        ]
         inputs, result = [*map(read, self.written.inputs)], type_of(self.result)
         return ATTENTION(
             inputs, sources, equations=self.written, layout=self.layout, result=result
@@ -86,7 +88,7 @@ def may_attend(eqn: JaxprEqn) -> bool:
 def find_attentions(
     scope: Scope, avoided: Collection[Var], taken: Collection[int]
 ) -> Iterator[Attention]:
-    """Each attention that skips none of the `avoided` values, and has no position that is `taken`."""
+    """Each attention that skips no `avoided` value, and has no position that is `taken`."""
     taken = set(taken)
     makers = {
         var: eqn
@@ -94,7 +96,7 @@ def find_attentions(
         if var not in avoided and scope.made_at[var] not in taken
     }
     for position, eqn in enumerate(scope.eqns):
-        if eqn.primitive.name == PRODUCT and position not in taken:
+        if _is_product(eqn) and position not in taken:
             with contextlib.suppress(Unfollowable):
                 attention = _match(scope, _region(scope, position, avoided), makers)
                 if taken.isdisjoint(attention.positions):
@@ -112,11 +114,11 @@ def _region(scope: Scope, first: int, avoided: Collection[Var]) -> list[int]:
             raise Unfollowable
         eqn, is_new = scope.eqns[position], position not in positions
         positions.add(position)
-        if is_new and (position == first or eqn.primitive.name != PRODUCT):
+        if is_new and (position == first or not _is_product(eqn)):
             if any(var in avoided for var in eqn.outvars):
                 raise Unfollowable
             waiting += [reader for var in eqn.outvars for reader in scope.readers[var]]  # type: ignore
-    products = [at for at in sorted(positions) if scope.eqns[at].primitive.name == PRODUCT]
+    products = [at for at in sorted(positions) if _is_product(scope.eqns[at])]
     if len(products) != 2:
         raise Unfollowable
     # The kernel can write its result in the order in which the next layer wants it.
@@ -127,6 +129,10 @@ def _region(scope: Scope, first: int, avoided: Collection[Var]) -> list[int]:
         positions.add(scope.made_at[result := reader.outvars[0]])
     # Any later equation is dead code, since nothing reads it.
     return [*sorted(positions - {scope.made_at[result]}), scope.made_at[result]]
+
+
+def _is_product(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == PRODUCT and bool(dims_by_role(eqn, 0)[1])
 
 
 def _is_plain(scope: Scope, position: int) -> bool:
@@ -146,7 +152,7 @@ def _match(scope: Scope, positions: list[int], outer: Makers) -> Attention:
     flat, atoms = inline(eqns, {}, CALLS)
     flat = _needed_for([atoms[result]], flat)
     makers = ChainMap({var: eqn for eqn in flat for var in eqn.outvars}, outer)  # type: ignore
-    products = [eqn for eqn in flat if eqn.primitive.name == PRODUCT]
+    products = [eqn for eqn in flat if _is_product(eqn)]
     ends = [atom for eqn in products for atom in (*eqn.invars, *eqn.outvars)]
     if len(products) != 2 or not all(is_float(x) and _is_simple_array(type_of(x)) for x in ends):
         raise Unfollowable

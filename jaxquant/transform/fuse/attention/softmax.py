@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,8 +21,9 @@ from jaxquant.transform.fuse.attention.strides import (
     moved,
 )
 from jaxquant.transform.fuse.capture import is_float
-from jaxquant.transform.scope import Atom
-from jaxquant.transform.views import Axis, Piece, Unfollowable
+from jaxquant.transform.scope import Atom, variables
+from jaxquant.transform.sites.matmul import dims_by_role
+from jaxquant.transform.views import Axis, Dim, Piece, Unfollowable
 
 # None of these makes much of a small score, so a mask's effect shows at a score of zero.
 ON_SCORES = ("add", "sub", "mul", "div", "neg", "max", "min", "tanh", "select_n")
@@ -94,6 +95,8 @@ class Softmax:
             return x._replace(piece=moved(eqn, x.piece))
         if (name, x.stage) in (("reduce_max", Stage.SCORE), ("reduce_sum", Stage.EXPONENTIAL)):
             return self._reduce(x, eqn.params["axes"])
+        if name == "dot_general":
+            return self._scaled(eqn, x, side=stages.index(x.stage))
         if shape != x.piece.shape:
             raise Unfollowable
         if name == "max" and x.stage == Stage.PEAK and self._has_constant(eqn, -math.inf):
@@ -121,6 +124,15 @@ class Softmax:
         if not fits or (name == "select_n" and type_of(eqn.invars[0]).dtype != jnp.bool_):
             raise Unfollowable
         return x._replace(step=self._add(step))
+
+    def _scaled(self, eqn: JaxprEqn, x: Seen, side: int) -> Seen:
+        """An `einsum` that sums nothing, as a mask of whole heads is often written."""
+        (stack, summed, free), own = dims_by_role(eqn, side), dims_by_role(eqn, 1 - side)
+        factor, piece = eqn.invars[1 - side], x.piece.transpose(stack + free)
+        if summed or own[2] or x.stage not in (Stage.SCORE, Stage.WEIGHT) or factor in variables(self.seen):
+            raise Unfollowable
+        term = self._term(factor, piece, lambda found: [found.dims[dim] for dim in own[0]] + [()] * len(free))
+        return Seen(x.stage, piece, self._add(Step("mul", (x.step, term))))
 
     def _reduce(self, x: Seen, dims: Sequence[int]) -> Seen:
         keys = as_one_axis([x.piece.dims[dim] for dim in dims])
@@ -155,13 +167,15 @@ class Softmax:
         inputs = (atom for atom in eqn.invars if is_float(atom))
         return any(_as_number(find_origin(x, self._makers).array) == number for x in inputs)
 
-    def _term(self, atom: Atom, scores: Piece) -> int:
+    def _term(self, atom: Atom, scores: Piece, lined_up: Callable[[Piece], Sequence[Dim]] | None = None) -> int:
+        """Its step. If it does not simply broadcast, `lined_up` gives its dimensions as the scores'."""
         origin = find_origin(atom, self._makers)
         if (number := _as_number(origin.array)) is not None:
             return self._add(Step("constant", number=number))
-        if not (is_float(origin.array) or type_of(origin.array).dtype == jnp.bool_):
+        if not (is_float(origin.array) or type_of(origin.array).dtype in (jnp.bool_, jnp.int32)):
             raise Unfollowable
-        term = origin.array, Strides.of(scores.dims, _broadcast(origin.piece, scores), origin.piece)
+        dims = lined_up(origin.piece) if lined_up else _broadcast(origin.piece, scores)
+        term = origin.array, Strides.of(scores.dims, dims, origin.piece)
         self.terms += [term] * (term not in self.terms)
         return self._add(Step("input", number=1 + self.terms.index(term)))
 
@@ -170,7 +184,7 @@ class Softmax:
         return self._steps.index(step)
 
 
-def _broadcast(piece: Piece, scores: Piece) -> Sequence[tuple[Axis, ...]]:
+def _broadcast(piece: Piece, scores: Piece) -> Sequence[Dim]:
     return piece.dims if math.prod(piece.shape) > 1 else [()] * len(scores.dims)
 
 

@@ -6,6 +6,7 @@ features of a query, key or value are one more axis, whose place is that result'
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -76,7 +77,7 @@ class Strides(NamedTuple):
 def as_one_axis(dims: Sequence[Dim]) -> Axis:
     """Some dimensions of the scores, if they run over neighbouring places in order."""
     steps = _steps([axis for dim in dims for axis in dim])
-    if not steps or any(outer != n * inner for (_, outer), (n, inner) in zip(steps, steps[1:])):
+    if not steps or any(outer != n * inner for (_, outer), (n, inner) in pairwise(steps)):
         raise Unfollowable
     size = math.prod(n for n, _ in steps)
     return Axis(steps[-1][1], size, range(size))
