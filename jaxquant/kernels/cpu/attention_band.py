@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxquant.kernels.attention import Source
-from jaxquant.kernels.cpu.functions import FLOATS, LANES, evaluate, exp
+from jaxquant.kernels.cpu.functions import FLOATS, LANES, evaluate, small_exp
 from jaxquant.kernels.cpu.transpose import transposed
 from jaxquant.kernels.decoding import widen_floats
 from jaxquant.kernels.program import Program
@@ -260,7 +260,9 @@ class Band:
         at_once = max(n for n in range(1, min(self.registers // count, 4) + 1) if vectors % n == 0)
         with f.loop(0, vectors * LANES, at_once * LANES) as start:
             offsets = [start + j * LANES for j in range(at_once)]
-            places = [[result[0] + (i * result[1] + at * 4) for at in offsets] for i in range(count)]
+            places = [
+                [result[0] + (i * result[1] + at * 4) for at in offsets] for i in range(count)
+            ]
             sums = [[Variable(f.value(0, FLOATS)) for _ in offsets] for _ in places]
             with f.loop(0, depth) as step:
                 if self.few_rows:  # Many rows take longer than the memory does.
@@ -309,7 +311,7 @@ class Band:
         shrink = _shrink(old, peak)
         total *= shrink
         for score, place, own, mask in zip(scores, places, terms, masks):
-            weight = within(mask, exp(score - peak), 0)
+            weight = within(mask, small_exp(score - peak), 0)
             total += weight
             place.store(evaluate(self.weights, [weight, *own]))
         (state + PEAK_AT).store(peak)
@@ -319,7 +321,7 @@ class Band:
 
 def _shrink(old: Value, peak: Value) -> Value:
     """The factor for sums relative to `old` to be so to `peak`. Both may be minus infinity."""
-    return old.f.select(old.equals(peak), 1, exp(old - peak))
+    return old.f.select(old.equals(peak), 1, small_exp(old - peak))
 
 
 def _pieces(f: Function, count: int) -> list[tuple[int, Value | None]]:

@@ -44,7 +44,13 @@ class Prologue:
         return cls(norm, tree, tuple(leaf.dtype.name for leaf in leaves))
 
     def prepared(
-        self, before: Addresses, x: Value, depth: Value, batch: Value, matrix: Value, out: Value | None = None
+        self,
+        before: Addresses,
+        x: Value,
+        depth: Value,
+        batch: Value,
+        matrix: Value,
+        out: Value | None = None,
     ) -> Value:
         """The address of what the row at `x` becomes, which is on the stack or `out`."""
         f, basis = x.f, before.basis

@@ -14,6 +14,7 @@ from jaxquant.native.codegen import Value, f32, i32, vector
 LANES = 16
 FLOATS = vector(f32, LANES)
 
+EXPONENT_BIAS = 127
 # The first part has few bits, so that its multiples are exact.
 LN2_HIGH = 355 / 512
 LN2_LOW = math.log(2) - LN2_HIGH
@@ -35,26 +36,37 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
+@functools.cache
+def _expm1_coefficients() -> list[float]:
+    """Of `expm1(x) / x`, for `x` up to half of `log(2)` either way."""
+    x = np.polynomial.chebyshev.chebpts1(32) * math.log(2) / 2
+    return np.polynomial.polynomial.polyfit(x, np.expm1(x) / x, 5).tolist()
+
+
 def _split_exp(x: Value) -> tuple[Value, Value]:
-    """An integer `n` and a small `rest` with `exp(x) = 2**n * (1 + rest)`."""
+    """For `exp(x) = 2**n * (1 + rest)`: `rest`, and an integer whose low bits hold `n + 127`."""
     f = x.f
-    x = f.minimum(100, f.maximum(-110, x))
-    shifted = f.multiply_add(x, 1 / math.log(2), ROUNDER)
-    whole = shifted - ROUNDER
+    shifted = f.multiply_add(x, 1 / math.log(2), ROUNDER + EXPONENT_BIAS)
+    whole = shifted - (ROUNDER + EXPONENT_BIAS)
     small = f.multiply_add(whole, -LN2_LOW, f.multiply_add(whole, -LN2_HIGH, x))
-    taylor = _polynomial(small, [1 / math.factorial(n) for n in range(1, 8)])
-    return shifted.view(i32) - ROUNDER_BITS, small * taylor
+    return small * _polynomial(small, _expm1_coefficients()), shifted.view(i32)
 
 
-def _power_of_two(n: Value) -> Value:
-    return (n + 127 << 23).view(f32)
+def _power_of_two(biased: Value) -> Value:
+    return (biased << 23).view(f32)
 
 
-def exp(x: Value) -> Value:
-    n, rest = _split_exp(x)
+def small_exp(x: Value) -> Value:
+    """`exp(x)` for `x` up to 88. Results too small for a normal float are zero."""
+    rest, biased = _split_exp(x.f.maximum(-88, x))
+    return x.f.multiply_add(rest, _power_of_two(biased), _power_of_two(biased))
+
+
+def _exp(x: Value) -> Value:
+    rest, biased = _split_exp(x.f.minimum(100, x.f.maximum(-110, x)))
     # In two steps, so that the result can overflow and underflow.
-    half = x.f.emit("ashr", *x.f.unify(n, 1))
-    return (1 + rest) * _power_of_two(half) * _power_of_two(n - half)
+    both = biased - (ROUNDER_BITS - EXPONENT_BIAS)
+    return (1 + rest) * _power_of_two(both >> 1) * _power_of_two(both - (both >> 1))
 
 
 def _with_sign(magnitude: Value, x: Value) -> Value:
@@ -62,8 +74,8 @@ def _with_sign(magnitude: Value, x: Value) -> Value:
 
 
 def _tanh(x: Value) -> Value:
-    n, rest = _split_exp(x.f.minimum(20, x.apply("fabs")) * 2)
-    expm1 = x.f.multiply_add(rest, _power_of_two(n), _power_of_two(n) - 1)
+    rest, biased = _split_exp(x.f.minimum(20, x.apply("fabs")) * 2)
+    expm1 = x.f.multiply_add(rest, _power_of_two(biased), _power_of_two(biased) - 1)
     return _with_sign(expm1 / (expm1 + 2), x)
 
 
@@ -77,7 +89,7 @@ def _erfc_coefficients() -> list[float]:
 
 def _erfc(x: Value) -> Value:
     t = 2 / (2 + x.apply("fabs"))
-    tail = exp(0 - x * x) * t * _polynomial(t - 0.5, _erfc_coefficients())
+    tail = small_exp(0 - x * x) * t * _polynomial(t - 0.5, _erfc_coefficients())
     return x.f.select(x < 0, 2 - tail, tail)
 
 
@@ -95,6 +107,6 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "abs": lambda x: x.apply("fabs"),
     "sqrt": lambda x: x.apply("sqrt"),
     "rsqrt": lambda x: 1 / x.apply("sqrt"),
-    "logistic": lambda x: 1 / (1 + exp(0 - x)),
-    **{"exp": exp, "tanh": _tanh, "erf": _erf, "erfc": _erfc},
+    "logistic": lambda x: 1 / (1 + small_exp(x.f.minimum(88, 0 - x))),
+    **{"exp": _exp, "tanh": _tanh, "erf": _erf, "erfc": _erfc},
 }

@@ -14,19 +14,29 @@ from jaxquant.native.threads import parallel_for
 
 # A block stays in registers.
 LARGEST_BLOCK = 256
+# Small blocks share a vector.
+FEWEST_LANES = 16
 TASK_BYTES, TASK_COLUMNS = 2**18, 256
 STRIP = vector(f32, 32)
 
 
 def write_rotation(source: Value, target: Value, start: Value, stop: Value, block: int) -> None:
     """Rotates the floats between two offsets in bytes, which may stay in their place."""
-    f, lanes, kind = source.f, range(block), vector(f32, block)
-    with f.loop(start, stop, block * 4) as at:
-        values = (source + at).load(kind) * block**-0.5
+    f, lanes = source.f, range(max(block, FEWEST_LANES))
+    kind = vector(f32, len(lanes))
+
+    def rotate_some(first: Value, mask: Value | None) -> None:
+        values = (source + first * 4).load(kind, mask) * block**-0.5
         for bit in (1 << i for i in range(block.bit_length() - 1)):
             signs = Value(f, kind([-1.0 if lane & bit else 1.0 for lane in lanes]))
             values = f.multiply_add(values, signs, values.pick([lane ^ bit for lane in lanes]))
-        (target + at).store(values)
+        (target + first * 4).store(values, mask)
+
+    if block < FEWEST_LANES:
+        f.over_lanes(start // 4, stop // 4, FEWEST_LANES, rotate_some)
+    else:
+        with f.loop(start // 4, stop // 4, block) as first:
+            rotate_some(first, None)
 
 
 def can_rotate(x: Array, block: int) -> bool:

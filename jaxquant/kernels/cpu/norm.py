@@ -47,7 +47,9 @@ class Norm(Kernel):
         (x,), before, (y,) = call.arguments(1), call.addresses(self.prologue.tree), call.results(1)
         rows, depth = x.shape(2)
         tasks = call.f.minimum(task_count(call, rows * depth * VALUE_COST), rows)
-        parallel_for(call, self.task, Job(x.data, before, y.data, rows, depth, tasks), tasks, tasks > 1)
+        parallel_for(
+            call, self.task, Job(x.data, before, y.data, rows, depth, tasks), tasks, tasks > 1
+        )
 
     def task(self, job: Job, task: Value) -> None:
         first = task.f.value(0)

@@ -134,7 +134,10 @@ def _matmul_product(operands: Operands, settings: Settings) -> IntegerProduct | 
 def _matmul(operands: Operands, settings: Settings) -> list[Array]:
     if not fits_prologue(operands.x, operands.before):
         operands, settings = plain.prepare(operands, settings)
-    product, prologue = _matmul_product(operands, settings), Prologue.of(operands.before, settings.norm)
+    product, prologue = (
+        _matmul_product(operands, settings),
+        Prologue.of(operands.before, settings.norm),
+    )
     assert product
     return Matmul(*MatmulKernel.ending(operands, settings), prologue, product)(operands, settings)
 

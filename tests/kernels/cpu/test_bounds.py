@@ -11,8 +11,8 @@ import pytest
 from jaxquant import Spec
 from jaxquant.arrays.basis import Basis
 from jaxquant.arrays.rounding import Grid
-from jaxquant.kernels.cpu import products
-from jaxquant.kernels.cpu.attention import Attention
+from jaxquant.kernels.attention import AttentionLayout, Source, Strided
+from jaxquant.kernels.cpu import attention, norm, products
 from jaxquant.kernels.operands import After, Before, Operands, Settings
 from jaxquant.kernels.program import Program, Step
 from jaxquant.kernels.window import Window
@@ -101,19 +101,35 @@ def test_matmul_with_all_that_comes_before_and_after():
     run(Operands(x, weights, BOTH, before, after), Settings(norm=NORM, program=GATE, output=A8))
 
 
-@pytest.mark.parametrize("sums_width", [False, True])
+@pytest.mark.parametrize(("rows", "length"), [(3, 1027), (11, 67)])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
-def test_attention(sums_width, dtype):
-    length, width = 67, 13
-    cache = [(9 * normal(1, 2, length, width)).astype(dtype)]
-    cache += [normal(2, 2, length, 1)] if dtype == "int8" else []
-    depth, outputs = (width, length) if sums_width else (length, width)
-    geometry = np.array([length, width, width, 0, length * width], "i4")
-    result = jax.ShapeDtypeStruct((2, 3, outputs), jnp.float32)
-    Attention(sums_width, width, dtype).call([result], normal(0, 2, 3, depth), geometry, *cache)
+def test_attention(rows, length, dtype):
+    width, scale = 13, normal(2, 2, length, 1) if dtype == "int8" else None
+    queries, cache = normal(0, 2, rows, width), (9 * normal(1, 2, length, width)).astype(dtype)
+    sources = [Source(queries), *[Source(cache, scale)] * 2, Source(normal(3, rows, length) > 0)]
+    by_row, by_key = (
+        Strided(0, (rows * width, width), 0, 1),
+        Strided(0, (length * width, 0), width, 1),
+    )
+    places = by_row, by_key, by_key, Strided(0, (0, length), 1, 0)
+    programs = Program((*INPUTS[:2], Step("add", (0, 1)))), Program(INPUTS[:1])
+    layout = AttentionLayout((2, rows), length, width, width, places, by_row, *programs)
+    attention.attend([], sources, layout, queries)
 
 
-@pytest.mark.slow_except("True-conv-1", "False-max-1")
+def test_norm():
+    x = normal(0, 3, 37)
+    norm.norm(x, x, (normal(1, 1, 37),), NORM)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 3)])
+@pytest.mark.parametrize("is_coded", [False, True])
+def test_windows_with_no_padding(size, is_coded):
+    weights = quantize(normal(1, 1, 19 * size[0] * size[1], 70), Spec("int8"))
+    operands = Operands(normal(0, 1, 2, 5, 7, 19), weights, FIRST)
+    run(operands, Settings(Window("conv", size), activations=A8 if is_coded else None))
+
+
 @pytest.mark.parametrize(("operation", "groups"), [("conv", 1), ("conv", 19), ("max", 1)])
 @pytest.mark.parametrize("is_coded", [False, True])
 def test_layer(operation, groups, is_coded):

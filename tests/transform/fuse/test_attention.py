@@ -43,6 +43,13 @@ def with_dropout(q, k, v, mask):
     return nn.dot_product_attention(q, *repeated(k, v), mask=mask, **options)
 
 
+def with_a_mask_of_heads(q, k, v, mask):
+    k, v = repeated(k, v)
+    weights = nn.attention.dot_product_attention_weights(q, k, mask=mask)
+    weights = jnp.einsum("...hqk,h->...hqk", weights, jnp.arange(HEADS * GROUP) % 3)
+    return jnp.einsum("...hqk,...khd->...qhd", weights, v)
+
+
 def capped_with_merged_heads(q, k, v, mask):
     q, k, v = (jax.lax.collapse(x.swapaxes(1, 2), 0, 2) for x in (q, *repeated(k, v)))
     scores = (5 * jnp.tanh(q @ k.mT / 5)).reshape(BATCH, -1, *mask.shape[2:])
@@ -61,7 +68,7 @@ def mapped_and_jitted(q, k, v, mask):
 
 STYLES = [
     *(grouped, with_matmuls, jax_own, flax_own, with_dropout, capped_with_merged_heads),
-    *(sliced_with_keys_on_the_left, mapped_and_jitted),
+    *(sliced_with_keys_on_the_left, with_a_mask_of_heads, mapped_and_jitted),
 ]
 
 

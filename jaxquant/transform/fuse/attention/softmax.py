@@ -129,9 +129,16 @@ class Softmax:
         """An `einsum` that sums nothing, as a mask of whole heads is often written."""
         (stack, summed, free), own = dims_by_role(eqn, side), dims_by_role(eqn, 1 - side)
         factor, piece = eqn.invars[1 - side], x.piece.transpose(stack + free)
-        if summed or own[2] or x.stage not in (Stage.SCORE, Stage.WEIGHT) or factor in variables(self.seen):
+        if (
+            summed
+            or own[2]
+            or x.stage not in (Stage.SCORE, Stage.WEIGHT)
+            or factor in variables(self.seen)
+        ):
             raise Unfollowable
-        term = self._term(factor, piece, lambda found: [found.dims[dim] for dim in own[0]] + [()] * len(free))
+        term = self._term(
+            factor, piece, lambda found: [found.dims[dim] for dim in own[0]] + [()] * len(free)
+        )
         return Seen(x.stage, piece, self._add(Step("mul", (x.step, term))))
 
     def _reduce(self, x: Seen, dims: Sequence[int]) -> Seen:
@@ -167,7 +174,9 @@ class Softmax:
         inputs = (atom for atom in eqn.invars if is_float(atom))
         return any(_as_number(find_origin(x, self._makers).array) == number for x in inputs)
 
-    def _term(self, atom: Atom, scores: Piece, lined_up: Callable[[Piece], Sequence[Dim]] | None = None) -> int:
+    def _term(
+        self, atom: Atom, scores: Piece, lined_up: Callable[[Piece], Sequence[Dim]] | None = None
+    ) -> int:
         """Its step. If it does not simply broadcast, `lined_up` gives its dimensions as the scores'."""
         origin = find_origin(atom, self._makers)
         if (number := _as_number(origin.array)) is not None:
