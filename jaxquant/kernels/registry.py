@@ -22,7 +22,7 @@ from jaxquant.kernels.product import PRODUCT, TRANSPOSED_PRODUCT
 from jaxquant.kernels.ragged import RAGGED_PRODUCT
 from jaxquant.native.primitive import Operation, on_leaves
 from jaxquant.ops.fake_quant import ROUND, ROUTE
-from jaxquant.ops.numerics import DIVIDE
+from jaxquant.ops.numerics import DIVIDE, LARGEST_MAGNITUDE
 
 # Each platform's folder, which has `implementations()`. It loads when a program first needs it.
 FOLDERS = {"cpu": "cpu", "cuda": "cuda", "rocm": "cuda", "tpu": "tpu"}
@@ -115,7 +115,8 @@ def _lower(
 
 for _operation in (
     *(PRODUCT, TRANSPOSED_PRODUCT, RAGGED_PRODUCT, ROUNDED_PRODUCT, ATTENTION, NORM, TRANSPOSE),
-    *(QUANTIZE, DEQUANTIZE, HADAMARD, HADAMARD_DOWN, ROUND_IN_BASIS, ROUND, ROUTE, DIVIDE),
+    *(QUANTIZE, DEQUANTIZE, HADAMARD, HADAMARD_DOWN, ROUND_IN_BASIS, ROUND, ROUTE),
+    *(DIVIDE, LARGEST_MAGNITUDE),
 ):
     for _platform in FOLDERS:
         mlir.register_lowering(

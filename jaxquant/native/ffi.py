@@ -2,17 +2,19 @@
 
 import ctypes
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from ctypes import c_int32, c_int64, c_size_t, c_void_p
 from typing import Any
 
 from jax.tree_util import PyTreeDef
 
 from jaxquant._compat import FFI_VERSION
-from jaxquant.native.codegen import Function, Value, i32, i64, pointer
+from jaxquant.native.codegen import Function, Value, Variable, i32, i64, pointer
 
 METADATA_EXTENSION = 1
 INTERNAL_ERROR = 13
+FLOAT32 = 11
 # The trait of a handler that only starts GPU work, so that a CUDA graph can record it.
 RECORDABLE = 1
 
@@ -85,12 +87,20 @@ class Struct:
 class Operand:
     """An argument or result of a call: its row-major data, and its shape."""
 
-    def __init__(self, buffers: Value, position: int) -> None:
+    def __init__(self, buffers: Value, position: int | Value) -> None:
         self._buffer = Struct(Buffer, (buffers + 8 * position).load(pointer))
         self.data: Value = self._buffer["data"]
 
     def shape(self, rank: int) -> list[Value]:
         return [(self._buffer["dims"] + 8 * axis).load(i64) for axis in range(rank)]
+
+    def least_bytes(self) -> Value:
+        """Its size, counting one byte for each element of any dtype but float32."""
+        f = self.data.f
+        size = Variable(f.select(self._buffer["dtype"].equals(FLOAT32), 4, 1))
+        with f.loop(0, self._buffer["rank"]) as axis:
+            size.value *= (self._buffer["dims"] + 8 * axis).load(i64)
+        return size.value
 
 
 class Call:
@@ -112,6 +122,12 @@ class Call:
     def results(self, count: int) -> Sequence[Operand]:
         """The next `count` results."""
         return [Operand(self._frame["rets"]["rets"], next(self._results)) for _ in range(count)]
+
+    @contextmanager
+    def each_result(self) -> Iterator[Operand]:
+        """A loop over all results, whichever have been taken."""
+        with self.f.loop(0, self._frame["rets"]["size"]) as position:
+            yield Operand(self._frame["rets"]["rets"], position)
 
     def return_if_asked_for_metadata(self, traits: int) -> None:
         """XLA calls each handler once with no operands, to ask which version it speaks."""

@@ -14,7 +14,7 @@ from jax import Array
 from llvmlite import ir
 
 from jaxquant.native import compiler, threads
-from jaxquant.native.codegen import Function, Value, i32, i64, pointer
+from jaxquant.native.codegen import Function, i32, i64, pointer
 from jaxquant.native.ffi import RECORDABLE, Call
 
 # A pass over fewer elements is better left to XLA, which can fuse it with its neighbours.
@@ -57,6 +57,8 @@ class Kernel(Routine):
         f = Function(module, self.name, [pointer], pointer)
         call = Call(f.arguments[0])
         call.return_if_asked_for_metadata(0 if self.platform == "cpu" else RECORDABLE)
+        if (self.platform, sys.platform) == ("cpu", "linux"):
+            _ask_for_huge_pages(call)
         self.write_body(call)
         f.finish(f.value(None, pointer))
 
@@ -67,13 +69,22 @@ class Kernel(Routine):
         return list(jax.ffi.ffi_call(self.name, results)(*jax.tree.leaves(operands)))
 
 
-def ask_for_huge_pages(address: Value, size: Value) -> None:
-    """XLA maps large buffers anew in each call, and Linux would fault them in by 4 KB at a time."""
-    if sys.platform == "linux":
-        f, skipped = address.f, (0 - address.f.emit("ptrtoint", address, i64)) % mmap.PAGESIZE
+def _ask_for_huge_pages(call: Call) -> None:
+    """XLA maps large results anew in each call, and Linux would fault them in 4 KB at a time."""
+    f = call.f
+    with call.each_result() as result:
+        size, skipped = (
+            result.least_bytes(),
+            (0 - f.emit("ptrtoint", result.data, i64)) % mmap.PAGESIZE,
+        )
         with f.when(size >= SMALLEST_HUGE_BUFFER):
-            advice = f.value(mmap.MADV_HUGEPAGE, i32)
-            f.call("madvise", i32, address + skipped, size - skipped, advice)
+            f.call(
+                "madvise",
+                i32,
+                result.data + skipped,
+                size - skipped,
+                f.value(mmap.MADV_HUGEPAGE, i32),
+            )
 
 
 @functools.cache

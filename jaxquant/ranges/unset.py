@@ -30,17 +30,20 @@ def or_extremes(kept: Range, x: Array, spec: Spec) -> Range:
 @partial(jax.jit, static_argnums=1)
 def with_gaps_filled(ranges: Sequence[Range], specs: Sequence[Spec]) -> list[Range]:
     """Each unset range takes the widest of its stack of layers or, failing that, of all."""
-    are_set = list(map(Range.is_set, ranges, specs))
-    # Scalars, and no reduction for each range, let XLA fold all this into the ranges' grids.
-    stacks, filled = list(map(_widest, ranges, are_set)), []
-    overall = [jnp.array([each[side] for each in stacks]).max(initial=0) for side in (0, 1)]
-    for kept, is_set, widest in zip(ranges, are_set, stacks):
-        below, above = (jnp.where(jnp.logical_or(*widest), *pair) for pair in zip(widest, overall))
-        # With nothing to borrow, it stays as it is.
-        stays = is_set | ~jnp.logical_or(*overall)
-        parts = zip(kept[:3], (-below, above, jnp.float32(1)))
-        filled.append(Range(*(jnp.where(stays, own, other) for own, other in parts)))
-    return filled
+    # Joined, the ranges take XLA a few steps in all, and not a few for each.
+    overall = jnp.zeros(2)
+    for spec in dict.fromkeys(specs):
+        alike = (jnp.broadcast_arrays(*kept[:3]) for kept, own in zip(ranges, specs) if own == spec)
+        joined = Range(*(jnp.concatenate([x.ravel() for x in parts]) for parts in zip(*alike)))
+        overall = jnp.maximum(overall, jnp.array(_widest(joined, spec)))
+
+    below, above = overall
+
+    def filled(kept: Range, spec: Spec) -> Range:
+        stack = _borrowing(kept, spec, *_widest(kept, spec)) if jnp.size(kept.lower) > 1 else kept
+        return _borrowing(stack, spec, below, above)
+
+    return list(map(filled, ranges, specs))
 
 
 def are_disparate(parts: Sequence[Range]) -> Array:
@@ -49,7 +52,15 @@ def are_disparate(parts: Sequence[Range]) -> Array:
     return ((widths > 0) & (WIDEST_RATIO * widths < widths.max())).any()
 
 
-def _widest(kept: Range, is_set: Array) -> list[Array]:
+def _widest(kept: Range, spec: Spec) -> list[Array]:
     """How far the set ranges of a stack reach below zero and above it."""
     bounds = lax.stop_gradient((-kept.lower, kept.upper))
-    return [jnp.where(is_set, bound, 0).max(initial=0) for bound in bounds]
+    return [jnp.where(kept.is_set(spec), bound, 0).max(initial=0) for bound in bounds]
+
+
+@partial(jax.jit, static_argnums=1, inline=True)  # It is traced once for all layers.
+def _borrowing(kept: Range, spec: Spec, below: Array, above: Array) -> Range:
+    """With nothing to borrow, an unset range stays as it is."""
+    stays = kept.is_set(spec) | ~jnp.logical_or(below, above)
+    borrowed = -below, above, jnp.float32(1)
+    return Range(*(jnp.where(stays, own, other) for own, other in zip(kept[:3], borrowed)))

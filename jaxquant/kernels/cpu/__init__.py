@@ -15,6 +15,7 @@ from jaxquant.kernels.cpu import (
     fake_quant,
     hadamard,
     isa,
+    magnitude,
     matrices,
     norm,
     products,
@@ -27,6 +28,7 @@ from jaxquant.kernels.product import PRODUCT, TRANSPOSED_PRODUCT
 from jaxquant.kernels.registry import Feature, Implementation, Implementations
 from jaxquant.native.kernel import SMALLEST_PASS
 from jaxquant.ops.fake_quant import ROUND, ROUTE
+from jaxquant.ops.numerics import LARGEST_MAGNITUDE
 
 
 def implementations() -> Implementations:
@@ -41,6 +43,7 @@ def implementations() -> Implementations:
         TRANSPOSED_PRODUCT: [sharded.TRANSPOSED_BY_SHARD],
         ATTENTION: tuned(attention.can_attend, attention.attend),
         NORM: tuned(norm.can_norm, norm.norm),
+        LARGEST_MAGNITUDE: tuned(magnitude.can_find, magnitude.find),
         TRANSPOSE: tuned(_has_whole_blocks, transpose.Transpose()),
         QUANTIZE: tuned(matrices.can_quantize, matrices.quantize),
         DEQUANTIZE: tuned(matrices.can_dequantize, matrices.dequantize),

@@ -1,6 +1,5 @@
 """Runs all that follows a product on vectors of its sums, and stores the results."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,7 +17,6 @@ from jaxquant.kernels.operands import After, Coded, Operands, Settings, result_s
 from jaxquant.kernels.program import Program
 from jaxquant.native.codegen import Value, f32, i8, i32, vector
 from jaxquant.native.ffi import Call
-from jaxquant.native.kernel import ask_for_huge_pages
 
 BYTES = vector(i8, LANES)
 
@@ -86,8 +84,6 @@ class Epilogue:
         after, (bounds,) = call.addresses(self.tree), call.arguments(1)
         results = call.results(self.as_float + 3 * bool(self.codes))
         coded, shape = tuple(y.data for y in results[self.as_float :]), results[0].shape(rank)
-        if self.as_float:
-            ask_for_huge_pages(results[0].data, math.prod(shape, start=call.f.value(4)))
         if self.codes:
             with call.f.loop(0, shape[0]) as batch, call.f.loop(0, shape[1]) as row:
                 for out, part in zip(coded[1:], after.grid):

@@ -157,9 +157,13 @@ def find_norm(scope: Scope, result: Var, rounded: Collection[Var]) -> Captured |
     while (made := needed & scope.makers.keys()) and len(eqns) < MOST_EQUATIONS:
         var = max(made, key=scope.made_at.__getitem__)
         eqn, inputs = scope.makers[var], variables(scope.makers[var].invars)
-        terms = [term for term in inputs if not scope.is_activation(term)]
-        is_known = inputs and var not in rounded and capture([eqn], inputs)
-        if not (is_known and keeps_rows(eqn) and all(suits(term, var) for term in terms)):
+        terms = [x for x in inputs if not (scope.is_activation(x) or _is_filled(scope, x))]
+        is_known = var not in rounded and capture([eqn], inputs)
+        if not (
+            is_known
+            and (_is_filled(scope, var) or keeps_rows(eqn))
+            and all(suits(term, var) for term in terms)
+        ):
             break
         eqns, by_channel = [eqn, *eqns], list(dict.fromkeys(by_channel + terms))
         needed = needed - {var} | set(inputs) - set(terms)
@@ -169,3 +173,11 @@ def find_norm(scope: Scope, result: Var, rounded: Collection[Var]) -> Captured |
             program = capture(eqns, [x, *by_channel])
             found = Captured(program, x, [], by_channel) if program else None
     return found
+
+
+def _is_filled(scope: Scope, atom: Atom) -> bool:
+    """Whether it is one number broadcast, as the mean of Flax's `RMSNorm` is."""
+    if isinstance(atom, Literal):
+        return not type_of(atom).shape
+    eqn = scope.makers.get(atom)
+    return bool(eqn and eqn.primitive.name in RESHAPES and _is_filled(scope, eqn.invars[0]))

@@ -130,6 +130,7 @@ def test_windows_with_no_padding(size, is_coded):
     run(operands, Settings(Window("conv", size), activations=A8 if is_coded else None))
 
 
+@pytest.mark.slow_except("True-conv-1", "False-max-1")
 @pytest.mark.parametrize(("operation", "groups"), [("conv", 1), ("conv", 19), ("max", 1)])
 @pytest.mark.parametrize("is_coded", [False, True])
 def test_layer(operation, groups, is_coded):

@@ -38,6 +38,10 @@ def read_twice(p, x):
 MODELS = {
     "rms norm": (lambda p, x: rms(x, p["b"]) @ p["w"], "norm + matmul, fused"),
     "two-pass norm": (lambda p, x: two_pass_norm(x, p["b"]) @ p["w"], "norm + matmul, fused"),
+    "flax's rms norm": (
+        lambda p, x: nn.RMSNorm().apply({"params": {"scale": p["b"]}}, x) @ p["w"],
+        "norm + matmul, fused",
+    ),
     "layer norm": (lambda p, x: layer_norm(x, p["b"]) @ p["w"] + x, "norm + matmul + residual,"),
     "norm of columns": (lambda p, x: x / (x * x).sum(1, keepdims=True) @ p["w"], "matmul ("),
     "gate": (lambda p, x: nn.silu(x @ p["v"]) * (x @ p["w"]), "matmul + elementwise, fused"),

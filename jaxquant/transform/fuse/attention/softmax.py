@@ -177,7 +177,7 @@ class Softmax:
     def _term(
         self, atom: Atom, scores: Piece, lined_up: Callable[[Piece], Sequence[Dim]] | None = None
     ) -> int:
-        """Its step. If it does not simply broadcast, `lined_up` gives its dimensions as the scores'."""
+        """Its step. Unless it simply broadcasts, `lined_up` matches its axes to the scores'."""
         origin = find_origin(atom, self._makers)
         if (number := _as_number(origin.array)) is not None:
             return self._add(Step("constant", number=number))
