@@ -68,9 +68,13 @@ def capture(eqns: Sequence[JaxprEqn], inputs: Sequence[Var]) -> Program | None:
             return run(inner.eqns, dict(zip(inner.invars, operands)), inner.outvars[0])
         if name in (*RESHAPES, "convert_element_type"):
             return operands[0]
-        if name in ("square", "integer_pow") and 0 < eqn.params.get("y", 2) <= HIGHEST_POWER:
+        exponent = eqn.params.get("y", 2)
+        if name == "pow":  # As PyTorch and Keras write a square.
+            is_constant = steps[operands[1]].operation == "constant"
+            exponent = steps[operands[1]].number if is_constant else 0
+        if name in ("square", "integer_pow", "pow") and exponent in range(1, HIGHEST_POWER + 1):
             power = operands[0]
-            for _ in range(eqn.params.get("y", 2) - 1):
+            for _ in range(int(exponent) - 1):
                 power = add("mul", power, operands[0])
             return power
         if name not in OPERATIONS:

@@ -42,6 +42,10 @@ MODELS = {
         lambda p, x: nn.RMSNorm().apply({"params": {"scale": p["b"]}}, x) @ p["w"],
         "norm + matmul, fused",
     ),
+    "norm with a float power": (
+        lambda p, x: x * jax.lax.rsqrt((x**2.0).mean(-1, keepdims=True)) @ p["w"],
+        "norm + matmul, fused",
+    ),
     "layer norm": (lambda p, x: layer_norm(x, p["b"]) @ p["w"] + x, "norm + matmul + residual,"),
     "norm of columns": (lambda p, x: x / (x * x).sum(1, keepdims=True) @ p["w"], "matmul ("),
     "gate": (lambda p, x: nn.silu(x @ p["v"]) * (x @ p["w"]), "matmul + elementwise, fused"),
