@@ -149,6 +149,7 @@ class Recipe:
 
 
 def matches(pattern: str, path: str) -> bool:
+    """Whether a rule's pattern matches a whole path; see `Rule`."""
     segments = path.split("/")
     ends = {0}  # Where in the path the pattern so far can end.
     for part in pattern.split("/"):

@@ -217,7 +217,7 @@ def store_leaves(
 
 
 def leaf_shardings(params: Any, sharding: Any) -> list[NamedSharding | None]:
-    """A prefix of `params` as a sharding for each leaf of `flatten`."""
+    """Expands `sharding`, a prefix of `params`, to one for each leaf that `flatten` gives."""
     prefix: Any
     given, prefix = jax.tree.flatten(sharding, is_leaf=lambda node: node is None)
     result = []
@@ -231,6 +231,7 @@ def leaf_shardings(params: Any, sharding: Any) -> list[NamedSharding | None]:
 
 
 def put(leaf: Any, sharding: NamedSharding | None) -> Any:
+    """`jax.device_put` for any leaf. A stored weight is repacked for its new devices."""
     if sharding is None or not is_array(leaf):
         return leaf
     if not is_stored(leaf):

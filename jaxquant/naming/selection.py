@@ -21,7 +21,7 @@ def _any_word(words: str) -> re.Pattern[str]:
     return re.compile(f"(?<![a-z])({'|'.join(words.split())})(?![a-z])")
 
 
-# These have two axes when layers are stacked, or when each head has its own.
+# Leaves with these words hold vectors, but have two axes when they are stacked by layer or by head.
 VECTOR_NAME = _any_word(
     "bias(es)? scales? offset gain gamma beta mean var variance norm ln weight_g"
 )

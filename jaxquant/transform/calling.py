@@ -7,7 +7,6 @@ import jax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jaxquant._compat import is_staging, type_of
-from jaxquant.arrays import dequantize
 from jaxquant.ranges import Range
 from jaxquant.transform.nesting import CALL_PREFIX, claim, converting
 from jaxquant.transform.plan import Plan
@@ -15,7 +14,7 @@ from jaxquant.transform.programs import Programs, fingerprint
 from jaxquant.transform.run import run
 from jaxquant.transform.skeleton import Skeleton
 from jaxquant.transform.tracking import Controls, range_of
-from jaxquant.tree import is_stored
+from jaxquant.tree import dequantize_tree, is_stored
 
 
 class Outcome(NamedTuple):
@@ -26,7 +25,10 @@ class Outcome(NamedTuple):
 
 
 def call_plan(plan: Plan, controls: Controls, programs: Programs, name: str) -> Outcome:
-    """Outside `jit`, a program among `programs` serves again if it computes the same."""
+    """Runs a plan under one `jit`, whose name tells an enclosing quantized call to leave it alone.
+
+    Outside `jit`, it reuses one of the compiled `programs` if that computes the same thing.
+    """
     if converting.value:
         return _only_claim(plan, controls)
     skeleton, given = Skeleton.split(controls)
@@ -58,7 +60,10 @@ def call_plan(plan: Plan, controls: Controls, programs: Programs, name: str) -> 
 
 
 def _handed_back(plan: Plan) -> dict[int, int]:
-    """The results that are just a leaf, with its position. A stored one must come back stored."""
+    """Maps the position of each result that is just a leaf to that leaf's position.
+
+    Such a leaf bypasses the program, so that a stored weight comes back stored.
+    """
     jaxpr, found = plan.walk.root.jaxpr, {}
     for position, (var, view) in enumerate(zip(jaxpr.outvars, plan.walk.results)):
         if view:
@@ -71,8 +76,11 @@ def _handed_back(plan: Plan) -> dict[int, int]:
 
 
 def _only_claim(plan: Plan, controls: Controls) -> Outcome:
-    """The float function on claimed arrays. It needs no ranges, and shows the claims inside it."""
-    arrays = [dequantize(x) if is_stored(x) else x for x in plan.arrays]
+    """Runs the float function on claimed arrays, which is all that `convert` needs to see.
+
+    It needs no ranges, and leaves the claims of the quantized calls inside it in view.
+    """
+    arrays = dequantize_tree(list(plan.arrays))
     weights = {i: w for i, w in plan.weights.items() if i not in plan.changed and not w.is_stored}
     for i, weight in plan.learned_weights().items():
         if i in weights and weight.path in (controls.ranges or {}):

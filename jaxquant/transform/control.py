@@ -26,7 +26,7 @@ from jaxquant.transform.views import View, Views
 # A body takes the extremes seen so far and its inputs. It returns them updated, and its outputs.
 Result = tuple[SeenByRange, list[Any]]
 Body = Callable[..., Result]
-# The same, and whether the loop goes on.
+# A `while_loop` carries those extremes, its own values, and whether it goes on.
 WhileState = tuple[SeenByRange, list[Any], Array]
 
 
@@ -35,7 +35,7 @@ def called_jaxpr(eqn: JaxprEqn) -> Any:
 
 
 def inner_equations(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
-    """Those in the jaxprs that an equation holds, at any depth."""
+    """Yields the equations of the jaxprs that an equation holds, at any depth."""
     for jaxpr in jaxprs_in_params(eqn.params):
         for inner in jaxpr.eqns:
             yield inner
@@ -43,7 +43,11 @@ def inner_equations(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
 
 
 class Construct:
-    """By default a call: one body, with the equation's operands and results, which is inlined."""
+    """An equation that holds jaxprs, which are its bodies.
+
+    This base class is a plain call. Its one body has the equation's operands and results, and is
+    inlined. `key` is the path of positions that leads to the equation.
+    """
 
     # Whether the devices of a `shard_map` may run its bodies a different number of times.
     may_diverge = False
@@ -69,7 +73,7 @@ class Construct:
         return True
 
     def _outside(self, view: View | None) -> View | None:
-        """The view after the construct, where the indices that its body computed are unknown."""
+        """A body's view as it is after the construct, where the body's indices are unknown."""
 
         def is_inner(key: Any) -> bool:
             path = key[0] if isinstance(key[0], tuple) else key
@@ -80,6 +84,7 @@ class Construct:
         return view.blur() if any(map(is_inner, view.index_keys())) else view
 
     def run(self, bodies: list[Body], seen: SeenByRange, operands: list, indices: dict) -> Result:
+        """Rebuilds the construct around `bodies`, which evaluate its jaxprs in low precision."""
         return bodies[0](seen, *operands)
 
 
@@ -184,7 +189,10 @@ class Cond(Construct):
 
 
 class Loop(Construct):
-    """Its carried values follow `consts` constants among the operands, and lead the results."""
+    """A loop, whose operands are `consts` constants and then `carried` values.
+
+    Its results start with the carried values.
+    """
 
     is_inlined = False
     body: Jaxpr
@@ -278,8 +286,8 @@ class While(Loop):
         def step(state: WhileState) -> WhileState:
             seen, before, goes_on = state
             seen, after = bodies[1](seen, *operands[first : self.consts], *before)
-            if goes_on.ndim:  # Under `vmap`, the examples that have finished keep their values.
-                after = jax.tree.map(partial(_where_leading, goes_on), after, before)
+            if goes_on.ndim:
+                after = jax.tree.map(partial(where_running, goes_on), after, before)
             return tested(seen, after)
 
         start = tested(seen, operands[self.consts :])
@@ -305,8 +313,9 @@ def _is_inexact(x: Array) -> bool:
     return jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
 
 
-def _where_leading(condition: Array, new: Array, old: Array) -> Array:
-    return lax.select(lax.broadcast_in_dim(condition, new.shape, range(condition.ndim)), new, old)
+def where_running(goes_on: Array, new: Array, old: Array) -> Array:
+    """A step of a `while_loop` under `vmap`, in which finished examples keep their old values."""
+    return lax.select(lax.broadcast_in_dim(goes_on, new.shape, range(goes_on.ndim)), new, old)
 
 
 def _splits(spec: PartitionSpec) -> tuple[Any, ...]:

@@ -42,7 +42,7 @@ def describe(apply: Quantized, params: Any, /, *args: Any, **kwargs: Any) -> Rep
 
 
 def _as_stored(plan: Plan) -> Plan:
-    """The plan once its weights are converted. They have only shapes."""
+    """The plan as it will be once its weights are converted, with abstract stored weights."""
     arrays, weights = list(plan.arrays), dict(plan.weights)
     for i, weight in (plan.claimed | plan.weights).items():
         if weight.spec and not weight.is_stored:
@@ -52,9 +52,8 @@ def _as_stored(plan: Plan) -> Plan:
 
 
 def _range_row(planner: Planner, static: StaticRange, ranges: Ranges | None) -> RangeRow:
-    row = RangeRow(
-        static.name, static.spec, static.algo.name if static.algo else "calibrated", None
-    )
+    algorithm = static.algo.name if static.algo else "calibrated"
+    row = RangeRow(static.name, static.spec, algorithm, None)
     if cause := planner.open.get(static.name):
         is_float = static.name in planner.between_layers()
         return replace(row, note=f"{'left float' if is_float else 'found in each call'}: {cause}")
@@ -66,7 +65,7 @@ def _range_row(planner: Planner, static: StaticRange, ranges: Ranges | None) -> 
 
 
 def _float_joins(planner: Planner, ranges: Ranges | None) -> Iterator[str]:
-    """Tells of the concatenations that the scale table leaves float."""
+    """Yields a note for each concatenation that the scale table leaves float."""
     points = (static for each in planner.by_scope.values() for static in each.rounded.values())
     for static in points:
         if ranges and len(static.sources) > 1 and not planner.is_open(static):
@@ -108,7 +107,7 @@ def _row(
 
 
 def _dead_ends(plan: Plan) -> dict[int, set[str]]:
-    """What each leaf reaches besides its sites. One that is only handed back reaches nothing."""
+    """The primitives that each leaf reaches besides its sites. Being returned is not one."""
     ends = defaultdict(set, {leaf: set(names) for leaf, names in plan.walk.dead_ends.items()})
     for view in filter(None, plan.walk.results):
         for piece in view.pieces():
@@ -128,9 +127,8 @@ def _other_use(plan: Plan, site: Site, piece: Piece) -> str | None:
     weight = plan.site_weights(site)[piece.leaf]
     if isinstance(site, ConvolutionSite):
         return None if site.form(weight) else "conv in plain JAX, dequantized"
-    if not piece.exact or (
-        isinstance(site, LookupSite) and (site.view is not piece or piece.gathered)
-    ):
+    is_indirect = isinstance(site, LookupSite) and (site.view is not piece or piece.gathered)
+    if is_indirect or not piece.exact:
         return f"{site.kind}, dequantized: which part is used is not known when tracing"
     if site.place(piece, weight) is None:
         return f"{site.kind}, dequantized: stored for other contracted axes"

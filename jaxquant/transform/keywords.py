@@ -29,7 +29,7 @@ def parameter_names(fn: Any, kwargs: Mapping[str, Any]) -> set[str]:
 def split_controls(
     fn: Any, kwargs: Mapping[str, Any], names: Collection[str] = CONTROL_KEYWORDS
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Our keywords among `kwargs`, and those for `fn`, which gets any that it names itself."""
+    """Splits keywords into ours and the function's. It gets any of ours that it names itself."""
     given = set(names) & set(kwargs)
     ours = given and given - parameter_names(fn, kwargs)
     return (
@@ -39,7 +39,10 @@ def split_controls(
 
 
 def refusing_shared_keywords(tool: Callable[P, T]) -> Callable[P, T]:
-    """For a tool that takes a function, options of its own, and keywords to pass on to it."""
+    """Makes a tool raise if it is given one of its own options that its function names too.
+
+    It is for tools such as `convert`, which pass their other keywords on to that function.
+    """
     parameters = inspect.signature(tool).parameters
     options = {name for name, p in parameters.items() if p.kind == p.KEYWORD_ONLY}
     position = next(i for i, name in enumerate(parameters) if name in ("apply", "fn"))

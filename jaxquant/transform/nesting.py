@@ -18,7 +18,7 @@ from jaxquant.transform.sites import Weight
 from jaxquant.transform.views import Piece, View
 from jaxquant.tree import is_stored
 
-# The `jit` of a quantized call has a name that starts so, and is not looked into.
+# The name of a quantized call's `jit` starts with this, and planning does not look inside it.
 CALL_PREFIX = "jq.quantized:"
 
 # While true, quantized calls only make their claims. JAX keys its trace caches by it.
@@ -26,7 +26,10 @@ converting: Any = jax.make_user_context(False)
 
 
 def claim(arrays: Sequence[Any], weights: Mapping[int, Weight]) -> list[Any]:
-    """`arrays`, of which some are `weights`, by position. Stored ones need no claim."""
+    """Passes `arrays` through a claim, which says that those at some positions are `weights`.
+
+    Stored weights need no claim, and bypass it.
+    """
     kept = [i for i, x in enumerate(arrays) if not is_stored(x)]
     places = {i: place for place, i in enumerate(kept)}
     claimed = tuple(weights[i].renumbered(places) if i in weights else None for i in kept)
@@ -42,7 +45,11 @@ class Claim:
     views: Sequence[View | None]
 
     def weights(self, leaves: Sequence[Any]) -> dict[int, Weight | None]:
-        """The claimed weights by leaf. None is for one that the call could not take as stored."""
+        """Maps the position of each claimed leaf to its weight.
+
+        The value is None if the leaf is cut, moved or cast on its way, so that the call could not
+        take it as a stored weight.
+        """
         whole = {i: view.leaf for i, view in enumerate(self.views) if isinstance(view, Piece)}
         found: dict[int, Weight | None] = {}
         for weight, view, var in zip(self.eqn.params["weights"], self.views, self.eqn.invars):

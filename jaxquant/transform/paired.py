@@ -26,5 +26,5 @@ def paired(value: Any) -> Paired:
 
 
 def on_both(fn: Callable[[list[Any]], Sequence[Any]], operands: Sequence[Any]) -> list[Paired]:
-    """Applies a function that has a list of results."""
+    """Applies a function to the exact and to the rounded operands, and pairs its results."""
     return list(map(Paired, fn([*map(exact, operands)]), fn([*map(rounded, operands)])))

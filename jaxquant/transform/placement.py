@@ -25,20 +25,25 @@ def layout_for(piece: Piece, roles: Sequence[Role], shape: tuple[int, ...]) -> L
 class Placement:
     """Where a piece's elements lie in the stored `[matrix, depth, column]`.
 
-    Each field has an `[element, 3]` table of coordinates; an element's place is the sum of one
-    row from each.
+    The fields hold `[element, 3]` tables of coordinates. An element's place is the sum of one row
+    from each table.
+
+    Attributes:
+        fixed: The one row for the axes that are held at a known position.
+        picks: A table for each index that is known only when running, with its key.
+        by_role: A table for the piece's dimensions of each role, flattened in order.
+        gathered: A gather's key and table. With one, each stack position in the other tables also
+            holds the number of a choice, times the stack's size.
     """
 
     fixed: np.ndarray
     picks: list[tuple[Hashable, np.ndarray]]
-    # For the dimensions of each role, flattened in order.
     by_role: dict[Role, np.ndarray]
-    # With this, each stack position in those tables also holds a choice, times the stack's size.
     gathered: tuple[Hashable, np.ndarray] | None
 
     @classmethod
     def find(cls, piece: Piece, roles: Sequence[Role], layout: Layout) -> "Placement | None":
-        """None if the weight is not stored the way the piece is used."""
+        """Places a piece, or gives None if the weight is not stored the way that it is used."""
         dims = {
             role: tuple(axis for dim, own in zip(piece.dims, roles) if own == role for axis in dim)
             for role in Role
@@ -64,6 +69,7 @@ class Placement:
 
     @property
     def rows(self) -> np.ndarray:
+        """The stored depth of each of the piece's contracted elements."""
         return (self.by_role[Role.CONTRACT] + self.fixed)[:, Role.CONTRACT]
 
     def is_whole(self, layout: Layout) -> bool:

@@ -73,12 +73,11 @@ class Subprogram:
 
 
 def fingerprint(closed: Any, with_derivatives: bool) -> Hashable:
-    """Equal for jaxprs that compute the same values and, if asked, the same derivatives."""
+    """A key that is equal for jaxprs with the same values and, if asked, the same derivatives."""
     jaxpr, consts = open_jaxpr(closed)
     inputs = [*jaxpr.constvars, *jaxpr.invars]
-    return *map(_array_key, consts), _fingerprint(
-        inputs, jaxpr.eqns, jaxpr.outvars, with_derivatives
-    )
+    of_equations = _fingerprint(inputs, jaxpr.eqns, jaxpr.outvars, with_derivatives)
+    return *map(_array_key, consts), of_equations
 
 
 def _fingerprint(
@@ -87,7 +86,7 @@ def _fingerprint(
     numbers = {var: i for i, var in enumerate(inputs)}
     parts: list[Hashable] = [*map(type_of, numbers)]
 
-    def name(var: Any) -> Hashable:
+    def name(var: Atom) -> Hashable:
         return (type_of(var), _array_key(var.val)) if isinstance(var, Literal) else numbers[var]
 
     for eqn in eqns:
@@ -116,7 +115,7 @@ def _key(value: Any, with_derivatives: bool) -> Hashable:
 
 
 def _array_key(x: Any) -> Hashable:
-    """By its bits, since NaN equals nothing. JAX's arrays never change, so need not be read."""
+    """A key for a constant: its bits, since NaN equals nothing, or a JAX array's identity."""
     if isinstance(x, np.ndarray | np.generic | int | float | complex):
         x = np.asarray(x)
         return x.dtype, x.shape, x.tobytes()
@@ -137,7 +136,7 @@ class _Same:
 
 
 def _derivative_key(eqn: JaxprEqn) -> Hashable:
-    """A custom rule may read other values than its function does, so it is traced too."""
+    """The fingerprint of a custom derivative, which may read other values than its function."""
     is_reverse = eqn.primitive.name == "custom_vjp_call"
 
     def derivative(*operands: Any) -> Any:

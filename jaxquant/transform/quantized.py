@@ -1,4 +1,4 @@
-"""`quantized`, `observe` and `convert`."""
+"""The public calls that make, observe and convert a quantized function."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

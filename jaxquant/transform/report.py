@@ -3,7 +3,6 @@
 import html
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -14,9 +13,17 @@ Table = list[tuple[str, ...]]
 
 @dataclass(frozen=True)
 class Row:
-    """One float or stored leaf. `nbytes` is what it holds once converted.
+    """What a report says of one float or stored leaf.
 
-    `plain` says why it is only plainly rounded, in a report that was given `stored` weights.
+    Attributes:
+        path: The leaf's path.
+        shape: Its shape.
+        size: Its number of elements.
+        nbytes: The bytes that it takes once converted.
+        weights: Its format, or None if it stays float.
+        activations: The format of the inputs that it multiplies, or None for floats.
+        note: How it is used, or why it stays float.
+        plain: Why it is only plainly rounded, in a report that was given `stored` weights.
     """
 
     path: str
@@ -31,9 +38,14 @@ class Row:
 
 @dataclass(frozen=True)
 class RangeRow:
-    """One kept range. Its bounds, the widest over a stack of layers, are None if not given.
+    """What a report says of one static or learned range.
 
-    A `note` says why the range is not used.
+    Attributes:
+        name: Its key in `ranges`.
+        spec: The format of the values that it rounds.
+        algorithm: The scale table's entry for it, or `"calibrated"`.
+        bounds: The widest over a stack of layers, or None if the report got no ranges.
+        note: Why the range is not used, if it is not.
     """
 
     name: str
@@ -45,12 +57,17 @@ class RangeRow:
 
 @dataclass(frozen=True)
 class SiteRow:
-    """What one site does to the float model's values.
+    """The error that quantizing one site makes, on the float model's inputs.
 
     Attributes:
-        position: Its turn in the model.
-        snr: Of its result, in decibels.
-        clipped_weights: The share that lies beyond the outermost levels.
+        name: Its weight's path, its layer in any stack, and its kind.
+        position: Its place in the order of running.
+        weights: The format of its weight.
+        activations: The format of its inputs.
+        nbytes: The bytes that its weight takes.
+        snr: The signal-to-noise ratio of its result, in decibels.
+        clipped_weights: The share of its weights that lie beyond the outermost levels.
+        clipped_inputs: The share of its inputs that lie outside a static range.
         effect: An estimate of the report's `divergence` if only this site were quantized.
         histogram: The values that its inputs take, to within 1%, and how often.
         bounds: The inputs' range, if it is static.
@@ -132,14 +149,11 @@ class Report:
         ]
         if self.divergence is not None:
             notes.append(f"The output's {self.metric} from float is {self.divergence:.3g}.")
-        return [table for table in tables if len(table) > 1], [
-            *notes,
-            *self.notes,
-            *self.float_products,
-        ]
+        notes += [*self.notes, *self.float_products]
+        return [table for table in tables if len(table) > 1], notes
 
 
-def _formats(row: Any) -> tuple[str, ...]:
+def _formats(row: Row | SiteRow) -> tuple[str, ...]:
     return str(row.weights or "float"), str(row.activations or "float"), f"{row.nbytes:,}"
 
 

@@ -22,7 +22,7 @@ CHANGED = "the call changes it"
 
 
 def declared_state(params: Any, paths: Sequence[str]) -> dict[int, str]:
-    """Why each leaf that Flax's names or types mark as state is so, by its place among `paths`."""
+    """Finds the leaves that Flax's names or types mark as state, and gives each one's reason."""
     split = [tuple(path.split("/")) for path in paths]
     # Where the tree holds Linen's variables, whose other collections lie beside "params".
     roots = {path[: path.index("params")] for path in split if "params" in path[:-1]}
@@ -38,7 +38,7 @@ def declared_state(params: Any, paths: Sequence[str]) -> dict[int, str]:
 
 
 def _nnx_state_kinds(params: Any) -> list[str | None]:
-    """For each array, what it is to NNX, unless that is a weight."""
+    """Describes what each array is to NNX, or gives None for one that may be a weight."""
     nnx: Any = sys.modules.get("flax.nnx")
 
     def is_variable(node: Any) -> bool:
@@ -79,7 +79,7 @@ def changed_leaves(
 
 
 def without_ruled(state: Mapping[int, str], paths: Sequence[str], recipe: Recipe) -> dict[int, str]:
-    """A rule that gives a format to nothing but state must mean that state."""
+    """Drops the state that a rule names: one that matches only state must mean that state."""
     others = [path for i, path in enumerate(paths) if i not in state]
     aimed = [
         rule.pattern

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxquant._compat import type_of
-from jaxquant.transform.control import Checkpoint, Cond, Scan, ShardMap, While
+from jaxquant.transform.control import Checkpoint, Cond, Scan, ShardMap, While, where_running
 from jaxquant.transform.fuse.capture import RESHAPES
 from jaxquant.transform.fuse.chains import follow_site
 from jaxquant.transform.schedule import schedule
@@ -42,12 +42,15 @@ class Leaf:
 
 @dataclass(frozen=True)
 class Pause:
-    """A site about to run. Whoever resumes the evaluation sends its result.
+    """A site that is about to run. Whoever resumes the evaluation sends its result.
 
     Attributes:
+        site: The site.
+        operand: Computes the operand at a position.
         is_fixed: Whether the weight operand is the same whatever the data.
         residual: The value that the result is about to be added to, if any.
-        bias: A leaf that only shifts each channel of the result, and its sign there.
+        bias: Finds a leaf that only shifts each channel of the result, and its sign there.
+        indices: The positions that scans, slices and gathers have reached.
     """
 
     site: Site
@@ -66,8 +69,9 @@ class Surroundings(NamedTuple):
     """The constructs around a site.
 
     Attributes:
-        scans: Their keys.
-        is_conditional: Whether one is a `cond` or a `while_loop`, so that data decides its turns.
+        scans: The keys of those that are scans.
+        is_conditional: Whether one is a `cond` or a `while_loop`, so that the data decides how
+            often the site runs.
     """
 
     scans: tuple[Hashable, ...] = ()
@@ -95,9 +99,17 @@ def steps(
     keeps_results: bool = True,
     follows_data: bool = False,
 ) -> Steps:
-    """Calls are inlined and scans unrolled. Other constructs run whole, with no pause.
+    """Evaluates a scope as a generator, which yields a `Pause` at each site.
 
-    If it `follows_data`, it enters `cond` and `while_loop` too, whose conditions must be concrete.
+    Calls are inlined and scans are unrolled. Other constructs run whole, with no pause.
+
+    Args:
+        scope: The jaxpr, and what planning found in it.
+        inputs: Its inputs. A `Leaf` among them is read only when it is used.
+        indices: It records here the positions that scans, slices and gathers reach.
+        keeps_results: Whether to return the scope's results, or to free them as it goes.
+        follows_data: Whether to enter `cond` and `while_loop` too, whose conditions must then be
+            concrete.
     """
     enter = partial(steps, indices=indices, follows_data=follows_data)
     jaxpr, consts = scope.jaxpr, scope.consts
@@ -165,24 +177,18 @@ def _repeat(loop: While, test: Body, body: Body, operands: list[Any]) -> Steps:
         if not np.any(goes_on):
             return carry
         after = yield from body([*operands[first : loop.consts], *carry])
-        carry = [
-            old if new is old else _where_unfinished(goes_on, _force(new), old)
-            for new, old in zip(after, carry)
-        ]
-
-
-def _where_unfinished(goes_on: Array, new: Array, old: Any) -> Array:
-    """Under `vmap`, the examples that have finished keep their values."""
-    if np.all(goes_on):
-        return new
-    return jnp.where(jnp.expand_dims(goes_on, range(goes_on.ndim, new.ndim)), new, _force(old))
+        for i, new in enumerate(after):
+            if new is not carry[i]:
+                new = _force(new)
+                carry[i] = new if np.all(goes_on) else where_running(goes_on, new, _force(carry[i]))
 
 
 def _as_shared(value: Any) -> Any:
     return replace(value, is_shared=True) if isinstance(value, Leaf) else value
 
 
-def _added_to(scope: Scope, result: Any) -> Any:
+def _added_to(scope: Scope, result: Var) -> Any:
+    """The activation of its own shape that a result is added to, if nothing else reads it."""
     eqn = scope.only_reader(result)
     if eqn is None or eqn.primitive.name != "add":
         return None
@@ -190,7 +196,8 @@ def _added_to(scope: Scope, result: Any) -> Any:
     return other if scope.is_data(other) and type_of(other).shape == type_of(result).shape else None
 
 
-def _bias(position: int, scope: Scope, leaves: dict[Any, Leaf]) -> tuple[Leaf, int] | None:
+def _bias(position: int, scope: Scope, leaves: dict[Var, Leaf]) -> tuple[Leaf, int] | None:
+    """The leaf that is added to a site's channels and used nowhere else, and its sign."""
     site, chain = scope.sites[position], follow_site(scope, position, set())
     result, channel = site.eqn.outvars[0], site.channel_axis()
     if channel is None or not chain.affine or chain.affine[0].operation not in ("add", "sub"):

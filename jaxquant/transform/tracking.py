@@ -32,6 +32,11 @@ class Controls(NamedTuple):
     """What a call is given besides the function's own arguments.
 
     Attributes:
+        ranges: The static and learned ranges.
+        quantize: Whether to run in low precision. It may be traced.
+        rounding_key: The random key for quantized gradients.
+        observer: If given, the call updates the ranges with it.
+        calibrating: Whether the call records a histogram for each range.
         starts_ranges: Whether a site that has no range yet gets an empty one, or is an error.
         may_be_unset: Whether the ranges may be those of Linen's `init`, of which none is set.
         without_padding: Puts NaN in the place of a value's padding, which then sets no range.
@@ -51,12 +56,16 @@ class Controls(NamedTuple):
 class Tracker:
     """The ranges of one call of a plan.
 
-    A range that is not set, because its site has never seen anything but zeros, is not used.
+    A range is unset if its site has never seen anything but zeros. Such a site either takes the
+    extremes of its own input, or borrows the widest range that is set.
 
     Attributes:
-        reads_inputs: Whether such a site takes the extremes of its own input. That costs the
-            fusion of layers, so a converted model does so only in branches.
-        borrowed: Otherwise the ranges to use, with each unset one replaced by the widest set one.
+        plan: The call's plan.
+        controls: The call's controls.
+        ranges: The ranges at the start of the call.
+        reads_inputs: Whether unset ranges take their input's extremes. That keeps layers from
+            fusing, so a converted model does so only in branches.
+        borrowed: Otherwise the ranges to use, with the unset ones replaced.
     """
 
     plan: "Plan"
@@ -122,7 +131,10 @@ class Tracker:
     def float_floor(
         self, static: "StaticRange", x: Array, kept: Range, indices: Indices, seen: SeenByRange
     ) -> Array:
-        """A scale table leaves `x` float up to this: masks, or all of a join of unlike parts."""
+        """The value up to which a scale table leaves `x` float.
+
+        It spares masks. It is infinite for a concatenation whose parts no one scale can hold.
+        """
         floor = jnp.minimum(mask_threshold(x.dtype), MASK_RATIO * kept.lower)
         if len(static.sources) < 2:
             return floor
@@ -180,7 +192,7 @@ def gather(seen: SeenByRange, axes: Iterable[Hashable]) -> SeenByRange:
 def weight_range(
     i: int, plans: Mapping[int, "Weight"], leaves: Sequence[Array], ranges: Ranges
 ) -> Range | None:
-    """The range that a float weight is rounded in, unless it simply takes its own."""
+    """The learned or shared range that a weight is rounded in, or None if it takes its extremes."""
     weight = plans[i]
     assert weight.spec
     if weight.bounds:
@@ -195,7 +207,7 @@ def weight_range(
 
 
 def range_of(name: str, shape: tuple[int, ...], ranges: Ranges) -> Range:
-    """One of the user's ranges, checked."""
+    """Looks up one of the user's ranges, and checks its shape."""
     if not ranges:
         raise ValueError(
             f"This recipe keeps a range for {name!r}, but the call got no ranges. "

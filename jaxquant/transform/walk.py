@@ -16,7 +16,7 @@ from jaxquant.arrays import Role
 from jaxquant.transform.control import CONSTRUCTS, Construct, CustomGradient, Loop, inner_equations
 from jaxquant.transform.follow import follow
 from jaxquant.transform.nesting import Claim, claim_p, is_quantized_call
-from jaxquant.transform.scope import Entered, Scope, Source, Views
+from jaxquant.transform.scope import Atom, Entered, Scope, Source, Views
 from jaxquant.transform.sites import KINDS, Site
 from jaxquant.transform.views import Piece, Unfollowable, View
 from jaxquant.tree import is_float
@@ -25,14 +25,17 @@ PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
 
 
 class Walk:
-    """What became of each of the `leaves`, which are the first of a jaxpr's `count` arguments.
+    """Follows weights through a jaxpr, and records what becomes of each.
 
-    Leaves that are `state` are followed too, but make no site.
+    The jaxpr has `count` arguments, of which the first are the `leaves`. Leaves that are `state`
+    are followed too, but make no site.
 
     Attributes:
-        sites: In the order in which they run.
-        numbers: Each one's position in that order.
-        claims: Those of the quantized calls inside.
+        root: The scope of the whole jaxpr.
+        results: The views of its results.
+        sites: The sites, in the order in which they run.
+        numbers: Each site's position in that order.
+        claims: The claims of the quantized calls inside.
         dead_ends: For each leaf, the other primitives that it reaches.
         float_products: Counts the products without a weight, by primitive and reason.
     """
@@ -57,12 +60,16 @@ class Walk:
         self.float_products: Counter[tuple[str, str]] = Counter()
 
     def _scope(
-        self, closed: Any, path: tuple[int, ...], inputs: Sequence[Any], sources: Sequence[Source]
+        self,
+        closed: Any,
+        path: tuple[int, ...],
+        inputs: Sequence[View | None],
+        sources: Sequence[Source],
     ) -> Scope:
         scope = Scope(closed, path, sources)
         views = dict(zip(scope.jaxpr.invars, inputs))
 
-        def look_up(atoms: Sequence[Any]) -> Views:
+        def look_up(atoms: Sequence[Atom]) -> Views:
             return [None if isinstance(atom, Literal) else views.get(atom) for atom in atoms]
 
         for position, eqn in enumerate(scope.eqns):
@@ -105,7 +112,7 @@ class Walk:
             scope.picks.add(position)
         return results
 
-    def _site(self, eqn: JaxprEqn, views: list[Any], sources: list[Source]) -> Site | None:
+    def _site(self, eqn: JaxprEqn, views: Views, sources: list[Source]) -> Site | None:
         name = eqn.primitive.name
         if name not in KINDS or not any(views):
             return None
@@ -179,6 +186,7 @@ class Walk:
                 self.float_products[inner.primitive.name, f"inside {name}"] += 1
 
     def _end(self, views: Sequence[View | None], primitive: str) -> None:
+        """Records that the weights in these views reach a primitive, where following stops."""
         for view in filter(None, views):
             for piece in view.pieces():
                 self.dead_ends[piece.leaf].add(primitive)

@@ -38,14 +38,17 @@ def public_methods(cls: type, base: type) -> dict[str, Callable[..., Any]]:
 
 
 def picklable_subclass(cls: Any, members: dict[str, Any], **options: Any) -> Any:
-    """It and its own subclasses are pickled as the call in their `_made_by`, if they have one."""
+    """Makes a subclass that can be pickled, although no module holds it under its name.
+
+    A class that sets `_made_by` to a function and its arguments is pickled as that call.
+    """
     metaclass: Any = type(cls)
     members = {"__reduce_ex__": _reduce, **members}
     return _picklable(metaclass)(cls.__name__, (cls,), members, **options)
 
 
 def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
-    """Names no class, since cloudpickle would copy a made one with all that it refers to."""
+    """Pickles an instance without its class, which cloudpickle would copy with all it refers to."""
     usual: Any = object.__reduce_ex__(module, protocol)
     made_by = vars(type(module)).get("_made_by")
     return (_new_module, made_by, *usual[2:]) if made_by else usual
@@ -63,7 +66,7 @@ def _picklable(metaclass: type) -> type:
 
 
 def convert_layers(tree: Any, call: Callable[[Any], Any]) -> Any:
-    """`tree` with the weights stored that wrapped layers use anywhere in `call(tree)`."""
+    """Stores each weight of `tree` that a wrapped layer uses anywhere in `call(tree)`."""
 
     def without_result(tree: Any) -> None:
         call(tree)
@@ -87,7 +90,7 @@ def convert_layers(tree: Any, call: Callable[[Any], Any]) -> Any:
 def fake_quant_step(
     x: jax.Array, kept: Range, spec: Spec, observer: Observer | None
 ) -> tuple[jax.Array, Range]:
-    """A `FakeQuant` module's result and range."""
+    """One call of a `FakeQuant` module, which gives the rounded `x` and the updated range."""
     if observer:
         kept = observer.update(kept, Seen.of(x).across(observer.axes(manual_axes())), spec)
     return or_extremes(kept, x, spec).fake_quantize(x, spec), jax.lax.stop_gradient(kept)

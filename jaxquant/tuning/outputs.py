@@ -11,12 +11,11 @@ from jax.extend.core import Literal
 
 from jaxquant._compat import type_of
 from jaxquant._errors import unknown
-from jaxquant.arrays import dequantize
 from jaxquant.transform.control import inner_equations
 from jaxquant.transform.plan import Plan
 from jaxquant.transform.scope import Atom, Scope, Source, variables
 from jaxquant.transform.sites import LookupSite
-from jaxquant.tree import is_float, is_stored
+from jaxquant.tree import dequantize_tree, is_float
 from jaxquant.tuning.padding import without_padding
 
 METRICS = {"logits": "KL divergence", "values": "relative squared error"}
@@ -56,7 +55,7 @@ def guess_kind(plan: Plan, y: Array, mask: np.ndarray | None) -> str:
 def float_output(plan: Plan) -> Array:
     """The first output of a planned call, in float."""
     root = plan.walk.root
-    inputs = [dequantize(x) if is_stored(x) else x for x in (*plan.arrays, *plan.consts)]
+    inputs = dequantize_tree([*plan.arrays, *plan.consts])
     return first_output(plan.results.fill(eval_jaxpr(root.jaxpr, root.consts, *inputs)))
 
 

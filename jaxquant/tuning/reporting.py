@@ -13,7 +13,7 @@ from jax import Array, lax
 from tqdm import tqdm
 
 from jaxquant._compat import standard_promotion
-from jaxquant.arrays import QArray, Spec, dequantize
+from jaxquant.arrays import QArray, Spec
 from jaxquant.arrays.formats import Integer
 from jaxquant.arrays.matrices import group
 from jaxquant.ranges import Seen
@@ -27,7 +27,7 @@ from jaxquant.transform.sites import Context, LookupSite
 from jaxquant.transform.skeleton import Skeleton
 from jaxquant.transform.stepwise import Pause, steps
 from jaxquant.transform.tracking import Controls, Tracker
-from jaxquant.tree import is_stored
+from jaxquant.tree import dequantize_tree, is_stored
 from jaxquant.tuning.batches import calls
 from jaxquant.tuning.clipping import Distribution
 from jaxquant.tuning.lockstep import result_of
@@ -183,8 +183,7 @@ def _run_with_errors(
     The `gains` are zero, so the output is exact, and its derivative by each gain is the effect of
     that site's error. It fills `sites`, and also returns the sums that each one's row needs.
     """
-    given = plan.arrays[: len(floats)]
-    rounded = [dequantize(x) if is_stored(x) else x for x in given]
+    rounded = dequantize_tree(plan.arrays[: len(floats)])
     others = [*plan.arrays[len(floats) :], *plan.consts]
     runs = [steps(plan.walk.root, [*own, *others], {}) for own in (floats, rounded)]
     sums: dict[str, Any] = {}

@@ -2,8 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping
 
 from jaxquant.arrays import Spec
 from jaxquant.ranges.range import as_range
@@ -18,12 +17,13 @@ from jaxquant.transform.tracking import Controls
 
 
 class Planner:
-    """Plans every scope under a root.
+    """Decides which values in a jaxpr keep a range, and names those ranges.
 
     Attributes:
+        by_scope: For the path of each scope, the values between layers that are rounded.
         inputs: The range of each site's activations.
         kept: The ranges that are kept, by name.
-        open: Those that this call cannot use, and why. See `Range.weight`.
+        open: The names of those that this call cannot use, with the reason. See `Range.weight`.
         notes: What a scale table leaves float, and why.
         partners: The pairs of a recurrent cell's weights that share their scales.
     """
@@ -36,7 +36,7 @@ class Planner:
         self.open: dict[str, str] = {}
         self.notes: list[str] = []
         self.partners: list[tuple[int, int]] = []
-        self._inputs_by_value: dict[Any, StaticRange] = {}
+        self._inputs_by_value: dict[Hashable, StaticRange] = {}
         self._uses = Counter[str]()
         # The ranges of sites in branches, which observers may never have seen run.
         self._conditional: set[str] = set()
@@ -71,14 +71,14 @@ class Planner:
         turns = Counter(map(_without_turn, given))
         for name in self.kept:
             held, needed = turns[_without_turn(name)], self._uses[_without_turn(name)]
-            # Turns are only counted, so with another count there is no telling which is which.
+            # Uses are told apart only by number, so with another count none can be matched.
             if held > needed or (0 < held < needed and not controls.starts_ranges):
                 self.open[name] = f"ranges are for {held} uses of it, but this call has {needed}"
             elif name in given and as_range(given[name]).weight is None:
                 self.open[name] = "calibration found no range that holds its values"
 
     def _name_ranges(self, scope: Scope, carried: list[bool]) -> None:
-        """`carried` says which of the inputs are a loop's state."""
+        """Plans a scope and those inside it. `carried` says which inputs are a loop's state."""
         state = {var for var, is_carried in zip(scope.jaxpr.invars, carried) if is_carried}
         if self.recipe.scale_table:
             TablePlanner(self, scope, state).plan()
@@ -87,9 +87,9 @@ class Planner:
                 self.range_input(scope, site, self.activations(site))
 
         for construct, scopes, _ in scope.constructs.values():
-            is_loop, before = isinstance(construct, Loop), len(self.kept)
+            loop, before = construct if isinstance(construct, Loop) else None, len(self.kept)
             is_state = [
-                (is_loop and construct.is_carried(i)) or (scope.is_data(var) and var in state)  # type: ignore
+                bool(loop and loop.is_carried(i)) or (scope.is_data(var) and var in state)
                 for i, var in enumerate(construct.eqn.invars)
             ]
             for inner, (_, used) in zip(scopes, construct.bodies()):
@@ -111,9 +111,13 @@ class Planner:
         return self.weights[site.leaf].path
 
     def keep(
-        self, name: str, spec: Spec, layers: Any, algo: ScaleAlgo | None = None
+        self,
+        name: str,
+        spec: Spec,
+        layers: Iterable[tuple[Hashable, int]],
+        algo: ScaleAlgo | None = None,
     ) -> StaticRange:
-        """A new range, named by a weight, an operation and a turn, which no shape changes."""
+        """Adds a range. A repeated name gets the number of its turn, which no shape changes."""
         self._uses[name] += 1
         name += f"#{self._uses[name]}" if self._uses[name] > 1 else ""
         self.kept[name] = StaticRange(name, spec, tuple(layers), algo)
@@ -122,7 +126,7 @@ class Planner:
     def range_input(
         self, scope: Scope, site: Site, spec: Spec | None, algo: ScaleAlgo | None = None
     ) -> None:
-        """Sites that read one value share its range, so that it is rounded once."""
+        """Gives a site's input a range. Sites that read one value share one, and round it once."""
         if spec is None:
             return
         layers = tuple(dict(site.view.indexed()).items())

@@ -11,11 +11,15 @@ from jaxquant.scale_table import ScaleAlgo
 
 @dataclass(frozen=True)
 class StaticRange:
-    """A value's kept range: one for each layer, if its site picks from a stack of them.
+    """The range that a value is rounded to.
 
     Attributes:
+        name: Its key in `ranges`.
+        spec: The value's format.
+        layers: The key and size of each stack of layers that its site picks from. Each layer has
+            its own bounds.
         algo: The scale table's entry, if the recipe has a table.
-        sources: If any, it has no range of its own, but takes the widest of these.
+        sources: If there are any, it has no bounds of its own, but takes the widest of theirs.
     """
 
     name: str
@@ -30,10 +34,11 @@ class StaticRange:
 
     @property
     def identity(self) -> Hashable:
-        """Equal for those that round to the same codes."""
+        """A key that is equal for ranges that round to the same codes."""
         return self.sources or (self.name,), self.spec
 
     def passed_on(self) -> "StaticRange":
+        """The same range for another value, which uses its bounds and does not update them."""
         return replace(self, sources=self.sources or (self.name,))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
@@ -24,6 +24,7 @@ from jaxquant.export.onnx.graph import (
     scalar,
 )
 from jaxquant.export.onnx.translate import rule, trace, translate
+from jaxquant.transform.control import where_running
 
 _TRUE = np.array(True)
 _STEP = np.zeros((), np.int64)
@@ -75,19 +76,15 @@ def _while(eqn: JaxprEqn, *operands: Tensor) -> list[Tensor]:
 
     def step(_: Tensor, __: Tensor, *carry: Tensor) -> list[Tensor]:
         after = translate(p["body_jaxpr"], [*operands[first:end], *carry])
-        # Under `vmap` each example has its own condition, and keeps its values once that fails.
+        # Under `vmap`, each example has its own condition.
         if (is_running := test(carry)).ndim:
-            after = [trace(_where_running, is_running, *pair) for pair in zip(after, carry)]
+            after = [trace(where_running, is_running, *pair) for pair in zip(after, carry)]
         return [goes_on(after), *after]
 
     start, forever = operands[end:], np.array(np.iinfo(np.int64).max)
     starts = goes_on(start)
     body = _body(step, _STEP, _TRUE, *start)
     return _results(op("Loop", forever, starts, *start, body=body), start)
-
-
-def _where_running(is_running: Array, new: Array, old: Array) -> Array:
-    return jnp.where(lax.expand_dims(is_running, range(is_running.ndim, new.ndim)), new, old)
 
 
 @rule("scan", holds_jaxprs=True)
