@@ -32,7 +32,7 @@ class Parent(nn.Module):
         return nn.Dropout(0.5)(nn.Dense(4)(x), not train)
 
 
-@pytest.mark.slow
+@pytest.mark.slow_except("True")
 @pytest.mark.parametrize("whole", [True, False])
 def test_parameters_masks_and_statistics_are_the_float_models(whole):
     model = (

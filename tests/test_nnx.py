@@ -21,7 +21,8 @@ class Block(nnx.Module):
 
     def __call__(self, x, rngs=None, gain=1):
         x = self.project(x)
-        self.sow(nnx.Intermediate, "projected", x) if gain == 2 else None
+        if gain == 2:
+            self.sow(nnx.Intermediate, "projected", x)
         return self.dropout(self.norm(x), rngs=rngs) * gain
 
     def project(self, x):

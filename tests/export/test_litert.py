@@ -59,7 +59,7 @@ def matmul(params, x):
     return x @ params["w"]
 
 
-@pytest.mark.slow_except("pooled-w8a8-full-*", "cnn-w8-*")
+@pytest.mark.slow_except("pooled-w8a8-full-*", "cnn-w8-*", "stack-*")
 @pytest.mark.parametrize(
     ("name", "recipe", "kernels"),
     [

@@ -28,7 +28,7 @@ SPLITS = {
 }
 
 
-@pytest.mark.slow_except("w8-depth")
+@pytest.mark.slow_except("w8a8-depth")
 @pytest.mark.parametrize("name", SPLITS)
 @pytest.mark.parametrize("preset", ["w4a8", "w8", "w8a8"])
 def test_shard_map_inside_gives_the_single_device_answer(name, preset):

@@ -68,7 +68,6 @@ def test_lowers_the_error_on_other_data(name):
     assert tuned < 0.8 * plain
 
 
-@pytest.mark.slow
 def test_batches_may_take_different_branches_and_the_report_names_what_stayed_plain():
     def fn(p, x, way):
         x = lax.switch(way, [lambda name=name: x @ p[name] for name in ("a", "b", "unused")])

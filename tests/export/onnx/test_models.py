@@ -11,7 +11,7 @@ from tests.export.models import quantized
 from tests.helpers import assert_close, normal, relative_error
 
 
-@pytest.mark.slow_except("cnn-w8a8-full-*")
+@pytest.mark.slow_except("cnn-w8a8-full-*", "pooled-w8a8-k*")
 @pytest.mark.parametrize(
     ("name", "recipe", "kernels"),
     [

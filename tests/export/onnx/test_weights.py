@@ -104,6 +104,7 @@ def test_a_weight_that_the_input_picks_or_that_reaches_no_product(export):
     assert_close(model(np.int32(2), x), experts(jq.dequantize(q), 2, x))
 
 
+@pytest.mark.slow
 def test_float_weights_are_stored_as_convert_stores_them(export):
     apply = jq.quantized(lambda w, x: [x @ w.T], "w4a8")
     model = export(apply, TABLE, X)
