@@ -85,6 +85,15 @@ class Scope:
         (position, *others) = self.readers[var] or [None]
         return None if others or position is None else self.eqns[position]
 
+    def live_positions(self) -> set[int]:
+        """The positions of the equations that its results or its effects need."""
+        live: set[int] = set()
+        for position, eqn in reversed(list(enumerate(self.eqns))):
+            readers = (reader for var in eqn.outvars for reader in self.readers.get(var, ()))
+            if eqn.effects or any(reader is None or reader in live for reader in readers):
+                live.add(position)
+        return live
+
     def picked(self, position: int, starts: Sequence[Array]) -> dict[Hashable, Array]:
         """The indices of one of `picks`, by key, clamped as the equation clamps them."""
         eqn = self.eqns[position]

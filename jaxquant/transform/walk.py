@@ -37,12 +37,12 @@ class Walk:
         numbers: Each site's position in that order.
         claims: The claims of the quantized calls inside.
         dead_ends: For each leaf, the other primitives that it reaches.
-        float_products: Counts the products without a weight, by primitive and reason.
+        float_products: Counts the products that run without a weight, by primitive and reason.
     """
 
     def __init__(self, jaxpr: Any, leaves: Sequence[Any], count: int, state: Collection[int]):
         self._shapes = {i: x.shape for i, x in enumerate(leaves) if is_float(x) and x.size}
-        self._state, self._is_in_custom_gradient = state, False
+        self._state, self._is_in_custom_gradient, self._is_live = state, False, True
         self._start()
         inputs = range(len(jaxpr.invars))
         views = [Piece.whole(i, self._shapes[i]) if i in self._shapes else None for i in inputs]
@@ -72,7 +72,10 @@ class Walk:
         def look_up(atoms: Sequence[Atom]) -> Views:
             return [None if isinstance(atom, Literal) else views.get(atom) for atom in atoms]
 
+        is_live = self._is_live
+        live = scope.live_positions() if is_live else set()
         for position, eqn in enumerate(scope.eqns):
+            self._is_live = position in live
             sources, count = list(map(scope.source, eqn.invars)), len(self.sites)
             results = self._equation(scope, position, eqn, look_up(eqn.invars), sources)
             views.update(zip(eqn.outvars, results))
@@ -81,6 +84,7 @@ class Walk:
                 scope.of_weights.add(position)
             source |= Source.SITES if len(self.sites) > count else Source.CONSTANTS
             scope.sources.update(dict.fromkeys(eqn.outvars, source))
+        self._is_live = is_live
         scope.results = look_up(scope.jaxpr.outvars)
         return scope
 
@@ -100,7 +104,9 @@ class Walk:
             self.sites.append(site)
             self._end([view for i, view in enumerate(views) if i != site.operand], name)
             return []
-        self._count_float_products(eqn, Source.CONSTANTS in sources)
+        # Flax makes an empty cache by tracing a whole float model, which the compiler then drops.
+        if self._is_live:
+            self._count_float_products(eqn, Source.CONSTANTS in sources)
         if not any(views):
             return []
         try:
