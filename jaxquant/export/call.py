@@ -1,7 +1,7 @@
 """The call that is exported: its arrays, their names, and its jaxpr."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -98,9 +98,13 @@ def _names(tree: Any, kind: str, taken: Collection[str] = ()) -> list[str]:
     that would share a name, or have one that is `taken`, get the `kind` and their whole path.
     """
     paths = [path for path, leaf in jax.tree.leaves_with_path(tree) if is_array(leaf)]
+    # The outputs of transformers are dicts too, but JAX knows their entries as attributes.
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, Mapping))
+    dicts = {path for path, node in nodes if isinstance(node, Mapping)}
 
     def short_name(number: int, path: tuple[Any, ...]) -> str:
-        first = next((i for i, key in enumerate(path) if isinstance(key, DictKey)), len(path))
+        in_dict = (i for i, key in enumerate(path) if isinstance(key, DictKey) or path[:i] in dicts)
+        first = next(in_dict, len(path))
         return keystr(path[first:], simple=True, separator=".") or f"{kind}_{number}"
 
     def long_name(path: tuple[Any, ...]) -> str:

@@ -11,6 +11,8 @@ from jaxquant.naming.names import TABLE_NAME, Name, Shape, Shapes
 
 # A longer last axis is taken for a layer's inputs, and not for a convolution's window.
 LONGEST_WINDOW = 15
+# What Flax and Keras call the layer that joins the heads. Its kernel is `[head, width, output]`.
+ATTENTION_OUTPUTS = ("out", "attention_output")
 # The axes of one layer's weight. Any before them stack layers.
 GEMMA_RANKS = {
     "q_einsum": 3,
@@ -49,7 +51,8 @@ def is_convolution(path: str, layout: Layout) -> bool:
     """Whether all axes but one are summed over, in a layer that is not attention's output."""
     shape, is_one_matrix = layout.shape, layout.size(Role.STACK) == 1
     has_one_output = layout.size(Role.OUTPUT) in (shape[0], shape[-1])
-    is_attention = Name.of(path).layer in ("query", "key", "value", "out", *GEMMA_RANKS)
+    layer = Name.of(path).layer
+    is_attention = layer in ("query", "key", "value", *ATTENTION_OUTPUTS, *GEMMA_RANKS)
     return len(shape) > 2 and is_one_matrix and has_one_output and not is_attention
 
 
@@ -62,7 +65,7 @@ def _flax_contract_axes(layer: str, shape: Shape, bias: Shape | None) -> Axes:
         stack = len(bias or ()) - outputs
         if bias == shape[:stack] + shape[-outputs:] and stack + outputs < rank:
             return range(stack, rank - outputs)
-    if layer == "out" and rank > 2:
+    if layer in ATTENTION_OUTPUTS and rank > 2:
         return (-3, -2)
     # Taking leading axes for a stack gives them their own scales, so it is the safe guess.
     return -2 if rank == 3 and "conv" not in layer else range(rank - 1)
