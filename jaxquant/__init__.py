@@ -16,6 +16,7 @@ from jaxquant.tree import dequantize_tree, quantize_tree, repack
 
 if TYPE_CHECKING:
     from jaxquant import io, linen, nnx
+    from jaxquant import keras as keras
     from jaxquant import plots as plots
     from jaxquant.export.litert import export_litert as export_litert
     from jaxquant.export.onnx import export_onnx as export_onnx
@@ -77,6 +78,7 @@ _LAZY_MODULES = {
     "export.litert": ("export_litert",),
     "export.onnx": ("export_onnx",),
     "io": ("load", "load_pretrained", "quantize_file", "save", "save_pretrained"),
+    "keras": (),
     "linen": (),
     "nnx": (),
     "plots": (),

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -243,12 +243,18 @@ def put(leaf: Any, sharding: NamedSharding | None) -> Any:
 def flatten(params: Any) -> tuple[list[str], list[Any], Any]:
     """Paths, leaves and structure, with each `QArray` as one leaf."""
     items, tree = jax.tree.flatten_with_path(params, is_leaf=is_stored)
-    paths, counts = [], Counter[str]()
-    for keys, _ in items:
-        # A key with a slash in it can spell another leaf's path, but ranges and rules go by name.
-        counts[path := _path(keys)] += 1
-        paths.append(path if counts[path] == 1 else f"{path}#{counts[path]}")
+    # A key with a slash in it can spell another leaf's path, but ranges and rules go by name.
+    paths = numbered(_path(keys) for keys, _ in items)
     return paths, [leaf for _, leaf in items], tree
+
+
+def numbered(paths: Iterable[str]) -> list[str]:
+    """The paths, with `#2`, `#3` and so on after those that repeat an earlier one."""
+    result, counts = [], Counter[str]()
+    for path in paths:
+        counts[path] += 1
+        result.append(path if counts[path] == 1 else f"{path}#{counts[path]}")
+    return result
 
 
 def is_stored(leaf: Any) -> bool:

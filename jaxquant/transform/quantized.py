@@ -28,6 +28,13 @@ UNCLAIMABLE = (
     "as weight norm and spectral norm do"
 )
 
+# Other libraries' models, by package and base class, and how to get a function from each.
+FOREIGN_MODELS = {
+    ("keras", "Layer"): "fn, weights = jq.keras.split(model)",
+    ("torch", "Module"): "weights, fn = torchax.extract_jax(model)",
+    ("transformers", "FlaxPreTrainedModel"): "fn = lambda params, x: model(x, params=params)",
+}
+
 
 class Quantized:
     """A function that runs in low precision, as `quantized` returns it.
@@ -152,12 +159,22 @@ def quantized(fn: Callable[..., Any], recipe: Recipe | str) -> Quantized:
     refuse_modules((fn, getattr(fn, "__self__", None)))
     if not callable(fn):
         raise TypeError(f"Expected a function of the weights and the inputs, got {fn!r}.")
-    if not isinstance(fn, jax.tree_util.Partial) and any(map(is_float, jax.tree.leaves(fn))):
+    if remedy := _remedy_for_model(fn):
         raise TypeError(
             f"This {type(fn).__name__} holds its own weights, but they must be the first argument: "
-            "use jq.quantized(lambda model, x: model(x), recipe)."
+            f"use {remedy}."
         )
     return Quantized(fn, as_recipe(recipe))
+
+
+def _remedy_for_model(fn: object) -> str | None:
+    """What to write instead, if `fn` is a model whose inputs would be taken for its weights."""
+    for cls in type(fn).__mro__:
+        if line := FOREIGN_MODELS.get((cls.__module__.partition(".")[0], cls.__name__)):
+            return f"`{line}`, and then jq.quantized(fn, recipe)"
+    if not isinstance(fn, jax.tree_util.Partial) and any(map(is_float, jax.tree.leaves(fn))):
+        return "jq.quantized(lambda model, x: model(x), recipe)"
+    return None
 
 
 def observe(apply: Quantized, method: str = "moving_average", **options: Any) -> Callable[..., Any]:
