@@ -15,6 +15,7 @@ plugins:
 nav:
   - index.md
   - quantizing.md
+  - libraries.md
   - tuning.md
   - training.md
   - static.md
