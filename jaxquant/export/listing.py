@@ -12,10 +12,12 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 from jaxquant._compat import open_jaxpr, scan_counts, type_of
 from jaxquant.kernels.operands import DECODE
 from jaxquant.kernels.product import PRODUCT
-from jaxquant.transform.inlining import inline_jaxpr
+from jaxquant.transform.inlining import inline_jaxpr, needed_for
 from jaxquant.transform.scope import Atom, variables
 
 CALLS = ("closed_call", "custom_jvp_call", "custom_vjp_call", "eval_jaxpr", "jit", "remat2")
+# These exist only for our own kernels, so writers get their definitions.
+FUSED = ("attention", "sibling_products")
 # These return their first operands. The others matter only to `convert`, kernels and derivatives.
 MARKERS = ("claim", "norm", "surrogate")
 
@@ -34,14 +36,8 @@ class Listing(NamedTuple):
 def live(closed: ClosedJaxpr) -> Listing:
     """Inlines a jaxpr's calls, and drops the equations that its results do not need."""
     inputs = [Var(type_of(var)) for var in open_jaxpr(closed)[0].invars]
-    equations, outputs = inline_jaxpr(closed, inputs, CALLS, MARKERS)
-    needed, kept = set(variables(outputs)), []
-    for eqn in reversed(_with_static_grids(equations)):
-        has_effects = eqn.effects and not eqn.primitive.name.startswith("debug_")
-        if has_effects or not needed.isdisjoint(eqn.outvars):
-            needed.update(variables(eqn.invars))
-            kept.append(eqn)
-    return Listing(inputs, kept[::-1], outputs)
+    equations, outputs = inline_jaxpr(closed, inputs, CALLS + FUSED, MARKERS)
+    return Listing(inputs, needed_for(outputs, _with_static_grids(equations)), outputs)
 
 
 def unroll(

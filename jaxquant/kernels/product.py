@@ -52,9 +52,7 @@ def product(operands: Operands, settings: Settings) -> Results:
     x, spec, held = operands.x, settings.activations, lax.stop_gradient(operands)
     if isinstance(x, Coded) or settings.norm or has_after(operands, settings):
         x = held.x
-    if not isinstance(x, Coded) and x.dtype != jnp.bfloat16:
-        x = x.astype(jnp.float32)
-    held = held._replace(x=x, matrix=held.matrix.astype(jnp.int32))
+    held = in_kernel_types(held._replace(x=x))
     if spec and spec.per_tensor and held.before.grid is None:
         held, settings = plain.prepare(held, settings)
         values = lax.stop_gradient(jnp.asarray(held.x, jnp.float32))
@@ -101,6 +99,15 @@ def matmul(
     operands = Operands(x, weights, jnp.asarray(matrix), before)
     y = product(operands, settings).floats
     return lax.stop_gradient(basis).take(matrix).with_mean(y, x) if basis else y
+
+
+def in_kernel_types(operands: Operands) -> Operands:
+    x = (
+        operands.x
+        if isinstance(operands.x, Coded)
+        else operands.x.astype(kernel_dtype(operands.x.dtype))
+    )
+    return operands._replace(x=x, matrix=operands.matrix.astype(jnp.int32))
 
 
 def kernel_dtype(dtype: Any) -> np.dtype:

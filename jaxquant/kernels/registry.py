@@ -20,6 +20,7 @@ from jaxquant.kernels.backward import ROUNDED_PRODUCT, TRANSPOSE
 from jaxquant.kernels.norm import NORM
 from jaxquant.kernels.product import PRODUCT, TRANSPOSED_PRODUCT
 from jaxquant.kernels.ragged import RAGGED_PRODUCT
+from jaxquant.kernels.siblings import SIBLINGS
 from jaxquant.native.primitive import Operation, on_leaves
 from jaxquant.ops.fake_quant import ROUND, ROUTE
 from jaxquant.ops.numerics import DIVIDE, LARGEST_MAGNITUDE
@@ -114,7 +115,16 @@ def _lower(
 
 
 for _operation in (
-    *(PRODUCT, TRANSPOSED_PRODUCT, RAGGED_PRODUCT, ROUNDED_PRODUCT, ATTENTION, NORM, TRANSPOSE),
+    *(
+        PRODUCT,
+        SIBLINGS,
+        TRANSPOSED_PRODUCT,
+        RAGGED_PRODUCT,
+        ROUNDED_PRODUCT,
+        ATTENTION,
+        NORM,
+        TRANSPOSE,
+    ),
     *(QUANTIZE, DEQUANTIZE, HADAMARD, HADAMARD_DOWN, ROUND_IN_BASIS, ROUND, ROUTE),
     *(DIVIDE, LARGEST_MAGNITUDE),
 ):

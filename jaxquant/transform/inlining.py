@@ -3,11 +3,13 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import jax
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxquant._compat import open_jaxpr, type_of
+from jaxquant.native.primitive import in_plain_jax
 from jaxquant.transform.control import called_jaxpr
-from jaxquant.transform.scope import Atom
+from jaxquant.transform.scope import Atom, variables
 
 
 def inline(
@@ -28,7 +30,7 @@ def inline(
     for eqn in eqns:
         results = _substitute(eqn.invars, atoms)
         if eqn.primitive.name in calls:
-            body, results = inline_jaxpr(called_jaxpr(eqn), results, calls, markers)
+            body, results = inline_jaxpr(body_of(eqn), results, calls, markers)
             flat += body
         elif eqn.primitive.name not in markers:
             made = [Var(type_of(var)) for var in eqn.outvars]
@@ -46,6 +48,24 @@ def inline_jaxpr(
     inputs = {var: Literal(x, type_of(var)) for var, x in zip(jaxpr.constvars, consts)}
     eqns, atoms = inline(jaxpr.eqns, inputs | dict(zip(jaxpr.invars, operands)), calls, markers)
     return eqns, _substitute(jaxpr.outvars, atoms)
+
+
+def needed_for(results: Sequence[Atom], eqns: Sequence[JaxprEqn]) -> list[JaxprEqn]:
+    """The equations that some results depend on, and those with effects that must be kept."""
+    needed, kept = set(variables(results)), []
+    for eqn in reversed(eqns):
+        has_effects = eqn.effects and not eqn.primitive.name.startswith("debug_")
+        if has_effects or not needed.isdisjoint(eqn.outvars):
+            needed.update(variables(eqn.invars))
+            kept.append(eqn)
+    return kept[::-1]
+
+
+def body_of(eqn: JaxprEqn) -> Any:
+    """The jaxpr that a call runs, or the definition of one of our operations."""
+    if "tree" not in eqn.params:
+        return called_jaxpr(eqn)
+    return jax.make_jaxpr(in_plain_jax(eqn))(*map(type_of, eqn.invars))
 
 
 def _substitute(atoms: Sequence[Atom], replacements: Mapping[Var, Atom]) -> list[Atom]:

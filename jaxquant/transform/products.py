@@ -14,15 +14,16 @@ from jaxquant.kernels import registry
 from jaxquant.kernels.operands import UNBOUNDED
 from jaxquant.kernels.product import PRODUCT
 from jaxquant.kernels.ragged import RAGGED_PRODUCT
-from jaxquant.native.primitive import in_plain_jax
+from jaxquant.kernels.siblings import SIBLINGS
+from jaxquant.transform.inlining import body_of
 from jaxquant.transform.nesting import is_quantized_call
 from jaxquant.transform.plan import Plan
 from jaxquant.transform.run import run
 from jaxquant.transform.sites.base import label_of
 from jaxquant.transform.tracking import Controls
 
-# The position of a product's weight, and whether what follows the product is fused into it.
-Label = tuple[int, bool] | None
+# The positions of some products' weights, and whether what follows is fused into them.
+Label = tuple[list[int], bool] | None
 
 
 def describe_products(plan: Plan) -> dict[int, list[str]]:
@@ -34,7 +35,7 @@ def describe_products(plan: Plan) -> dict[int, list[str]]:
     phrases = defaultdict(list)
     for eqn, label in _products(jax.make_jaxpr(program)(plan.arrays, plan.consts).eqns):
         if label:
-            leaf, is_fused = label
+            (leaf,), is_fused = label
             phrases[leaf].append(_phrase(eqn, is_fused, platform_of(plan.arrays[leaf].codes)))
     return phrases
 
@@ -45,6 +46,9 @@ def _products(eqns: Iterable[JaxprEqn], outer: Label = None) -> Iterator[tuple[J
         label = label_of(eqn) or outer
         if eqn.primitive in (PRODUCT.primitive, RAGGED_PRODUCT.primitive):
             yield eqn, label
+        elif eqn.primitive is SIBLINGS.primitive and label:
+            for leaf, (inner, _) in zip(label[0], _products(body_of(eqn).eqns)):
+                yield inner, ([leaf], label[1])
         elif not is_quantized_call(eqn):
             for jaxpr in jaxprs_in_params(eqn.params):
                 yield from _products(jaxpr.eqns, label)
@@ -57,7 +61,7 @@ def _phrase(eqn: JaxprEqn, is_fused: bool, platform: str) -> str:
         chosen = registry.choose(RAGGED_PRODUCT, platform, offered, *types, **eqn.params)
         if chosen.run is not RAGGED_PRODUCT.definition:
             return f"ragged matmul ({chosen.name})"
-        ((inner, _),) = _products(jax.make_jaxpr(in_plain_jax(eqn))(*types).eqns)
+        ((inner, _),) = _products(body_of(eqn).eqns)
         return _phrase(inner, is_fused, platform)
     (operands,) = eqn.params["tree"].unflatten(types)
     after, weights = operands.after, operands.weights

@@ -141,7 +141,12 @@ class _Evaluator:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*scope.consts, *inputs]))
 
         def held(atom: Atom) -> Any:
-            return atom.val if isinstance(atom, Literal) else values[atom]
+            if isinstance(atom, Literal):
+                return atom.val
+            if atom not in values:  # Siblings run early, and so need their biases early.
+                maker = scope.makers[atom]
+                values.update(zip(maker.outvars, evaluate(maker, [*map(read, maker.invars)])))
+            return values[atom]
 
         def read(atom: Atom) -> Any:
             return exact(held(atom))

@@ -26,6 +26,7 @@ from jaxquant.kernels.norm import NORM
 from jaxquant.kernels.operands import Operands, Settings
 from jaxquant.kernels.product import PRODUCT, TRANSPOSED_PRODUCT
 from jaxquant.kernels.registry import Feature, Implementation, Implementations
+from jaxquant.kernels.siblings import SIBLINGS
 from jaxquant.native.kernel import SMALLEST_PASS
 from jaxquant.ops.fake_quant import ROUND, ROUTE
 from jaxquant.ops.numerics import LARGEST_MAGNITUDE
@@ -40,6 +41,7 @@ def implementations() -> Implementations:
     in_float = Implementation("float product", _convolves, plain.around(plain.dequantized_product))
     return {
         PRODUCT: [sharded.BY_SHARD, *products.implementations(name), in_float],
+        SIBLINGS: tuned(products.are_alike, products.together),
         TRANSPOSED_PRODUCT: [sharded.TRANSPOSED_BY_SHARD],
         ATTENTION: tuned(attention.can_attend, attention.attend),
         NORM: tuned(norm.can_norm, norm.norm),

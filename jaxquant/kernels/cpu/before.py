@@ -13,7 +13,7 @@ from jaxquant.kernels.cpu.hadamard import LARGEST_BLOCK, write_rotation
 from jaxquant.kernels.decoding import load_floats
 from jaxquant.kernels.operands import Before, Coded
 from jaxquant.kernels.program import Program
-from jaxquant.native.codegen import Value, Variable, f32
+from jaxquant.native.codegen import Value, Variable
 
 # A row is prepared on the stack.
 LONGEST_ROW = 2**15
@@ -50,13 +50,13 @@ class Prologue:
         depth: Value,
         batch: Value,
         matrix: Value,
-        out: Value | None = None,
+        out: Value,
     ) -> Value:
-        """The address of what the row at `x` becomes, which is on the stack or `out`."""
+        """The address of what the row at `x` becomes, which is `out` unless nothing changes."""
         f, basis = x.f, before.basis
         if not (self.norm or basis):
             return x
-        out, sums = f.allocate(f32, LONGEST_ROW) if out is None else out, dict[int, Value]()
+        sums = dict[int, Value]()
         dtypes = dict(zip(jax.tree.leaves(before), self.dtypes))
 
         def load(term: Value, row: Value, at: Value, mask: Value | None) -> Value:

@@ -6,12 +6,16 @@ A task decodes a piece of one tile onto its stack, and multiplies all of its row
 from dataclasses import dataclass
 from functools import partial
 
+from jax import Array
+
 from jaxquant.arrays.tiles import LINE_BYTES, TILE, pack_depth
 from jaxquant.kernels.cpu.block import PREFETCH_BYTES, packed_bytes
-from jaxquant.kernels.cpu.matmul import Job, MatmulKernel
+from jaxquant.kernels.cpu.matmul_ending import Ending, Job
 from jaxquant.kernels.decoding import TileDecoder
+from jaxquant.kernels.operands import Operands, Settings, as_floats
 from jaxquant.native.codegen import Value, Variable, ceil_div, f32, vector
 from jaxquant.native.ffi import Call
+from jaxquant.native.kernel import Kernel
 from jaxquant.native.threads import parallel_for, task_count
 
 FLOATS, ROW_BYTES = vector(f32, TILE), 4 * TILE
@@ -22,13 +26,21 @@ UNROLLED_DEPTH = 4
 
 
 @dataclass(frozen=True)
-class FloatMatmul(MatmulKernel):
+class FloatMatmul(Kernel):
+    ending: Ending
     decoder: TileDecoder
     # How many vectors of sums the registers hold.
     block_rows: int
 
+    def __call__(self, operands: Operands, settings: Settings) -> list[Array]:
+        arrays = as_floats(operands.x), self.ending.arrays(operands, settings)
+        return self.ending.wanted(
+            self.call(self.ending.types(operands, settings), arrays), settings
+        )
+
     def write_body(self, call: Call) -> None:
-        job, batches = self.read(call, bool(self.decoder.zero_point_dtype))
+        (x,) = call.arguments(1)
+        job, (batches,) = self.ending.read(call, x, bool(self.decoder.zero_point_dtype)), x.shape(1)
         tasks = task_count(call, batches * job.out.rows * job.depth * job.out.columns)
         panels = ceil_div(job.out.rows, PANEL_ROWS)
         runs = call.f.minimum(ceil_div(tasks, batches * panels), job.weights.tiles)
@@ -50,7 +62,7 @@ class FloatMatmul(MatmulKernel):
                     (piece + (offset + i) * ROW_BYTES).store(values)
             add_piece = partial(self._add_piece, job, piece, top, depth, column)
             f.over_blocks(first, end, self.block_rows, add_piece)
-        self.finish(job.out, first, end, left, right)
+        self.ending.finish(job.out, first, end, left, right)
 
     def _add_piece(
         self,

@@ -55,4 +55,4 @@ class Norm(Kernel):
         first = task.f.value(0)
         with task.f.loop(*(job.rows * i // job.tasks for i in (task, task + 1))) as row:
             x, y = (array + row * job.depth * 4 for array in (job.x, job.y))
-            self.prologue.prepared(job.before, x, job.depth, first, first, out=y)
+            self.prologue.prepared(job.before, x, job.depth, first, first, y)

@@ -1,7 +1,7 @@
 """Which kernel runs which product on a CPU."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,8 @@ from jaxquant.kernels.cpu.before import Prologue, fits_prologue
 from jaxquant.kernels.cpu.channelwise import MOST_CHANNELS, MOST_TAPS, Channelwise
 from jaxquant.kernels.cpu.convolution import Convolution
 from jaxquant.kernels.cpu.float_matmul import FloatMatmul
-from jaxquant.kernels.cpu.matmul import Matmul, MatmulKernel
+from jaxquant.kernels.cpu.matmul import Matmul, Part
+from jaxquant.kernels.cpu.matmul_ending import Ending
 from jaxquant.kernels.cpu.panel import IntegerProduct
 from jaxquant.kernels.decoding import TileDecoder
 from jaxquant.kernels.operands import (
@@ -29,6 +30,7 @@ from jaxquant.kernels.operands import (
     result_shape,
 )
 from jaxquant.kernels.registry import Feature, Implementation
+from jaxquant.kernels.siblings import Sibling
 from jaxquant.kernels.window import Window
 
 # A float product costs about as much as this many of bytes, and decoding as this many rows.
@@ -134,12 +136,29 @@ def _matmul_product(operands: Operands, settings: Settings) -> IntegerProduct | 
 def _matmul(operands: Operands, settings: Settings) -> list[Array]:
     if not fits_prologue(operands.x, operands.before):
         operands, settings = plain.prepare(operands, settings)
-    product, prologue = (
-        _matmul_product(operands, settings),
-        Prologue.of(operands.before, settings.norm),
-    )
+    return _matmuls([operands], [Sibling(settings)])
+
+
+def are_alike(x: Array, operands: list[Operands], siblings: Sequence[Sibling]) -> bool:
+    """Whether one inner loop suits them all, so that they are cut into the same tasks."""
+    each = [(own._replace(x=x), sibling.settings) for own, sibling in zip(operands, siblings)]
+    found = {_matmul_product(*pair) for pair in each}
+    fit = all(fits_prologue(x, own.before) for own in operands)
+    return fit and len(found) == 1 and None not in found
+
+
+def together(x: Array, operands: list[Operands], siblings: Sequence[Sibling]) -> list[Array]:
+    return _matmuls([own._replace(x=x) for own in operands], siblings)
+
+
+def _matmuls(operands: Sequence[Operands], siblings: Sequence[Sibling]) -> list[Array]:
+    product = _matmul_product(operands[0], siblings[0].settings)
     assert product
-    return Matmul(*MatmulKernel.ending(operands, settings), prologue, product)(operands, settings)
+    parts = (
+        Part(Ending.of(own, settings), Prologue.of(own.before, settings.norm), gate)
+        for own, (settings, gate) in zip(operands, siblings)
+    )
+    return Matmul(tuple(parts), product)(operands, [sibling.settings for sibling in siblings])
 
 
 def _has_whole_packs(operands: Operands, settings: Settings) -> Any:
@@ -151,6 +170,4 @@ def _float_matmul(operands: Operands, settings: Settings) -> list[Array]:
     operands = operands._replace(x=plain.rounded_inputs(operands, settings))
     assert operands.weights
     formats = TileDecoder.of(operands.weights), isa.current().float_rows
-    return FloatMatmul(*MatmulKernel.ending(operands, settings), *formats).launch(
-        operands, settings
-    )
+    return FloatMatmul(Ending.of(operands, settings), *formats)(operands, settings)

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +18,13 @@ from jaxquant.arrays.rounding import Grid, saturate
 from jaxquant.kernels.norm import in_one_pass
 from jaxquant.kernels.operands import DECODE, After, Before, Coded, Operands, Settings
 from jaxquant.kernels.product import kernel_dtype, product
+from jaxquant.kernels.siblings import Sibling, sibling_products
 from jaxquant.ops.numerics import largest_magnitude
 from jaxquant.ranges import Range
 from jaxquant.transform.fuse.attention import find_attentions
 from jaxquant.transform.fuse.capture import Captured, find_norm, is_float
 from jaxquant.transform.fuse.chains import Chain, find_chains, pool_form
+from jaxquant.transform.fuse.siblings import find_siblings, gate_of
 from jaxquant.transform.plan import Plan
 from jaxquant.transform.scope import Atom, Scope
 from jaxquant.transform.sites import Site
@@ -75,6 +78,11 @@ class Fuser:
         self._norms = {x: norm for x in inputs if (norm := self._norm_of(x))}
         found = find_attentions(scope, self.points.rounded, self.fused)
         self.attentions = {position: each for each in found for position in each.positions}
+        sharing = {each.chain.result: each for each in self.fused.values() if self._can_share(each)}
+        groups = find_siblings(scope, (each.chain for each in sharing.values()))
+        # By the result of the first, which runs them all and leaves the others' in `_early`.
+        self._siblings = {group[0].result: [sharing[c.result] for c in group] for group in groups}
+        self._early: dict[Var, Array] = {}
         # Values that exist as codes, in their own shape, by variable and range.
         self._coded: dict[tuple[Atom, Hashable], Coded] = {}
 
@@ -123,66 +131,97 @@ class Fuser:
 
         It is rounded if only other products read it, and they take its codes.
         """
-        chain, form, norm, source = fused
-        target, dtype = self._target(fused), type_of(chain.result).dtype
+        chain, target = fused.chain, self._target(fused)
+        if siblings := self._siblings.get(chain.result):
+            self._run_siblings(siblings, x)
+        dtype = type_of(chain.result).dtype
+        if chain.result in self._early:
+            return self._as_result(fused, self._early.pop(chain.result).astype(dtype)), None
         as_float = not (
             target and (self._is_rounded_image(fused) or all(self._code_readers(chain, target)))
         )
+        operands, settings = self._call(fused, x, self._after(fused, target))
+        settings = replace(
+            settings,
+            dtype=settings.dtype if as_float else None,
+            output=target.spec if target else None,
+        )
+        with labelled(chain.site.leaf, is_fused=True) if chain.site else nullcontext():
+            y, coded = product(operands, settings)
+        if target:
+            codes = self._as_result(fused, coded.codes)
+            self._coded[chain.result, target.identity] = coded._replace(codes=codes)
+        y = y.astype(dtype) if as_float else saturate(_decode(coded), dtype)
+        return self._as_result(fused, y), None if as_float else target
+
+    def _as_result(self, fused: Fused, y: Array) -> Array:
+        """Floats or codes from a product, in the shape of its chain's result."""
+        shape = type_of(fused.chain.result).shape
+        return fused.form.from_kernel(y, self._shape(fused.chain)).reshape(shape)
+
+    def _call(self, fused: Fused, x: Array, after: After) -> tuple[Operands, Settings]:
+        """A chain's product, with floats for its result."""
+        chain, form, norm, source = fused
         coded_inputs = self._as_codes(chain.x, source, form, form.x_order)
         inputs = coded_inputs or form.to_kernel(self.read(norm.x) if norm else x, form.x_order)
-        operands = Operands(inputs, None, jnp.zeros(1, jnp.int32), after=self._after(fused, target))
         settings = Settings(
             form.window,
             norm and norm.program,
             operand_dtype=kernel_dtype(x.dtype),
             bounds=chain.bounds,
             program=chain.after and chain.after.program,
-            dtype=kernel_dtype(dtype) if as_float else None,
-            output=target.spec if target else None,
+            dtype=kernel_dtype(type_of(chain.result).dtype),
         )
-        y, coded = self._product(fused, operands, settings, x)
-        shape = self._shape(chain)
-
-        def as_result(y: Array) -> Array:
-            return form.from_kernel(y, shape).reshape(type_of(chain.result).shape)
-
-        if target:
-            self._coded[chain.result, target.identity] = coded._replace(
-                codes=as_result(coded.codes)
-            )
-        y = y.astype(dtype) if as_float else saturate(_decode(coded), dtype)
-        return as_result(y), None if as_float else target
-
-    def _product(
-        self, fused: Fused, operands: Operands, settings: Settings, x: Array
-    ) -> tuple[Array, Coded]:
-        site, placement = fused.chain.site, fused.form.placement
-        if not (site and placement):
-            return product(operands, settings)
+        if not ((site := chain.site) and form.placement):
+            return Operands(inputs, None, jnp.zeros(1, jnp.int32), after=after), settings
         q, kept = self.weights[site.leaf], self.plan.static.inputs.get(site)
-        terms = self._by_channel(fused.norm, operands.x.shape[-1])
-        before = Before(terms, q.flat_basis(), self._grid(kept))
-        matrix = placement.first_matrix(self.indices)[None]
+        before = Before(self._by_channel(norm, inputs.shape[-1]), q.flat_basis(), self._grid(kept))
+        matrix = form.placement.first_matrix(self.indices)[None]
         spec = self.plan.site_weights(site)[site.leaf].activations
-        settings = replace(settings, activations=spec, precise=site.is_precise)
-        after = operands.after
         if adapter := q.flat_adapter():  # Its change goes the way of the residual.
-            rows = fused.form.to_kernel(x, fused.form.x_order).astype(jnp.float32)
+            rows = form.to_kernel(x, form.x_order).astype(jnp.float32)
             change = rows @ adapter.down[matrix] @ adapter.up[matrix]
             change *= 1 if after.scale is None else after.scale
             residual = change if after.residual is None else change + _decode(after.residual)
             after = after._replace(residual=residual)
-        with labelled(site.leaf, is_fused=True):
-            return product(Operands(operands.x, q.matrices(), matrix, before, after), settings)
+        operands = Operands(inputs, q.matrices(), matrix, before, after)
+        return operands, replace(settings, activations=spec, precise=site.is_precise)
 
-    def _after(self, fused: Fused, target: StaticRange | None) -> After:
+    def _can_share(self, fused: Fused) -> bool:
+        """Whether it is a matmul of floats by their last axis, and its matrix is known ahead."""
+        chain, form = fused.chain, fused.form
+        if not (chain.site and form.placement) or form.window or self.plan.recipe.static:
+            return False
+        spec = self.plan.site_weights(chain.site)[chain.site.leaf].activations
+        is_known = all(self.scope.is_inside(key) for key, _ in form.placement.picks)
+        orders = (*range(form.row_axes + 1),), (*sorted(form.y_order),)
+        return (
+            is_known and (form.x_order, form.y_order) == orders and not (spec and spec.per_tensor)
+        )
+
+    def _run_siblings(self, group: list[Fused], x: Array) -> None:
+        chains, operands, siblings = [each.chain for each in group], [], []
+        for fused in group:
+            gate = gate_of(fused.chain, chains)
+            after = self._after(fused, None, None if gate is None else chains[gate].result)
+            own, settings = self._call(fused, x, after)
+            operands.append(own._replace(x=None))  # type: ignore[arg-type]
+            siblings.append(Sibling(settings, gate))
+        with labelled(*(chain.site.leaf for chain in chains if chain.site), is_fused=True):
+            results = sibling_products(own.x, operands, tuple(siblings))
+        self._early.update(zip((chain.result for chain in chains), results))
+
+    def _after(self, fused: Fused, target: StaticRange | None, gate: Var | None = None) -> After:
+        """A `gate` is a sibling's result, whose place is left empty."""
         chain, form, grid = fused.chain, fused.form, self._grid(target)
         if chain.site is None:
             return After(grid=grid)
         shape, product_shape = self._shape(chain), type_of(chain.site.eqn.outvars[0]).shape
         columns = math.prod(product_shape[axis] for axis in chain.site.output_axes())
 
-        def whole(var: Var) -> Array:
+        def whole(var: Var) -> Any:
+            if var is gate:
+                return None
             return form.to_kernel(self.read(var).reshape(shape), form.y_order)
 
         residual: Array | Coded | None = None

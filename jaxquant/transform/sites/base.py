@@ -194,15 +194,15 @@ class Site:
         return Placement.find(piece, self.roles, weight.layout) if weight.spec else None
 
 
-def labelled(leaf: int, is_fused: bool = False) -> AbstractContextManager[None]:
-    """Names the products of a weight, for profilers and for `report`."""
-    return jax.named_scope(f"weight[{leaf}]{' fused' * is_fused}")
+def labelled(*leaves: int, is_fused: bool = False) -> AbstractContextManager[None]:
+    """Names the products of a weight or of siblings, for profilers and for `report`."""
+    return jax.named_scope(f"weight[{','.join(map(str, leaves))}]{' fused' * is_fused}")
 
 
-def label_of(eqn: JaxprEqn) -> tuple[int, bool] | None:
+def label_of(eqn: JaxprEqn) -> tuple[list[int], bool] | None:
     """The arguments of the `labelled` that an equation was traced in."""
-    found = re.search(r"weight\[(\d+)]( fused)?\)*$", scope_names(eqn))
-    return found and (int(found[1]), bool(found[2]))
+    found = re.search(r"weight\[([\d,]+)]( fused)?\)*$", scope_names(eqn))
+    return found and ([*map(int, found[1].split(","))], bool(found[2]))
 
 
 def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> Any:

@@ -18,6 +18,7 @@ from jaxquant.kernels import backward, matmul, product
 from jaxquant.kernels.operands import After, Before, Operands, Settings, result_shape
 from jaxquant.kernels.window import Window
 from jaxquant.native.kernel import SMALLEST_PASS
+from jaxquant.ops.numerics import largest_magnitude
 from tests.helpers import normal, relative_error
 from tests.kernels import products
 from tests.kernels.products import FIRST, by_channel, quantize
@@ -143,6 +144,14 @@ def test_rounding_in_a_basis(block, group, seed):
         # The rotations sum in different orders, so a rare value falls on the other side of a tie.
         is_same = abs(jnp.nan_to_num(tuned - plain)).max(2) < 1e-5
         assert is_same.mean() > 0.95 and abs(jnp.nan_to_num(tuned - plain)).max() < 0.1
+
+
+@pytest.mark.parametrize("length", [1025, 3 * 2**16 + 7])
+def test_largest_magnitude(length):
+    x = normal(0, 4, length).at[1, -1].set(-9).at[2, length // 2].set(jnp.nan).at[3].set(0)
+    find = partial(largest_magnitude, axes=(1,))
+    for tuned, plain in products.tuned_and_plain(find, x, kernels=["LargestMagnitude"]):
+        assert_array_equal(tuned, plain, strict=True)
 
 
 @few

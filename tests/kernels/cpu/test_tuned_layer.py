@@ -21,6 +21,7 @@ SAME = ((1, 1), (1, 1))
 LAYERS = {
     "1x1": (Window(), 24, 40),
     "3x3": (Window("conv", (3, 3), padding=SAME), 40, 64),
+    "deep and wide": (Window("conv", (3, 3), (5, 6)), 70, 330),
     "first": (Window("conv", (7, 5), (2, 3), padding=((3, 2), (2, -1))), 3, 10),
     "dilated": (Window("conv", (3, 2), dilation=(2, 3), padding=SAME), 8, 33),
     "grouped": (Window("conv", (3, 3), padding=SAME, groups=5), 20, 60),

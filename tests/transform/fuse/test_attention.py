@@ -4,8 +4,9 @@ import jax.numpy as jnp
 import pytest
 
 import jaxquant as jq
-from jaxquant.export.listing import live
+from jaxquant.kernels.cpu import isa
 from tests.helpers import assert_close, normal
+from tests.transform.fuse.equations import equations
 
 BATCH, HEADS, GROUP, WIDTH = 2, 3, 2, 20
 LOWEST = jnp.finfo(jnp.float32).min
@@ -91,7 +92,7 @@ def model_with(attend, queries, keys, dtype=jnp.float32):
 
 
 def primitives(fn, *args):
-    return [eqn.primitive.name for eqn in live(jax.make_jaxpr(fn)(*args)).equations]
+    return [eqn.primitive.name for eqn in equations(fn, *args)]
 
 
 def check(model, apply, stored, inputs, tolerance=1e-4):
@@ -100,8 +101,11 @@ def check(model, apply, stored, inputs, tolerance=1e-4):
     assert found.count("attention") == 1 and "dot_general" not in found
 
 
+@pytest.mark.slow_except(
+    "1-1100-grouped", "53-150-jax_own", "53-150-with_a_mask*", "1-1100-mapped*"
+)
 @pytest.mark.parametrize("attend", STYLES)
-@pytest.mark.parametrize(("queries", "keys"), [(1, 613), (53, 150)])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1100), (53, 150)])
 def test_each_style_runs_as_one_kernel(attend, queries, keys):
     model, apply, stored, inputs = model_with(attend, queries, keys)
     check(model, apply, stored, inputs)
@@ -109,6 +113,7 @@ def test_each_style_runs_as_one_kernel(attend, queries, keys):
         assert "jaxquant_Attention" in jax.jit(apply).lower(stored, *inputs).as_text()
 
 
+@pytest.mark.slow_except("int8-grouped")
 @pytest.mark.parametrize("attend", [grouped, with_matmuls])
 @pytest.mark.parametrize("kind", ["bfloat16", "int8"])
 def test_narrow_caches_are_read_where_they_lie(attend, kind):
@@ -117,7 +122,7 @@ def test_narrow_caches_are_read_where_they_lie(attend, kind):
     if kind == "int8":
         caches = [jq.KVCache.zeros(cache.shape).update(cache, 0, axis=1) for cache in caches]
     check(model, apply, stored, (x, caches, mask), 2e-2 if kind == "bfloat16" else 1e-4)
-    eqns = live(jax.make_jaxpr(apply)(stored, x, caches, mask)).equations
+    eqns = equations(apply, stored, x, caches, mask)
     (eqn,) = (eqn for eqn in eqns if eqn.primitive.name == "attention")
     _, (_, *read, _) = eqn.params["tree"].unflatten([var.aval for var in eqn.invars])
     assert {(each.array.dtype.name, each.array.shape) for each in read[:2]} == {
@@ -125,8 +130,9 @@ def test_narrow_caches_are_read_where_they_lie(attend, kind):
     }
 
 
+@pytest.mark.slow_except("1-1100-grouped")
 @pytest.mark.parametrize("attend", [grouped, with_matmuls, capped_with_merged_heads])
-@pytest.mark.parametrize(("queries", "keys"), [(1, 613), (53, 150)])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1100), (53, 150)])
 def test_rows_that_see_nothing_or_a_nan_give_what_float_gives(attend, queries, keys):
     """That is NaN, the mean of the values, or zero, depending on the style."""
     model, apply, stored, (x, (k, v), mask) = model_with(attend, queries, keys)
@@ -134,6 +140,14 @@ def test_rows_that_see_nothing_or_a_nan_give_what_float_gives(attend, queries, k
     found, expected = apply(stored, *inputs), jax.jit(model)(jq.dequantize(stored), *inputs)
     assert jnp.isnan(expected).any() and (jnp.isnan(found) == jnp.isnan(expected)).all()
     assert_close(jnp.nan_to_num(found), jnp.nan_to_num(expected), 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", isa.available())
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1100), (53, 150)])
+def test_each_instruction_set(name, queries, keys, monkeypatch):
+    monkeypatch.setenv("JAXQUANT_KERNEL", name)
+    check(*model_with(with_matmuls, queries, keys))
 
 
 def returns_its_weights(q, k, v, mask):

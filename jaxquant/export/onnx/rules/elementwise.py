@@ -201,7 +201,7 @@ def _exact_divide(eqn: JaxprEqn, x: Tensor, y: Tensor) -> list[Node]:
     return [_divide(eqn, x, y)]
 
 
-@rule("attention", "fake_quant", "hadamard_down", "quantized_ragged_product")
+@rule("fake_quant", "hadamard_down", "quantized_ragged_product")
 def _by_definition(eqn: JaxprEqn, *operands: Tensor) -> list[Tensor]:
     """These primitives of ours are exported as their definitions in plain JAX."""
     return trace(in_plain_jax(eqn), *operands)

@@ -25,7 +25,7 @@ from jaxquant.transform.fuse.attention.strides import (
     moved,
 )
 from jaxquant.transform.fuse.capture import is_float
-from jaxquant.transform.inlining import inline
+from jaxquant.transform.inlining import inline, needed_for
 from jaxquant.transform.paired import exact, rounded
 from jaxquant.transform.programs import Subprogram
 from jaxquant.transform.scope import Atom, Scope, variables
@@ -148,9 +148,9 @@ def _is_simple_array(aval: Any) -> bool:
 
 def _match(scope: Scope, positions: list[int], outer: Makers) -> Attention:
     result = scope.eqns[positions[-1]].outvars[0]
-    eqns = _needed_for([result], [scope.eqns[position] for position in sorted(positions)])
+    eqns = needed_for([result], [scope.eqns[position] for position in sorted(positions)])
     flat, atoms = inline(eqns, {}, CALLS)
-    flat = _needed_for([atoms[result]], flat)
+    flat = needed_for([atoms[result]], flat)
     makers = ChainMap({var: eqn for eqn in flat for var in eqn.outvars}, outer)  # type: ignore
     products = [eqn for eqn in flat if _is_product(eqn)]
     ends = [atom for eqn in products for atom in (*eqn.invars, *eqn.outvars)]
@@ -188,18 +188,9 @@ def _match(scope: Scope, positions: list[int], outer: Makers) -> Attention:
     layout = AttentionLayout(*sizes, tuple(places), result_place, *programs)
     sources = [(each.array, each.scale) for each in origins]
     sources += [(array, None) for array, _ in softmax.terms]
-    inner = _needed_for([atom for source in sources for atom in source if atom], flat)
+    inner = needed_for([atom for source in sources for atom in source if atom], flat)
     factors = set(variables([*ends, *(each.array for each in origins)]))
     return Attention(positions, result, Subprogram(eqns, [result]), layout, sources, inner, factors)
-
-
-def _needed_for(results: Sequence[Atom], eqns: Sequence[JaxprEqn]) -> list[JaxprEqn]:
-    needed, kept = set(variables(results)), []
-    for eqn in reversed(eqns):
-        if not needed.isdisjoint(eqn.outvars):
-            needed.update(variables(eqn.invars))
-            kept.append(eqn)
-    return kept[::-1]
 
 
 def _features(shape: Sequence[int], place: int) -> list[Dim]:
