@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import features, forms, matmul, scaling, training
+from benchmarks import attention, features, forms, matmul, scaling, training
 
 if __name__ == "__main__":  # `scaling` starts processes, which import this module.
     parser = argparse.ArgumentParser(description=__doc__)
@@ -10,6 +10,7 @@ if __name__ == "__main__":  # `scaling` starts processes, which import this modu
     seed = ["--seed", parser.parse_args().seed]
     matmul.main(seed)
     forms.main(seed)
+    attention.main(seed)
     features.main(seed)
     training.main([])
     scaling.main([])

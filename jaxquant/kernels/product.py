@@ -84,9 +84,7 @@ def matmul(
 
     As a NumPy array, `matrix` can show that a stack which is split over devices need not move.
     """
-    if basis and activations and grid:  # A static range holds only in the model's own basis.
-        exact = x.astype(jnp.float32)
-        x, activations, grid = straight_through(grid.round(exact, activations), exact), None, None
+    x, activations, grid = round_ahead_of_basis(x, activations, grid, basis)
     settings = Settings(
         window,
         activations=activations,
@@ -99,6 +97,16 @@ def matmul(
     operands = Operands(x, weights, jnp.asarray(matrix), before)
     y = product(operands, settings).floats
     return lax.stop_gradient(basis).take(matrix).with_mean(y, x) if basis else y
+
+
+def round_ahead_of_basis(
+    x: Array, spec: Spec | None, grid: Grid | None, basis: Basis | None
+) -> tuple[Array, Spec | None, Grid | None]:
+    """A static range holds only in the model's own basis. Returns what is then left to round."""
+    if not (basis and spec and grid):
+        return x, spec, grid
+    exact = x.astype(jnp.float32)
+    return straight_through(grid.round(exact, spec), exact), None, None
 
 
 def in_kernel_types(operands: Operands) -> Operands:

@@ -68,7 +68,7 @@ class Records:
             if self.static:
                 scale = f.select(largest.equals(largest), grid[0], largest)
             else:
-                scale = f.maximum(SMALLEST_SCALE, largest * (1 / self.largest_code))
+                scale = scale_for(largest, self.largest_code)
             self._round(x, start, start + length, end, scale, grid, out, stride)
 
         whole = f.value(0)
@@ -167,6 +167,10 @@ class Records:
         else:
             with f.loop(start, stop, self.span) as first:
                 write_sums(first, first + self.span)
+
+
+def scale_for(largest: Value, largest_code: int) -> Value:
+    return largest.f.maximum(SMALLEST_SCALE, largest * (1 / largest_code))
 
 
 def largest_in_row(x: Value, start: Value, length: int | Value, end: Value | None) -> Value:

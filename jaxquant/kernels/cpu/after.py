@@ -11,8 +11,8 @@ from jax import Array
 from jax.tree_util import PyTreeDef
 
 from jaxquant.arrays.rounding import SMALLEST_SCALE
-from jaxquant.kernels.cpu.activations import ROUNDER
-from jaxquant.kernels.cpu.functions import FLOATS, LANES, evaluate
+from jaxquant.kernels.cpu.activations import FLOATS, LANES, ROUNDER
+from jaxquant.kernels.cpu.functions import evaluate
 from jaxquant.kernels.operands import After, Coded, Operands, Settings, result_shape
 from jaxquant.kernels.program import Program
 from jaxquant.native.codegen import Value, f32, i8, i32, vector

@@ -11,8 +11,8 @@ from jax import Array
 
 from jaxquant.kernels.attention import AttentionLayout, Source
 from jaxquant.kernels.cpu import isa
+from jaxquant.kernels.cpu.activations import FLOATS, LANES
 from jaxquant.kernels.cpu.attention_band import BAND, BLOCK_ROWS, PANEL_ROWS, Band, Reader, Row
-from jaxquant.kernels.cpu.functions import FLOATS, LANES
 from jaxquant.native.codegen import Value, Variable, ceil_div, f32, i8, i32, i64, vector
 from jaxquant.native.ffi import Call
 from jaxquant.native.kernel import Kernel

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxquant.kernels.attention import Source
-from jaxquant.kernels.cpu.functions import FLOATS, LANES, evaluate, small_exp
+from jaxquant.kernels.cpu.activations import FLOATS, LANES
+from jaxquant.kernels.cpu.functions import evaluate, small_exp
 from jaxquant.kernels.cpu.transpose import transposed
 from jaxquant.kernels.decoding import widen_floats
 from jaxquant.kernels.program import Program

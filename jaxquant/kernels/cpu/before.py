@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import PyTreeDef
 
-from jaxquant.kernels.cpu.functions import FLOATS, LANES, evaluate
+from jaxquant.kernels.cpu.activations import FLOATS, LANES
+from jaxquant.kernels.cpu.functions import evaluate
 from jaxquant.kernels.cpu.hadamard import LARGEST_BLOCK, write_rotation
 from jaxquant.kernels.decoding import load_floats
 from jaxquant.kernels.operands import Before, Coded

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from jaxquant.kernels.cpu.activations import FLOATS, LANES
 from jaxquant.kernels.cpu.after import BYTES
-from jaxquant.kernels.cpu.functions import FLOATS, LANES
 from jaxquant.kernels.cpu.images import ImageKernel, Images
 from jaxquant.native.codegen import Value, ceil_div, f32, i8, i32
 from jaxquant.native.ffi import Call

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jax import Array
 
-from jaxquant.kernels.cpu.functions import FLOATS, LANES
+from jaxquant.kernels.cpu.activations import FLOATS, LANES
 from jaxquant.kernels.cpu.images import ImageKernel, Images
 from jaxquant.kernels.cpu.panel import PANEL_BYTES, IntegerProduct
 from jaxquant.kernels.cpu.sweep import Sweep

@@ -7,12 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from jaxquant.kernels.cpu.activations import ROUNDER, ROUNDER_BITS
+from jaxquant.kernels.cpu.activations import FLOATS, ROUNDER, ROUNDER_BITS
 from jaxquant.kernels.program import Program
-from jaxquant.native.codegen import Value, f32, i32, vector
-
-LANES = 16
-FLOATS = vector(f32, LANES)
+from jaxquant.native.codegen import Value, f32, i32
 
 EXPONENT_BIAS = 127
 # The first part has few bits, so that its multiples are exact.

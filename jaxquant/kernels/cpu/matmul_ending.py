@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
+from jaxquant.kernels.cpu.activations import FLOATS, LANES
 from jaxquant.kernels.cpu.after import Epilogue, Outputs, cast, with_unit
-from jaxquant.kernels.cpu.functions import FLOATS, LANES
 from jaxquant.kernels.decoding import Tiles, whole_tiles
 from jaxquant.kernels.operands import Operands, Settings, has_after
 from jaxquant.native.codegen import Value, i32, i64

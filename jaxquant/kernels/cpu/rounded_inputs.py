@@ -11,15 +11,14 @@ from jax import Array
 
 from jaxquant.arrays import Spec
 from jaxquant.arrays.basis import Basis
-from jaxquant.arrays.rounding import SMALLEST_SCALE
-from jaxquant.kernels.cpu.activations import LANES, largest_in_row
+from jaxquant.kernels.cpu.activations import FLOATS, LANES, largest_in_row, scale_for
 from jaxquant.kernels.cpu.hadamard import can_rotate, write_rotation
-from jaxquant.native.codegen import Value, ceil_div, f32, vector
+from jaxquant.native.codegen import Value, ceil_div
 from jaxquant.native.ffi import Call
 from jaxquant.native.kernel import SMALLEST_PASS, Kernel
 from jaxquant.native.threads import parallel_for
 
-FLOATS, TASK_ROWS = vector(f32, LANES), 32
+TASK_ROWS = 32
 
 
 def can_round(x: Array, basis: Basis, spec: Spec) -> bool:
@@ -71,7 +70,7 @@ class RoundInBasis(Kernel):
 
     def _round(self, row: Value, start: Value, stop: Value) -> None:
         largest = largest_in_row(row, start, stop - start, stop)
-        step = row.f.maximum(SMALLEST_SCALE, largest * (1 / (self.spec.levels.zero - 1)))
+        step = scale_for(largest, self.spec.levels.zero - 1)
         inverse = 1 / step
 
         def write(at: Value, mask: Value | None) -> None:

@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 from jaxquant._compat import bind_params, scope_names, under_trace_settings
 from jaxquant.arrays import Layout, QArray, Role, Spec
 from jaxquant.arrays.rounding import Grid
-from jaxquant.kernels.window import Window, unfold
+from jaxquant.kernels.window import Window
 from jaxquant.ranges import Range
 from jaxquant.transform.placement import Placement, layout_for
 from jaxquant.transform.views import Piece, View
@@ -170,24 +170,6 @@ class Site:
     def form(self, weight: Weight) -> ProductForm | None:
         """How it multiplies by the whole of one stored matrix, if it does."""
         return None
-
-    def has_input_rows(self, weight: Weight) -> bool:
-        """Whether each column of that matrix meets the same rows of inputs."""
-        form = self.form(weight)
-        return form is not None and (form.window is None or form.window.groups == 1)
-
-    def input_rows(self, weight: Weight, x: Array) -> Array:
-        """Those rows, `[row, depth]`."""
-        form = self.form(weight)
-        assert form
-        (rows,) = form.to_kernel(x, form.x_order)
-        return lax.collapse(unfold(rows, form.window), 0, 3) if form.window else rows
-
-    def matrix(self, weight: Weight, indices: Mapping[Hashable, Array]) -> int:
-        """That matrix's position in the stack, given concrete indices."""
-        placement = self.place(next(self.view.pieces()), weight)
-        assert placement
-        return int(placement.first_matrix(indices))
 
     def place(self, piece: Piece, weight: Weight) -> Placement | None:
         """Where the piece's codes are, or None if the site must use its dequantized values."""

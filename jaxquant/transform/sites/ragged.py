@@ -13,7 +13,7 @@ from jaxquant.arrays import Role
 from jaxquant.arrays.basis import Basis
 from jaxquant.arrays.rounding import fake_quantize_rows, saturate
 from jaxquant.kernels.operands import Settings
-from jaxquant.kernels.product import kernel_dtype
+from jaxquant.kernels.product import kernel_dtype, round_ahead_of_basis
 from jaxquant.kernels.ragged import RAGGED_PRODUCT, group_of
 from jaxquant.ops.derivatives import straight_through
 from jaxquant.transform.placement import Placement
@@ -54,13 +54,12 @@ class RaggedSite(Site):
         matrix = jnp.asarray(stack) + placement.first_matrix(context.indices)
         # Each row is a batch of its own, in its group's basis.
         basis = lax.stop_gradient(q.flat_basis() or Basis()).take(matrix[group_of(counts, len(x))])
-        if spec and grid and q.basis:  # A static range holds only in the model's own basis.
-            exact, spec, grid = fake_quantize_rows(exact, spec, grid), None, None
-            x = straight_through(saturate(exact, x.dtype), x)
+        exact, spec, grid = round_ahead_of_basis(exact, spec, grid, q.basis)
         inputs = basis.inputs(exact[:, None])[:, 0] if q.basis else exact
+        rounded = exact
         if spec:
             rounded = basis.from_inputs(fake_quantize_rows(inputs, spec, grid)[:, None])[:, 0]
-            x = straight_through(saturate(rounded, x.dtype), x)
+        x = straight_through(saturate(rounded, x.dtype), x) if weight.activations else x
         settings = Settings(
             activations=spec,
             precise=self.is_precise,

@@ -2,6 +2,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax.sharding import Mesh, PartitionSpec
 
 import jaxquant as jq
 from jaxquant.kernels.cpu import isa
@@ -82,7 +85,7 @@ def windowed(queries, keys):
 def model_with(attend, queries, keys, dtype=jnp.float32):
     def model(w, x, caches, mask):
         k, v = (cache.read() if isinstance(cache, jq.KVCache) else cache for cache in caches)
-        return attend((x @ w).astype(dtype).reshape(BATCH, queries, -1, WIDTH), k, v, mask)
+        return attend((x @ w).astype(dtype).reshape(len(x), queries, -1, WIDTH), k, v, mask)
 
     w, x = normal(0, 8, GROUP * HEADS * WIDTH) / 8, normal(1, BATCH, queries, 8)
     caches = [normal(seed, BATCH, keys, HEADS, WIDTH, dtype=dtype) for seed in (2, 3)]
@@ -148,6 +151,51 @@ def test_rows_that_see_nothing_or_a_nan_give_what_float_gives(attend, queries, k
 def test_each_instruction_set(name, queries, keys, monkeypatch):
     monkeypatch.setenv("JAXQUANT_KERNEL", name)
     check(*model_with(with_matmuls, queries, keys))
+
+
+@given(st.data())
+def test_any_order_of_axes_and_any_sizes(data):
+    sizes = {axis: data.draw(st.sampled_from([3, 1, 2, 17, 70])) for axis in "hgqtdf"}
+
+    def shuffled(axes):
+        return "".join(data.draw(st.permutations(axes)))
+
+    q, k, v, scores, result = map(shuffled, ("hgqd", "htd", "htf", "hgqt", "hgqf"))
+    shape = [sizes[axis] if data.draw(st.booleans()) else 1 for axis in scores]
+    arrays = [normal(i, *map(sizes.get, axes)) for i, axes in enumerate((q, k, v))]
+
+    def model(w, x, bias):
+        logits = jnp.einsum(f"{q},{k}->{scores}", *x[:2]) / 4 + bias
+        weights = jax.nn.softmax(logits, scores.index("t"))
+        return jnp.einsum(f"{scores},{v}->{result}", weights, x[2]), jnp.ones(8) @ w
+
+    inputs = normal(3, 8, 8), arrays, normal(4, *shape)
+    assert_close(jq.quantized(model, "w8")(*inputs)[0], jax.jit(model)(*inputs)[0], 1e-4)
+
+
+def test_inside_shard_map_and_on_a_slice_of_any_length():
+    model, _, stored, (x, caches, mask) = model_with(grouped, 3, 75)
+    mesh, split = Mesh(jax.devices("cpu")[:2], "batch"), PartitionSpec("batch")
+    whole = PartitionSpec()
+    sharded = jax.shard_map(
+        model, mesh=mesh, in_specs=(whole, split, split, whole), out_specs=split
+    )
+
+    def results(fn, w):
+        loss = jax.value_and_grad(lambda x: jnp.sin(fn(w, x, caches, mask[:1])).sum())
+        return jax.jit(lambda x: (fn(w, x, caches, mask[:1]), loss(x)))(x)
+
+    recipe, floats = jq.Recipe(jq.Spec("int8")), jq.dequantize(stored)
+    assert_close(results(jq.quantized(sharded, recipe), stored), results(model, floats), 1e-4)
+
+    def first_keys(caches):
+        cut = jq.quantized(lambda w, caches: model(w, x, [c[:, :75] for c in caches], mask), recipe)
+        return cut(stored, caches)
+
+    free = jax.export.symbolic_args_specs(caches, "_, more + 75, _, _")
+    exported = jax.export.export(jax.jit(first_keys))(free)
+    longer = [jnp.tile(cache, (1, 2, 1, 1)) for cache in caches]
+    assert_close(exported.call(longer), model(floats, x, caches, mask), 1e-4)
 
 
 def returns_its_weights(q, k, v, mask):

@@ -15,13 +15,14 @@ from jaxquant.transform.fuse.attention.strides import (
     CAST,
     MOVES,
     Makers,
+    Origin,
     Strides,
     as_one_axis,
     find_origin,
     moved,
 )
 from jaxquant.transform.fuse.capture import is_float
-from jaxquant.transform.scope import Atom, variables
+from jaxquant.transform.scope import Atom
 from jaxquant.transform.sites.matmul import dims_by_role
 from jaxquant.transform.views import Axis, Dim, Piece, Unfollowable
 
@@ -65,12 +66,15 @@ class Softmax:
     def __init__(self, scores: Var, factors: Sequence[tuple[str, Atom]], makers: Makers) -> None:
         self._makers, self._steps = makers, [Step("input")]
         self._scores: int | None = None
-        self.terms: list[tuple[Atom, Strides]] = []
+        self.terms: list[tuple[Origin, Strides]] = []
         self.keys: Axis | None = None
         step, piece = SOFTMAX_INPUT, Piece.whole(0, type_of(scores).shape)
         for operation, factor in factors:
             step = self._add(Step(operation, (step, self._term(factor, piece))))
-        self.seen = {scores: Seen(Stage.SCORE, piece, step)}
+        self._seen = {scores: Seen(Stage.SCORE, piece, step)}
+
+    def seen(self, atom: Atom) -> Seen | None:
+        return None if isinstance(atom, Literal) else self._seen.get(atom)
 
     def programs(self, weights: Seen) -> tuple[Program, Program]:
         """That before the softmax, and that from it to these weights."""
@@ -80,10 +84,10 @@ class Softmax:
         return Program(steps[: self._scores + 1]), Program(steps[: weights.step + 1])
 
     def take(self, eqn: JaxprEqn) -> None:
-        given = [None if isinstance(atom, Literal) else self.seen.get(atom) for atom in eqn.invars]
+        given = list(map(self.seen, eqn.invars))
         if len(eqn.outvars) != 1 or not is_float(eqn.outvars[0]):
             raise Unfollowable
-        self.seen[eqn.outvars[0]] = self._result(eqn, given)
+        self._seen[eqn.outvars[0]] = self._result(eqn, given)
 
     def _result(self, eqn: JaxprEqn, given: Sequence[Seen | None]) -> Seen:
         name, stages = eqn.primitive.name, [each and each.stage for each in given]
@@ -129,12 +133,7 @@ class Softmax:
         """An `einsum` that sums nothing, as a mask of whole heads is often written."""
         (stack, summed, free), own = dims_by_role(eqn, side), dims_by_role(eqn, 1 - side)
         factor, piece = eqn.invars[1 - side], x.piece.transpose(stack + free)
-        if (
-            summed
-            or own[2]
-            or x.stage not in (Stage.SCORE, Stage.WEIGHT)
-            or factor in variables(self.seen)
-        ):
+        if summed or own[2] or x.stage not in (Stage.SCORE, Stage.WEIGHT) or self.seen(factor):
             raise Unfollowable
         term = self._term(
             factor, piece, lambda found: [found.dims[dim] for dim in own[0]] + [()] * len(free)
@@ -181,12 +180,17 @@ class Softmax:
         origin = find_origin(atom, self._makers)
         if (number := _as_number(origin.array)) is not None:
             return self._add(Step("constant", number=number))
-        if not (is_float(origin.array) or type_of(origin.array).dtype in (jnp.bool_, jnp.int32)):
+        if origin.scale or not (
+            is_float(origin.array) or type_of(origin.array).dtype in (jnp.bool_, jnp.int32)
+        ):
             raise Unfollowable
         dims = lined_up(origin.piece) if lined_up else _broadcast(origin.piece, scores)
-        term = origin.array, Strides.of(scores.dims, dims, origin.piece)
-        self.terms += [term] * (term not in self.terms)
-        return self._add(Step("input", number=1 + self.terms.index(term)))
+        strides = Strides.of(scores.dims, dims, origin.piece)
+        known = [(other.array, its_strides) for other, its_strides in self.terms]
+        if (origin.array, strides) not in known:
+            self.terms.append((origin, strides))
+            known.append((origin.array, strides))
+        return self._add(Step("input", number=1 + known.index((origin.array, strides))))
 
     def _add(self, step: Step) -> int:
         self._steps += [step] * (step not in self._steps)

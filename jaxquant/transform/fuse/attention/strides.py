@@ -74,6 +74,13 @@ class Strides(NamedTuple):
         return stride
 
 
+def is_simple_array(atom: Atom) -> bool:
+    """Whether it has a known shape with some elements, which no explicit mesh axes can split."""
+    like = type_of(atom)
+    is_known = all(isinstance(size, int) and size for size in getattr(like, "shape", [None]))
+    return is_known and not like.sharding.mesh.explicit_axes
+
+
 def as_one_axis(dims: Sequence[Dim]) -> Axis:
     """Some dimensions of the scores, if they run over neighbouring places in order."""
     steps = _steps([axis for dim in dims for axis in dim])
@@ -88,7 +95,7 @@ def find_origin(atom: Atom, makers: Makers, takes_factors: bool = False) -> Orig
     eqn, whole = _maker(atom, makers), Piece.whole(0, type_of(atom).shape)
     if cache := _codes_and_scale(atom, makers):
         return Origin(cache[0], whole, cache[1])
-    if eqn is None:
+    if eqn is None or not all(map(is_simple_array, eqn.invars)):
         return Origin(atom, whole)
     name, inputs = eqn.primitive.name, eqn.invars
     if name in ("mul", "div") and takes_factors:
