@@ -51,8 +51,7 @@ def run_as(platform, fn, *args, **options):
     flags = {"xla_cpu_experimental_ynn_fusion_type": ""}
     jitted = jax.jit(lambda *args: fn(*args), compiler_options=flags, **options)
     with mock.patch.dict(registry.FOLDERS, dict.fromkeys(registry.FOLDERS, platform)):
-        program = jitted.lower(*args).compile()
-    return program(*args), program
+        return jitted(*args), jitted.lower(*args).compile()
 
 
 def lowered(platform, fn, *args):
