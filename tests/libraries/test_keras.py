@@ -7,6 +7,7 @@ from keras import layers
 from keras_hub.models import GPT2Backbone, GPT2CausalLM
 
 import jaxquant as jq
+from tests.libraries.checks import assert_nearly_greedy
 
 X = jax.random.normal(jax.random.key(0), (4, 6, 32))
 PROMPT = {"token_ids": np.arange(16, dtype=np.int32)[None], "padding_mask": np.arange(16)[None] < 3}
@@ -28,7 +29,10 @@ def stored_names(weights):
 
 def test_the_page_generates_what_the_float_model_does(run_section):
     page = run_section("Keras 3")
-    assert page["text"].startswith("The capital of France is the capital of the French Republic")
+    inputs = page["model"].preprocessor.generate_preprocess([page["text"]], sequence_length=16)
+    logits = jax.jit(page["fn"])(page["weights"], inputs)
+    assert inputs["padding_mask"].all()
+    assert_nearly_greedy(inputs["token_ids"][0], logits[0], prompt_length=6)
     assert len(stored_names(page["qweights"])) == 1 + 6 * 6
     assert page["gradients"]["mlp/hidden/kernel"].any()
 

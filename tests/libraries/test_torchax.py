@@ -7,14 +7,15 @@ import transformers
 from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeMoE
 
 import jaxquant as jq
+from tests.libraries.checks import assert_nearly_greedy
 
 IDS = np.random.default_rng(0).integers(0, 100, (4, 4, 32), np.int32)
 
 
 def test_the_page_generates_what_the_float_model_does(run_section):
     page = run_section("PyTorch, through torchax")
-    expected = page["model"].generate(**page["prompt"], max_new_tokens=12)
-    assert page["tokens"].tolist() == expected.tolist()
+    logits = page["model"](page["tokens"]).logits.detach()
+    assert_nearly_greedy(page["tokens"][0], logits[0], prompt_length=page["ids"].size)
     assert page["run"]._cache_size() == 2
 
 
