@@ -57,6 +57,7 @@ class AttentionLayout:
         width: The length of a value.
         scores: Makes a query's product with a key into the softmax's input.
         weights: Scales or zeroes the softmax's results, as dropout does.
+        is_safe: Whether a row whose scores are all minus infinity gives zeros, and not NaN.
     """
 
     rows: tuple[int, ...]
@@ -67,6 +68,7 @@ class AttentionLayout:
     result: Strided
     scores: Program
     weights: Program
+    is_safe: bool = False
 
 
 def _as_written(inputs: list[Array], _: Any, equations: Equations, **settings: Any) -> list[Array]:

@@ -71,7 +71,9 @@ def attend(
     steps += [place.key for place in layout.sources[3:]]
     readers = tuple(map(Reader.of, sources, steps))
     sizes = layout.depth, layout.width, layout.result.feature, isa.current().float_rows
-    band = Band(readers, layout.scores, layout.weights, *sizes, rows * (rows <= BLOCK_ROWS))
+    band = Band(
+        readers, layout.scores, layout.weights, layout.is_safe, *sizes, rows * (rows <= BLOCK_ROWS)
+    )
     panels = heads * ceil_div(rows, PANEL_ROWS)
     parts = max(min(FEWEST_TASKS // panels, layout.length // SHORTEST_PART), 1)
     types = [

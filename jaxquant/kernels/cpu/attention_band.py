@@ -106,6 +106,7 @@ class Band:
     readers: tuple[Reader, ...]
     scores: Program
     weights: Program
+    is_safe: bool
     depth: int
     width: int
     result_step: int
@@ -145,7 +146,9 @@ class Band:
         for first, mask in _pieces(f, self.depth):
             query = self.readers[0].load(queries, at, first, mask)
             (stack.queries + (row * self.query_bytes + first * 4)).store(query)
-        (state + PEAK_AT).store(f.minimum(bias, LOWEST).splat(LANES))
+        (state + PEAK_AT).store(
+            f.value(LOWEST if self.is_safe else f.minimum(bias, LOWEST), FLOATS)
+        )
         for offset in range(TOTAL_AT, self.state_bytes, VECTOR_BYTES):
             (state + offset).store(f.value(0, FLOATS))
 

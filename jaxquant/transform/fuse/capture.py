@@ -1,7 +1,8 @@
 """Turns the elementwise equations around a site into a `Program` for its product."""
 
+import operator
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal, Var
@@ -10,9 +11,11 @@ from jaxquant._compat import open_jaxpr, type_of
 from jaxquant.kernels.operands import Bounds
 from jaxquant.kernels.program import OPERATIONS, Program, Step
 from jaxquant.transform.control import called_jaxpr
+from jaxquant.transform.inlining import inline, needed_for
 from jaxquant.transform.scope import Atom, Scope, variables
 
 RESHAPES = ("reshape", "squeeze", "broadcast_in_dim")
+ON_CONSTANTS: dict[str, Callable[..., Any]] = {"sub": operator.sub, "gt": operator.gt}
 MOST_EQUATIONS, HIGHEST_POWER = 32, 4
 
 
@@ -47,14 +50,19 @@ def capture(eqns: Sequence[JaxprEqn], inputs: Sequence[Var]) -> Program | None:
 
     def run(eqns: Sequence[JaxprEqn], known: dict[Var, int], result: Atom) -> int:
         def read(atom: Atom) -> int:
-            if isinstance(atom, Literal) and not type_of(atom).shape and atom.val == atom.val:
-                return add("constant", number=float(atom.val))
+            if isinstance(atom, Literal) and not type_of(atom).shape:
+                is_nan = atom.val != atom.val  # It would make a program unequal to itself.
+                return add("nan") if is_nan else add("constant", number=float(atom.val))
             if isinstance(atom, Literal) or atom not in known:
                 raise _Unfusable
             return known[atom]
 
         for eqn in eqns:
-            if len(eqn.outvars) != 1 or eqn.effects or not is_float(eqn.outvars[0]):
+            if (
+                len(eqn.outvars) != 1
+                or eqn.effects
+                or not (is_float(eqn.outvars[0]) or eqn.primitive.name == "gt")
+            ):
                 raise _Unfusable
             known[eqn.outvars[0]] = apply(eqn, *map(read, eqn.invars))
         return read(result)
@@ -66,15 +74,18 @@ def capture(eqns: Sequence[JaxprEqn], inputs: Sequence[Var]) -> Program | None:
             if any(each.primitive.name in (*RESHAPES, "reduce_sum") for each in inner.eqns):
                 raise _Unfusable
             return run(inner.eqns, dict(zip(inner.invars, operands)), inner.outvars[0])
-        if name in (*RESHAPES, "convert_element_type"):
+        if name in (*RESHAPES, "convert_element_type", "stop_gradient"):
             return operands[0]
-        exponent = eqn.params.get("y", 2)
-        if name == "pow":  # As PyTorch and Keras write a square.
-            is_constant = steps[operands[1]].operation == "constant"
-            exponent = steps[operands[1]].number if is_constant else 0
+        numbers = [steps[i].number if steps[i].operation == "constant" else None for i in operands]
+        # `jnp.var` checks in this way that it has enough values.
+        if name in ON_CONSTANTS and None not in numbers:
+            return add("constant", number=float(ON_CONSTANTS[name](*numbers)))
+        if name == "select_n" and numbers[0] is not None:
+            return operands[1 + int(numbers[0])]
+        exponent = numbers[1] if name == "pow" else eqn.params.get("y", 2)
         if name in ("square", "integer_pow", "pow") and exponent in range(1, HIGHEST_POWER + 1):
             power = operands[0]
-            for _ in range(int(exponent) - 1):
+            for _ in range(int(exponent or 1) - 1):
                 power = add("mul", power, operands[0])
             return power
         if name not in OPERATIONS:
@@ -85,7 +96,9 @@ def capture(eqns: Sequence[JaxprEqn], inputs: Sequence[Var]) -> Program | None:
         result = run(eqns, {var: i for i, var in enumerate(inputs)}, eqns[-1].outvars[0])
     except _Unfusable:
         return None
-    return Program(tuple(steps[: result + 1])) if all(map(is_float, inputs)) else None
+    used = {result, *(i for step in steps for i in step.operands)}
+    fits = all(map(is_float, inputs)) and all(steps[i].operation != "nan" for i in used)
+    return Program(tuple(steps[: result + 1])) if fits else None
 
 
 def clamp_bounds(eqn: JaxprEqn, bounds: Bounds) -> Bounds | None:
@@ -142,6 +155,8 @@ def find_norm(scope: Scope, result: Var, rounded: Collection[Var]) -> Captured |
 
     def keeps_rows(eqn: JaxprEqn) -> bool:
         name, given, made = eqn.primitive.name, type_of(eqn.invars[0]), type_of(eqn.outvars[0])
+        if not given.shape and (name in RESHAPES or not made.shape):
+            return name != "reduce_sum"
         if name == "reduce_sum":
             return given.shape == shape and tuple(eqn.params["axes"]) == (len(rows),)
         order = eqn.params.get("broadcast_dimensions") or eqn.params.get("dimensions")
@@ -162,21 +177,29 @@ def find_norm(scope: Scope, result: Var, rounded: Collection[Var]) -> Captured |
         var = max(made, key=scope.made_at.__getitem__)
         eqn, inputs = scope.makers[var], variables(scope.makers[var].invars)
         terms = [x for x in inputs if not (scope.is_activation(x) or _is_filled(scope, x))]
-        is_known = var not in rounded and capture([eqn], inputs)
-        if not (
-            is_known
-            and (_is_filled(scope, var) or keeps_rows(eqn))
-            and all(suits(term, var) for term in terms)
-        ):
+        flat = _without_calls([eqn])
+        if not (flat and var not in rounded and capture(flat, inputs)):
+            break
+        if not (_is_filled(scope, var) or all(map(keeps_rows, flat))):
+            break
+        if not all(suits(term, var) for term in terms):
             break
         eqns, by_channel = [eqn, *eqns], list(dict.fromkeys(by_channel + terms))
         needed = needed - {var} | set(inputs) - set(terms)
-        has_sum |= eqn.primitive.name == "reduce_sum"
+        has_sum |= any(each.primitive.name == "reduce_sum" for each in flat)
         if has_sum and [type_of(x).shape for x in needed] == [shape]:
             (x,), has_sum = needed, False
-            program = capture(eqns, [x, *by_channel])
+            program = capture(_without_calls(eqns), [x, *by_channel])
             found = Captured(program, x, [], by_channel) if program else None
     return found
+
+
+def _without_calls(eqns: Sequence[JaxprEqn]) -> list[JaxprEqn]:
+    """Those that make the last one's result, with none left if a `jit` has several."""
+    if len(eqns[-1].outvars) != 1:
+        return []
+    flat, atoms = inline(eqns, {}, ("jit",))
+    return needed_for([atoms[eqns[-1].outvars[0]]], flat)
 
 
 def _is_filled(scope: Scope, atom: Atom) -> bool:

@@ -33,6 +33,13 @@ def with_matmuls(q, k, v, mask):
     return jax.nn.softmax(q @ (k.mT / 4) + jnp.where(mask, 0, LOWEST).astype(q.dtype)) @ v
 
 
+def as_in_pytorch(q, k, v, mask):
+    q, k, v = (x.swapaxes(1, 2) for x in (q, *repeated(k, v)))
+    scores = (q * 0.5) @ (k.mT * 0.5) + jnp.where(mask, 0, -jnp.inf)
+    sees_nothing = ~jnp.any(~(scores == -jnp.inf), -1, keepdims=True)
+    return jnp.where(sees_nothing, 0, jax.nn.softmax(scores)) @ v
+
+
 def jax_own(q, k, v, mask):
     return jax.nn.dot_product_attention(q, k, v, mask=mask)
 
@@ -71,7 +78,15 @@ def mapped_and_jitted(q, k, v, mask):
 
 
 STYLES = [
-    *(grouped, with_matmuls, jax_own, flax_own, with_dropout, capped_with_merged_heads),
+    *(
+        grouped,
+        with_matmuls,
+        as_in_pytorch,
+        jax_own,
+        flax_own,
+        with_dropout,
+        capped_with_merged_heads,
+    ),
     *(sliced_with_keys_on_the_left, with_a_mask_of_heads, mapped_and_jitted),
 ]
 
@@ -134,7 +149,7 @@ def test_narrow_caches_are_read_where_they_lie(attend, kind):
 
 
 @pytest.mark.slow_except("1-1100-grouped")
-@pytest.mark.parametrize("attend", [grouped, with_matmuls, capped_with_merged_heads])
+@pytest.mark.parametrize("attend", [grouped, with_matmuls, as_in_pytorch, capped_with_merged_heads])
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1100), (53, 150)])
 def test_rows_that_see_nothing_or_a_nan_give_what_float_gives(attend, queries, keys):
     """That is NaN, the mean of the values, or zero, depending on the style."""

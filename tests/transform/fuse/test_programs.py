@@ -46,6 +46,13 @@ MODELS = {
         lambda p, x: x * jax.lax.rsqrt((x**2.0).mean(-1, keepdims=True)) @ p["w"],
         "norm + matmul, fused",
     ),
+    "norm with jnp.var": (
+        lambda p, x: (
+            (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, ddof=1, keepdims=True)) @ p["w"]
+        ),
+        "norm + matmul, fused",
+    ),
+    "variance of columns": (lambda p, x: x / x.var(1, keepdims=True) @ p["w"], "matmul ("),
     "layer norm": (lambda p, x: layer_norm(x, p["b"]) @ p["w"] + x, "norm + matmul + residual,"),
     "norm of columns": (lambda p, x: x / (x * x).sum(1, keepdims=True) @ p["w"], "matmul ("),
     "gate": (lambda p, x: nn.silu(x @ p["v"]) * (x @ p["w"]), "matmul + elementwise, fused"),

@@ -67,7 +67,9 @@ def find_layout(eqns: Sequence[JaxprEqn], makers: Makers) -> tuple[AttentionLayo
         raise Unfollowable
     for (origin, _), place, features in zip(sources, places, (depth, depth, width)):
         _check_scales(origin, place, features)
-    layout = AttentionLayout(rows, len(keys), depth, width, tuple(places), result, *programs)
+    layout = AttentionLayout(
+        rows, len(keys), depth, width, tuple(places), result, *programs, softmax.is_safe
+    )
     return layout, [origin for origin, _ in sources]
 
 

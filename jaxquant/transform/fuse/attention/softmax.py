@@ -40,6 +40,24 @@ class Stage(enum.Enum):
     EXPONENTIAL = enum.auto()
     TOTAL = enum.auto()
     WEIGHT = enum.auto()
+    # PyTorch zeroes the weights of a row whose scores are all minus infinity.
+    IS_HIDDEN = enum.auto()
+    IS_VISIBLE = enum.auto()
+    ALL_HIDDEN = enum.auto()
+    ANY_VISIBLE = enum.auto()
+
+
+REDUCTIONS = {
+    ("reduce_max", Stage.SCORE): Stage.PEAK,
+    ("reduce_sum", Stage.EXPONENTIAL): Stage.TOTAL,
+    ("reduce_and", Stage.IS_HIDDEN): Stage.ALL_HIDDEN,
+    ("reduce_or", Stage.IS_VISIBLE): Stage.ANY_VISIBLE,
+}
+UNARY = {
+    ("exp", Stage.SHIFTED): Stage.EXPONENTIAL,
+    ("not", Stage.IS_HIDDEN): Stage.IS_VISIBLE,
+    ("not", Stage.ANY_VISIBLE): Stage.ALL_HIDDEN,
+}
 
 
 class Seen(NamedTuple):
@@ -61,6 +79,7 @@ class Softmax:
     Attributes:
         terms: The other arrays that the programs read, and where their elements lie.
         keys: The axis of the scores that the softmax sums over.
+        is_safe: Whether a row that sees no key gives zeros, and not NaN.
     """
 
     def __init__(self, scores: Var, factors: Sequence[tuple[str, Atom]], makers: Makers) -> None:
@@ -68,6 +87,7 @@ class Softmax:
         self._scores: int | None = None
         self.terms: list[tuple[Origin, Strides]] = []
         self.keys: Axis | None = None
+        self.is_safe = False
         step, piece = SOFTMAX_INPUT, Piece.whole(0, type_of(scores).shape)
         for operation, factor in factors:
             step = self._add(Step(operation, (step, self._term(factor, piece))))
@@ -85,21 +105,25 @@ class Softmax:
 
     def take(self, eqn: JaxprEqn) -> None:
         given = list(map(self.seen, eqn.invars))
-        if len(eqn.outvars) != 1 or not is_float(eqn.outvars[0]):
+        if len(eqn.outvars) != 1:
             raise Unfollowable
         self._seen[eqn.outvars[0]] = self._result(eqn, given)
 
     def _result(self, eqn: JaxprEqn, given: Sequence[Seen | None]) -> Seen:
         name, stages = eqn.primitive.name, [each and each.stage for each in given]
         x, shape = next(filter(None, given)), type_of(eqn.outvars[0]).shape
-        is_by_row = x.stage in (Stage.PEAK, Stage.TOTAL)
-        if name in (CAST, "stop_gradient"):
+        is_by_row = x.stage in REDUCTIONS.values()
+        if name in (CAST, "stop_gradient") and is_float(eqn.invars[0]) and is_float(eqn.outvars[0]):
             return x
         if name in MOVES and (is_by_row or math.prod(shape) == math.prod(x.piece.shape)):
             return x._replace(piece=moved(eqn, x.piece))
-        if (name, x.stage) in (("reduce_max", Stage.SCORE), ("reduce_sum", Stage.EXPONENTIAL)):
-            return self._reduce(x, eqn.params["axes"])
-        if name == "dot_general":
+        if stage := REDUCTIONS.get((name, x.stage)):
+            return self._reduce(x, eqn.params["axes"])._replace(stage=stage)
+        if stage := UNARY.get((name, x.stage)):
+            return x._replace(stage=stage)
+        if (name, stages) == ("select_n", [Stage.ALL_HIDDEN, Stage.WEIGHT, None]):
+            return self._zeroed(eqn, *given[:2])
+        if name == "dot_general" and is_float(eqn.outvars[0]):
             return self._scaled(eqn, x, side=stages.index(x.stage))
         if shape != x.piece.shape:
             raise Unfollowable
@@ -107,8 +131,8 @@ class Softmax:
             return x
         if (name, stages) == ("sub", [Stage.SCORE, Stage.PEAK]):
             return self._with_row(Stage.SHIFTED, *given)
-        if (name, x.stage) == ("exp", Stage.SHIFTED):
-            return x._replace(stage=Stage.EXPONENTIAL)
+        if (name, x.stage) == ("eq", Stage.SCORE) and self._has_constant(eqn, -math.inf):
+            return x._replace(stage=Stage.IS_HIDDEN)
         if (name, stages) == ("div", [Stage.EXPONENTIAL, Stage.TOTAL]) and self._scores is None:
             self._scores = x.step
             return self._with_row(Stage.WEIGHT, *given)._replace(step=SOFTMAX_INPUT)
@@ -146,8 +170,15 @@ class Softmax:
             raise Unfollowable
         self.keys = keys
         rows = tuple(dim for i, dim in enumerate(x.piece.dims) if i not in dims)
-        stage = Stage.PEAK if x.stage == Stage.SCORE else Stage.TOTAL
-        return Seen(stage, replace(x.piece, dims=rows), x.step)
+        return x._replace(piece=replace(x.piece, dims=rows))
+
+    def _zeroed(self, eqn: JaxprEqn, is_hidden: Seen | None, weights: Seen | None) -> Seen:
+        assert weights and self._scores is not None
+        self._with_row(Stage.WEIGHT, weights._replace(step=self._scores), is_hidden)
+        if not self._has_constant(eqn, 0):
+            raise Unfollowable
+        self.is_safe = True
+        return weights
 
     def _with_row(self, stage: Stage, x: Seen | None, by_row: Seen | None) -> Seen:
         """Checks that each element meets its own row's peak or total, of the same scores."""
