@@ -95,6 +95,7 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
+    os.environ["USE_TF"] = "0"  # KerasHub installs TensorFlow, which transformers would load.
 
     folder, rivals, times = llama.fetch(args.model), {}, defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:

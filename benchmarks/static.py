@@ -42,13 +42,14 @@ def compare_classifier(name: str, args: Any) -> None:
         for method in methods:
             ranges = jq.calibrate(apply, params, np.split(samples, 10), method=method)
             runs[f"{recipe} {method or ''}"] = partial(run, ranges=ranges)
-    apply, batches = jq.quantized(fn, "w8a8-static"), np.split(samples, 10)
-    tuned, ranges = jq.tune(apply, params, batches), jq.calibrate(apply, params, batches)
-    runs["w8a8-static, tuned"] = partial(jax.jit(apply), tuned, ranges=ranges)
+    if args.tune:
+        apply, batches = jq.quantized(fn, "w8a8-static"), np.split(samples, 10)
+        tuned, ranges = jq.tune(apply, params, batches), jq.calibrate(apply, params, batches)
+        runs["w8a8-static, tuned"] = partial(jax.jit(apply), tuned, ranges=ranges)
     if not isinstance(model, vision.ViT):
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
             onnx_peer.write_float(model, source := Path(folder, "float.onnx"))
-            for method, is_reduced in PEERS:
+            for method, is_reduced in PEERS[: args.peers]:
                 peer = onnx_peer.quantize(source, samples, method, is_reduced)
                 runs[f"ORT {method}{', 7 bits' * is_reduced}"] = peer
 
@@ -89,7 +90,9 @@ def main() -> None:
     parser.add_argument("--models", nargs="*", default=MODELS)
     parser.add_argument("--methods", nargs="+", default=METHODS)
     parser.add_argument("--test-photos", type=int, default=96, help="a multiple of 8")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--tune", action="store_true", help="adds minutes for each model")
+    parser.add_argument("--peers", type=int, default=len(PEERS), help="how many of ORT's settings")
+    parser.add_argument("--rounds", type=int, default=21)
     args = parser.parse_args()
     print(f"jax {jax.__version__}")
     for name in args.models:

@@ -1,7 +1,7 @@
 """Turns the elementwise equations around a site into a `Program` for its product."""
 
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -155,8 +155,6 @@ def find_norm(scope: Scope, result: Var, rounded: Collection[Var]) -> Captured |
 
     def keeps_rows(eqn: JaxprEqn) -> bool:
         name, given, made = eqn.primitive.name, type_of(eqn.invars[0]), type_of(eqn.outvars[0])
-        if not given.shape and (name in RESHAPES or not made.shape):
-            return name != "reduce_sum"
         if name == "reduce_sum":
             return given.shape == shape and tuple(eqn.params["axes"]) == (len(rows),)
         order = eqn.params.get("broadcast_dimensions") or eqn.params.get("dimensions")
@@ -180,7 +178,7 @@ def find_norm(scope: Scope, result: Var, rounded: Collection[Var]) -> Captured |
         flat = _without_calls([eqn])
         if not (flat and var not in rounded and capture(flat, inputs)):
             break
-        if not (_is_filled(scope, var) or all(map(keeps_rows, flat))):
+        if not (_is_filled(scope, var) or all(map(keeps_rows, _varying(flat)))):
             break
         if not all(suits(term, var) for term in terms):
             break
@@ -200,6 +198,17 @@ def _without_calls(eqns: Sequence[JaxprEqn]) -> list[JaxprEqn]:
         return []
     flat, atoms = inline(eqns, {}, ("jit",))
     return needed_for([atoms[eqns[-1].outvars[0]]], flat)
+
+
+def _varying(eqns: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
+    """Those whose results may be more than one number broadcast, so that their shapes matter."""
+    filled = set[Var]()
+    for eqn in eqns:
+        inputs = variables(eqn.invars)
+        if eqn.primitive.name != "reduce_sum" and filled.issuperset(inputs):
+            filled.update(eqn.outvars)
+        else:
+            yield eqn
 
 
 def _is_filled(scope: Scope, atom: Atom) -> bool:

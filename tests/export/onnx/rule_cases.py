@@ -448,7 +448,7 @@ def convolve(w, x):
 
 
 def attend(w, query, keys):
-    return jnp.einsum("hqd,hkd->hqk", matmul(w, query), keys)
+    return jax.nn.softmax(jnp.einsum("hqd,hkd->hqk", matmul(w, query), keys) / 64) @ keys
 
 
 def matmul(w, x):

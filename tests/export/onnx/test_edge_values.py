@@ -9,13 +9,13 @@ import onnxruntime
 import pytest
 
 import jaxquant as jq
-from jaxquant.export.listing import CALLS, MARKERS
+from jaxquant.export.listing import CALLS, FUSED, MARKERS
 from jaxquant.export.onnx.graph import carrier
 from jaxquant.export.onnx.translate import RULES
 from tests.export.onnx.edge_values import assert_same
 from tests.export.onnx.rule_cases import CASES, NEW_PRIMITIVES, SAME_RULE
 
-INLINED = {*CALLS, *MARKERS}
+INLINED = {*CALLS, *FUSED, *MARKERS}
 
 
 @pytest.fixture

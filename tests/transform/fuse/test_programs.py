@@ -52,6 +52,10 @@ MODELS = {
         ),
         "norm + matmul, fused",
     ),
+    "mapped norm with jnp.var": (
+        lambda p, x: jax.vmap(jax.vmap(lambda x: x / x.var(keepdims=True)))(x) @ p["w"],
+        "norm + matmul, fused",
+    ),
     "variance of columns": (lambda p, x: x / x.var(1, keepdims=True) @ p["w"], "matmul ("),
     "layer norm": (lambda p, x: layer_norm(x, p["b"]) @ p["w"] + x, "norm + matmul + residual,"),
     "norm of columns": (lambda p, x: x / (x * x).sum(1, keepdims=True) @ p["w"], "matmul ("),
