@@ -6,20 +6,19 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from tqdm import tqdm
 
 import jaxquant as jq
 from examples import llama, measure
 
-STRIDE = 16
+STRIDE, STEPS = 16, 32
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a UTF-8 file to measure KL on")
     parser.add_argument("--model", default=llama.DEFAULT_MODEL)
-    parser.add_argument("--context", type=int, default=2048, help="the cache's length when timing")
+    parser.add_argument("--context", type=int, default=2048, help="the tokens in it when timing")
     args = parser.parse_args()
 
     folder = llama.fetch(args.model)
@@ -34,7 +33,7 @@ def main() -> None:
             divergences.append(measure.kl_divergence(expected[:, end - 1 : end], logits))
     print(f"jax {jax.__version__}\nKL of the cache alone: {jnp.array(divergences).mean():.5f}")
 
-    apply, prompt = jq.quantized(model.apply, "w4a8"), [0] * 32
+    apply, prompt = jq.quantized(model.apply, "w4a8"), [0] * (args.context - STEPS - 2)
     stored = jq.convert(apply, params, windows[:1])
     rivals = {
         "float32": (llama.Decoder(model.apply, c), params),
@@ -42,11 +41,9 @@ def main() -> None:
         "w4a8, int8 cache": (llama.Decoder(apply, c, int8_cache=True), stored),
     }
     speeds = {name: [] for name in rivals}
-    for _ in tqdm(range(5), "Decoding", leave=False):
+    for _ in tqdm(range(3), "Decoding", leave=False):
         for name, (decoder, weights) in rivals.items():
-            tokens = decoder.generate(weights, prompt, args.context - len(prompt))
-            next(tokens), next(tokens)
-            speeds[name].append(32 / measure.seconds(lambda t=tokens: np.fromiter(t, int, 32)))
+            speeds[name].append(measure.tokens_per_second(decoder, weights, prompt, STEPS))
     for name, values in speeds.items():
         print(f"{name:18} {statistics.median(values):6.1f} tokens/s")
 

@@ -12,7 +12,7 @@ from jax import Array
 from jaxquant.kernels.attention import AttentionLayout, Source
 from jaxquant.kernels.cpu import isa
 from jaxquant.kernels.cpu.activations import FLOATS, LANES
-from jaxquant.kernels.cpu.attention_band import BAND, BLOCK_ROWS, PANEL_ROWS, Band, Reader, Row
+from jaxquant.kernels.cpu.attention_band import BAND, FEW_ROWS, PANEL_ROWS, Band, Reader, Row
 from jaxquant.native.codegen import Value, Variable, ceil_div, f32, i8, i32, i64, vector
 from jaxquant.native.ffi import Call
 from jaxquant.native.kernel import Kernel
@@ -72,7 +72,7 @@ def attend(
     readers = tuple(map(Reader.of, sources, steps))
     sizes = layout.depth, layout.width, layout.result.feature, isa.current().float_rows
     band = Band(
-        readers, layout.scores, layout.weights, layout.is_safe, *sizes, rows * (rows <= BLOCK_ROWS)
+        readers, layout.scores, layout.weights, layout.is_safe, *sizes, rows * (rows <= FEW_ROWS)
     )
     panels = heads * ceil_div(rows, PANEL_ROWS)
     parts = max(min(FEWEST_TASKS // panels, layout.length // SHORTEST_PART), 1)
@@ -199,8 +199,9 @@ class Attention(Kernel):
             return Row(*_read_span(job.spans + offset(row, SPAN) * SPAN_BYTES), terms)
 
         first, end = Variable(job.length), Variable(f.value(0))
-        with f.loop(0, count) as row:
-            (offsets + row * 64).store(job.offsets(top + row))
+        # The last row repeats to fill its block.
+        with f.loop(0, ceil_div(count, band.block_rows) * band.block_rows) as row:
+            (offsets + row * 64).store(job.offsets(top + f.minimum(row, count - 1)))
             own, highest = describe(row), job.spans + (offset(row, SPAN) * SPAN_BYTES + 8)
             first.value, end.value = (
                 f.minimum(first.value, own.first),

@@ -33,6 +33,8 @@ from jaxquant.native.codegen import (
 BAND = 64
 # A panel's rows share the work of reading a band. A block's sums stay in registers.
 PANEL_ROWS, BLOCK_ROWS = 96, 6
+# A head with at most this many rows is one block.
+FEW_ROWS = 8
 LINE_BYTES = VECTOR_BYTES = LANES * 4
 PEAK_AT, TOTAL_AT, SUMS_AT = (i * VECTOR_BYTES for i in range(3))
 LOWEST = float(np.finfo(np.float32).min)
@@ -114,6 +116,10 @@ class Band:
     few_rows: int
 
     @property
+    def block_rows(self) -> int:
+        return self.few_rows or BLOCK_ROWS
+
+    @property
     def query_bytes(self) -> int:
         return ceil_div(self.depth, LANES) * VECTOR_BYTES
 
@@ -127,7 +133,7 @@ class Band:
 
     def allocate(self, f: Function) -> Stack:
         by_band = BAND * self.query_bytes, BAND * self.value_bytes
-        by_block = BLOCK_ROWS * BAND * 4, BLOCK_ROWS * VECTOR_BYTES
+        by_block = self.block_rows * BAND * 4, self.block_rows * VECTOR_BYTES
         sizes = PANEL_ROWS * self.query_bytes, *by_band, *by_block, PANEL_ROWS * self.state_bytes
         return Stack(*(f.allocate(i8, size) for size in sizes))
 
@@ -161,7 +167,10 @@ class Band:
         rows: Value,
         describe: Callable[[Value], Row],
     ) -> None:
-        """Adds the band of `keys` to the states of those of the `rows` that see any of it."""
+        """Adds the band of `keys` to the states of those of the `rows` that see any of it.
+
+        Rows past those must fill the last block.
+        """
         f, (first, end) = rows.f, keys
         self._read_keys(stack, sources[1], vectors[0], keys)
 
@@ -208,7 +217,8 @@ class Band:
             for feature, mask in _pieces(f, self.width):
                 place = stack.values + (key * self.value_bytes + feature * 4)
                 place.store(read_value(key, feature, mask))
-        f.over_blocks(f.value(0), rows, BLOCK_ROWS, block)
+        with f.loop(0, rows, BLOCK_ROWS) as top:
+            block(top, BLOCK_ROWS)
 
     def store(self, states: Value, parts: Value, y: Value, at: Value) -> None:
         """Writes a row's result at position `at`, from the states of its parts."""
@@ -261,7 +271,9 @@ class Band:
         matrix of these `sizes`.
         """
         f, depth, vectors = left[0].f, sizes[0], ceil_div(sizes[1], LANES)
-        at_once = max(n for n in range(1, min(self.registers // count, 4) + 1) if vectors % n == 0)
+        at_once = max(
+            n for n in range(1, min(self.registers // count or 1, 4) + 1) if vectors % n == 0
+        )
         with f.loop(0, vectors * LANES, at_once * LANES) as start:
             offsets = [start + j * LANES for j in range(at_once)]
             places = [

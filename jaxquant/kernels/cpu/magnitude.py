@@ -13,8 +13,8 @@ from jaxquant.native.ffi import Call
 from jaxquant.native.kernel import Kernel
 from jaxquant.native.threads import parallel_for
 
-# XLA takes a shorter row in one or two passes.
-SHORTEST_ROW = 2**10
+# A shorter row is better left to XLA, which can fuse it with what rounds it.
+SHORTEST_ROW = 2**14
 TASK_LENGTH = 2**16
 
 

@@ -146,7 +146,7 @@ def test_rounding_in_a_basis(block, group, seed):
         assert is_same.mean() > 0.95 and abs(jnp.nan_to_num(tuned - plain)).max() < 0.1
 
 
-@pytest.mark.parametrize("length", [1025, 3 * 2**16 + 7])
+@pytest.mark.parametrize("length", [2**14 + 1, 3 * 2**16 + 7])
 def test_largest_magnitude(length):
     x = normal(0, 4, length).at[1, -1].set(-9).at[2, length // 2].set(jnp.nan).at[3].set(0)
     find = partial(largest_magnitude, axes=(1,))
