@@ -1,15 +1,37 @@
+import jax
 import pytest
 
+import jaxquant as jq
 from examples import digits, qlora
 
 
+def with_whole_biases(stored):
+    """LiteRT keeps a bias in steps of its layer's sums, which at two bits are coarse."""
+    spec, layers = jq.Spec("int2", symmetric=False, learn="step"), {}
+    for name, layer in stored["params"].items():
+        (kept,) = (r for site, r in stored["quant_ranges"].items() if f"{name}/kernel:" in site)
+        scales = layer["kernel"].matrices().grid().scale.ravel()
+        step = kept.grid(spec).scale * scales
+        layers[name] = {**layer, "bias": (layer["bias"] / step).round() * step}
+    return {**stored, "params": layers}
+
+
 @pytest.mark.slow
-def test_digits_training_beats_rounding(capsys):
+def test_digits_training_beats_rounding(capsys, monkeypatch):
+    agreements, in_litert = [], digits.predict_in_litert
+
+    def compared(model, stored, images):
+        labels = in_litert(model, stored, images)
+        ours = jax.jit(model.apply)(with_whole_biases(stored), images).argmax(-1)
+        agreements.append(float((labels == ours).mean()))
+        return labels
+
+    monkeypatch.setattr(digits, "predict_in_litert", compared)
     digits.main(["--bits=2", "--steps=100"])
-    in_float, rounded, trained, in_litert = map(
-        float, capsys.readouterr().out.replace("%", "").split()[-4:]
-    )
-    assert in_float > 85 and trained > rounded and abs(in_litert - trained) < 1
+    scores = capsys.readouterr().out.replace("%", "").split()[-4:]
+    in_float, rounded, trained, shipped = map(float, scores)
+    assert in_float > 85 and min(trained, shipped) > rounded
+    assert agreements[0] > 0.99
 
 
 @pytest.mark.slow
