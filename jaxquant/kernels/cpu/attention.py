@@ -2,17 +2,30 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxquant.kernels.attention import AttentionLayout, Source
 from jaxquant.kernels.cpu import isa
 from jaxquant.kernels.cpu.activations import FLOATS, LANES
 from jaxquant.kernels.cpu.attention_band import BAND, FEW_ROWS, PANEL_ROWS, Band, Reader, Row
+from jaxquant.kernels.cpu.attention_geometry import (
+    KEY,
+    OFFSETS,
+    OFFSETS_BYTES,
+    QUERY,
+    RESULT,
+    SPAN,
+    TERMS,
+    VALUE,
+    Arrangement,
+    Geometry,
+    lane_of,
+)
 from jaxquant.native.codegen import Value, Variable, ceil_div, f32, i8, i32, i64, vector
 from jaxquant.native.ffi import Call
 from jaxquant.native.kernel import Kernel
@@ -28,10 +41,6 @@ SHORTEST_PART = 8 * BAND
 # A float product costs about as much as this many of bytes, and reading a key as this many rows.
 FLOAT_COST, READING_ROWS = 4, 8
 
-# The geometry has one vector for the starts, one for the keys, and one for each axis of rows. Its
-# lanes hold the axis's size, then its stride among the spans, in the result, and in each source.
-SIZE, SPAN, RESULT, QUERY, KEY, VALUE, TERMS = range(7)
-OFFSETS = vector(i32, 16)
 # A span is the first key that a row sees, the end of those, and the highest of their biases.
 SPAN_BYTES = 12
 
@@ -51,37 +60,21 @@ def can_attend(_: Any, sources: list[Source], layout: AttentionLayout, **setting
 def attend(
     _: Any, sources: list[Source], layout: AttentionLayout, result: Any, **settings: Any
 ) -> list[Array]:
-    places = layout.result, *layout.sources
-    axes = np.zeros((len(layout.rows), OFFSETS.count), np.int32)
-    axes[:, SIZE] = layout.rows
-    axes[:, RESULT : RESULT + len(places)] = np.array([place.rows for place in places]).T
-    picks_keys, picks_terms = (abs(axes[:, lanes]).max(1) > 0 for lanes in np.s_[KEY:TERMS, TERMS:])
-    # Rows that share their keys lie together, and among them those that share their masks.
-    order = np.lexsort((-axes[:, QUERY], ~picks_terms, ~picks_keys))
-    axes, picks_keys, picks_terms = axes[order], picks_keys[order], picks_terms[order]
-    spans = np.where(picks_terms, axes[:, SIZE], 1)
-    axes[:, SPAN] = picks_terms * (np.cumprod(spans[::-1])[::-1] // spans)
-    heads, rows = (int(axes[picks_keys == side, SIZE].prod()) for side in (True, False))
-    starts, keys = np.zeros((2, OFFSETS.count), np.int32)
-    starts[RESULT : RESULT + len(places)] = [place.start for place in places]
-    keys[RESULT : RESULT + len(places)] = [place.key for place in places]
-    starts[SIZE], keys[SIZE] = rows, layout.length
-
+    table, heads, rows, spans = Arrangement.of(layout)
     steps = [place.feature for place in layout.sources[:3]]
     steps += [place.key for place in layout.sources[3:]]
     readers = tuple(map(Reader.of, sources, steps))
     sizes = layout.depth, layout.width, layout.result.feature, isa.current().float_rows
-    band = Band(
-        readers, layout.scores, layout.weights, layout.is_safe, *sizes, rows * (rows <= FEW_ROWS)
-    )
+    few_rows = rows if rows <= FEW_ROWS else 0
+    band = Band(readers, layout.scores, layout.weights, layout.is_safe, *sizes, few_rows)
     panels = heads * ceil_div(rows, PANEL_ROWS)
     parts = max(min(FEWEST_TASKS // panels, layout.length // SHORTEST_PART), 1)
     types = [
         jax.ShapeDtypeStruct(result.shape, jnp.float32),
-        jax.ShapeDtypeStruct((int(spans.prod()), SPAN_BYTES), jnp.uint8),
+        jax.ShapeDtypeStruct((spans, SPAN_BYTES), jnp.uint8),
         jax.ShapeDtypeStruct((heads, rows * (parts > 1), parts, band.state_bytes), jnp.uint8),
     ]
-    y, _, _ = Attention(band).call(types, np.stack([starts, keys, *axes]), sources)
+    y, _, _ = Attention(band).call(types, table, sources)
     return [y.astype(result.dtype)]
 
 
@@ -93,8 +86,7 @@ class Job(NamedTuple):
         states: The sums of each row's parts, if there are several.
     """
 
-    geometry: Value
-    axes: Value
+    geometry: Geometry
     sources: list[Any]
     y: Value
     spans: Value
@@ -105,21 +97,6 @@ class Job(NamedTuple):
     parts: Value
     tasks: Value
 
-    def offsets(self, number: Value, of_span: bool = False) -> Value:
-        """Where a row lies in each array, given its number or that of its span."""
-        f = number.f
-        total, rest = Variable(self.geometry.load(OFFSETS)), Variable(number.to(i32))
-        with f.loop(2, self.axes) as inverse:
-            axis = (self.geometry + (self.axes + 1 - inverse) * 64).load(OFFSETS)
-            size, span = axis.lanes()[:RESULT]
-            size = f.select(span > 0, size, 1) if of_span else size
-            total.value += axis * (rest.value % size)
-            rest.value //= size
-        return total.value
-
-    def key_stride(self, lane: int) -> Value:
-        return (self.geometry + (64 + 4 * lane)).load(i32).to(i64)
-
 
 @dataclass(frozen=True)
 class Attention(Kernel):
@@ -128,17 +105,14 @@ class Attention(Kernel):
     band: Band
 
     def write_body(self, call: Call) -> None:
-        f, band, (geometry,) = call.f, self.band, call.arguments(1)
+        f, band, (table,) = call.f, self.band, call.arguments(1)
         form = [Source(0, 0 if reader.scaled else None) for reader in band.readers]  # type: ignore
         sources, (y, spans, states) = call.addresses(jax.tree.structure(form)), call.results(3)
-        (axes,), (span_count,), (heads, _, most_parts) = (
-            geometry.shape(1),
-            spans.shape(1),
-            states.shape(3),
-        )
-        rows, length = ((geometry.data + at).load(i32).to(i64) for at in (0, 64))
+        geometry = Geometry(table.data, *table.shape(1))
+        (span_count,), (heads, _, most_parts) = spans.shape(1), states.shape(3)
+        rows, length = geometry.rows, geometry.length
         tasks = f.minimum(task_count(call, span_count * length * FLOAT_COST), span_count)
-        arrays = geometry.data, axes, sources, y.data, spans.data, span_count, states.data
+        arrays = geometry, sources, y.data, spans.data, span_count, states.data
         job = Job(*arrays, rows, length, most_parts, tasks)
         parallel_for(call, self.span_task, job, tasks, tasks > 1)
 
@@ -146,20 +120,21 @@ class Attention(Kernel):
         with f.loop(0, span_count) as number:
             first, end = _read_span(spans.data + number * SPAN_BYTES)
             longest.value = f.maximum(longest.value, end - first)
-        job = job._replace(
-            parts=f.maximum(f.minimum(most_parts, longest.value // SHORTEST_PART), 1)
-        )
+        parts = f.maximum(f.minimum(most_parts, longest.value // SHORTEST_PART), 1)
+        job = job._replace(parts=parts)
         work = heads * (rows + READING_ROWS) * longest.value * (band.depth + band.width)
         count = heads * ceil_div(rows, PANEL_ROWS) * job.parts
         parallel_for(call, self.panel_task, job, count, task_count(call, work * FLOAT_COST) > 1)
         with f.when(job.parts > 1), f.loop(0, heads * rows) as row:
             own = job.states + row * job.parts * band.state_bytes
-            band.store(own, job.parts, job.y, job.offsets(row).lanes()[RESULT].to(i64))
+            band.store(own, job.parts, job.y, job.geometry.offsets(row).lanes()[RESULT].to(i64))
 
     def span_task(self, job: Job, task: Value) -> None:
         f = task.f
         with f.loop(*(job.span_count * i // job.tasks for i in (task, task + 1))) as number:
-            offsets = [at.to(i64) for at in job.offsets(number, of_span=True).lanes()[TERMS:]]
+            offsets = [
+                at.to(i64) for at in job.geometry.offsets(number, of_span=True).lanes()[TERMS:]
+            ]
 
             def bias(key: Value, mask: Value | None) -> Value:
                 terms = self.band.terms(job.sources, offsets, key, mask)
@@ -191,8 +166,7 @@ class Attention(Kernel):
         count = f.minimum(job.rows - panel * PANEL_ROWS, PANEL_ROWS)
         stack, offsets = band.allocate(f), f.allocate(OFFSETS, PANEL_ROWS)
 
-        def offset(row: Value, lane: int) -> Value:
-            return (offsets + (row * 64 + 4 * lane)).load(i32).to(i64)
+        offset = partial(lane_of, offsets)
 
         def describe(row: Value) -> Row:
             terms = [offset(row, lane) for lane in range(TERMS, QUERY + len(job.sources))]
@@ -201,17 +175,19 @@ class Attention(Kernel):
         first, end = Variable(job.length), Variable(f.value(0))
         # The last row repeats to fill its block.
         with f.loop(0, ceil_div(count, band.block_rows) * band.block_rows) as row:
-            (offsets + row * 64).store(job.offsets(top + f.minimum(row, count - 1)))
-            own, highest = describe(row), job.spans + (offset(row, SPAN) * SPAN_BYTES + 8)
-            first.value, end.value = (
-                f.minimum(first.value, own.first),
-                f.maximum(end.value, own.end),
+            (offsets + row * OFFSETS_BYTES).store(
+                job.geometry.offsets(top + f.minimum(row, count - 1))
             )
+            own, highest = describe(row), job.spans + (offset(row, SPAN) * SPAN_BYTES + 8)
+            first.value = f.minimum(first.value, own.first)
+            end.value = f.maximum(end.value, own.end)
             band.start_row(stack, row, job.sources[0], offset(row, QUERY), highest.load(f32))
 
         bands = ceil_div(end.value - first.value, BAND)
         start, stop = (first.value + bands * i // job.parts * BAND for i in (part, part + 1))
-        vectors = [(offset(f.value(0), lane), job.key_stride(lane)) for lane in (KEY, VALUE)]
+        vectors = [
+            (offset(f.value(0), lane), job.geometry.key_stride(lane)) for lane in (KEY, VALUE)
+        ]
         with f.loop(start, stop, BAND) as key:
             keys = key, f.minimum(key + BAND, end.value)
             band.add(stack, job.sources, vectors, keys, count, describe)

@@ -42,11 +42,8 @@ class Unfolding:
         def write_row(row: Value, source: Value) -> None:
             record = product.record(panel, depth, row)
             if self.is_coded:
-                centre = (
-                    f.value(BYTE_CENTRE, i32)
-                    if self.is_offset
-                    else images.zero((first + row) // pixels)
-                )
+                zero = images.zero((first + row) // pixels)
+                centre = f.value(BYTE_CENTRE, i32) if self.is_offset else zero
                 product.records.write_codes(source, centre, depth, record, product.span_bytes)
             else:
                 product.records.write_row(source, depth, record, product.span_bytes)
@@ -79,10 +76,8 @@ class Unfolding:
         all_bytes = images.examples * images.height * images.width * pixel_bytes
         left = pixel.x.value * window.stride_x - window.left
         top = pixel.y.value * window.stride_y - window.top
-        line_bytes, corner = (
-            images.width * pixel_bytes,
-            (pixel.example.value * images.height + top) * images.width + left,
-        )
+        line_bytes = images.width * pixel_bytes
+        corner = (pixel.example.value * images.height + top) * images.width + left
         start = corner * pixel_bytes + part * tap_bytes
 
         def copy(target: Value, at: Value, size: Value) -> None:
@@ -94,32 +89,24 @@ class Unfolding:
             with f.loop(0, window.taps_y) as tap_y:
                 copy(out + tap_y * size, start + tap_y * window.step_y * line_bytes, size)
 
+        def copy_tap(target: Value, at: Value) -> None:
+            exactly = partial(f.copy, target, images.x + at, tap_bytes)
+            has_room = at + tap_bytes + COPY_BYTES <= all_bytes
+            f.either(has_room, partial(copy, target, at, tap_bytes), exactly)
+
+        def pad_tap(target: Value) -> None:
+            zeros = images.zero(pixel.example.value).to(i8).splat(COPY_BYTES)
+            with f.loop(0, tap_bytes, COPY_BYTES) as offset:
+                (target + offset).store(zeros)
+
         def by_taps() -> None:
             with f.loop(0, window.taps_y) as tap_y, f.loop(0, window.taps_x) as tap_x:
                 down, across = tap_y * window.step_y, tap_x * window.step_x
-                y, x, at = (
-                    top + down,
-                    left + across,
-                    start + down * line_bytes + across * pixel_bytes,
-                )
+                y, x = top + down, left + across
+                at = start + down * line_bytes + across * pixel_bytes
                 target = out + (tap_y * window.taps_x + tap_x) * tap_bytes
-
-                def inside() -> None:
-                    ways = (
-                        partial(copy, target, at, tap_bytes),
-                        partial(f.copy, target, images.x + at, tap_bytes),
-                    )
-                    f.either(at + tap_bytes + COPY_BYTES <= all_bytes, *ways)
-
-                def outside() -> None:
-                    with f.loop(0, tap_bytes, COPY_BYTES) as offset:
-                        (target + offset).store(
-                            images.zero(pixel.example.value).to(i8).splat(COPY_BYTES)
-                        )
-
-                f.either(
-                    (y >= 0) & (y < images.height) & (x >= 0) & (x < images.width), inside, outside
-                )
+                is_inside = (y >= 0) & (y < images.height) & (x >= 0) & (x < images.width)
+                f.either(is_inside, partial(copy_tap, target, at), partial(pad_tap, target))
 
         # Where the window lies whole in the image, each of its lines is one copy.
         reach = (window.taps_y - 1) * window.step_y
