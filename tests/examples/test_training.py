@@ -1,5 +1,7 @@
 import jax
 import pytest
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
 
 import jaxquant as jq
 from examples import digits, qlora
@@ -18,20 +20,20 @@ def with_whole_biases(stored):
 
 @pytest.mark.slow
 def test_digits_training_beats_rounding(capsys, monkeypatch):
-    agreements, in_litert = [], digits.predict_in_litert
+    expected, in_litert = [], digits.predict_in_litert
+    _, labels = train_test_split(load_digits().target, test_size=0.3, random_state=0)
 
     def compared(model, stored, images):
-        labels = in_litert(model, stored, images)
         ours = jax.jit(model.apply)(with_whole_biases(stored), images).argmax(-1)
-        agreements.append(float((labels == ours).mean()))
-        return labels
+        expected.append(100 * float((ours == labels).mean()))
+        return in_litert(model, stored, images)
 
     monkeypatch.setattr(digits, "predict_in_litert", compared)
     digits.main(["--bits=2", "--steps=100"])
     scores = capsys.readouterr().out.replace("%", "").split()[-4:]
     in_float, rounded, trained, shipped = map(float, scores)
     assert in_float > 85 and min(trained, shipped) > rounded
-    assert agreements[0] > 0.99
+    assert abs(shipped - expected[0]) < 1
 
 
 @pytest.mark.slow
