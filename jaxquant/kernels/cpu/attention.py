@@ -26,6 +26,7 @@ from jaxquant.kernels.cpu.attention_geometry import (
     Geometry,
     lane_of,
 )
+from jaxquant.kernels.cpu.panel import FLOAT_COST
 from jaxquant.native.codegen import Value, Variable, ceil_div, f32, i8, i32, i64, vector
 from jaxquant.native.ffi import Call
 from jaxquant.native.kernel import Kernel
@@ -38,8 +39,8 @@ HIDING_GAP = 1e8
 FEWEST_TASKS = 16
 # A part is worth its own sums if it has this many keys.
 SHORTEST_PART = 8 * BAND
-# A float product costs about as much as this many of bytes, and reading a key as this many rows.
-FLOAT_COST, READING_ROWS = 4, 8
+# Reading a key costs about as much as this many rows.
+READING_ROWS = 8
 
 # A span is the first key that a row sees, the end of those, and the highest of their biases.
 SPAN_BYTES = 12

@@ -194,31 +194,33 @@ class Band:
             for offset in range(0, (self.depth, self.width)[side] * reader.size, LINE_BYTES):
                 (address + offset).prefetch(level=2)
 
-        def block(top: Value, count: int) -> None:
+        def block(top: Value) -> None:
+            count = self.block_rows
             own = [describe(top + i) for i in range(count)]
             seen_end = f.minimum(reduce(f.maximum, (row.end for row in own)), end)
             with f.when((reduce(f.minimum, (row.first for row in own)) < end) & (seen_end > first)):
                 states = stack.states + top * self.state_bytes
                 queries = stack.queries + top * self.query_bytes, self.query_bytes
                 scores, sums = (stack.scores, BAND * 4), (states + SUMS_AT, self.state_bytes)
-                product = partial(self._product, count)
-                product(queries, transposed_keys, (self.depth, BAND), scores, partial(prefetch, 0))
+                self._product(
+                    queries, transposed_keys, (self.depth, BAND), scores, partial(prefetch, 0)
+                )
                 with f.loop(0, count) as i:
                     row = stack, i, states + i * self.state_bytes, sources, describe(top + i).terms
                     ways = (partial(self._softmax, *row, first, stop) for stop in (None, seen_end))
                     f.either(first + BAND <= seen_end, *ways)
                 sizes = seen_end - first, self.width
-                product(scores, values, sizes, sums, partial(prefetch, 1), stack.shrinks)
+                self._product(scores, values, sizes, sums, partial(prefetch, 1), stack.shrinks)
 
         if self.few_rows:
-            block(f.value(0), self.few_rows)
+            block(f.value(0))
             return
         with f.loop(0, end - first) as key:
             for feature, mask in _pieces(f, self.width):
                 place = stack.values + (key * self.value_bytes + feature * 4)
                 place.store(read_value(key, feature, mask))
         with f.loop(0, rows, BLOCK_ROWS) as top:
-            block(top, BLOCK_ROWS)
+            block(top)
 
     def store(self, states: Value, parts: Value, y: Value, at: Value) -> None:
         """Writes a row's result at position `at`, from the states of its parts."""
@@ -257,7 +259,6 @@ class Band:
 
     def _product(
         self,
-        count: int,
         left: tuple[Value, int],
         right: Callable[[Value, Value], Value],
         sizes: tuple[Value | int, int],
@@ -265,12 +266,13 @@ class Band:
         prefetch: Callable[[Value], None],
         shrinks: Value | None = None,
     ) -> None:
-        """`result = result * shrinks + left @ right`, in `count` rows.
+        """`result = result * shrinks + left @ right`, in one block's rows.
 
         `left` and `result` are an address and a stride. `right(row, column)` gives a vector of a
         matrix of these `sizes`.
         """
         f, depth, vectors = left[0].f, sizes[0], ceil_div(sizes[1], LANES)
+        count = self.block_rows
         at_once = max(
             n for n in range(1, min(self.registers // count or 1, 4) + 1) if vectors % n == 0
         )

@@ -15,6 +15,7 @@ from jaxquant.arrays import Spec
 from jaxquant.arrays.formats import Table
 from jaxquant.arrays.matrices import Matrices
 from jaxquant.arrays.tiles import LINE_BYTES, QUAD, TILE, pack_depth
+from jaxquant.kernels import plain
 from jaxquant.kernels.cpu import isa
 from jaxquant.kernels.cpu.activations import CODES_AT, LANES, SCALE_AT, SUM_AT, Records
 from jaxquant.kernels.cpu.block import Block, packed_bytes
@@ -23,8 +24,8 @@ from jaxquant.native.codegen import Value, Variable, ceil_div, f32, i8, i32, vec
 
 # Longer spans of 16-bit codes could overflow an int32 sum, and would save little.
 LONGEST_SPAN = 256
-# The most products of two bytes that one int32 sum takes.
-DEEPEST_SUM = 2**15
+# A float product costs about as much as this many of bytes.
+FLOAT_COST = 4
 # How many float activations share the scale of their digits.
 DIGIT_GROUP = 64
 # A panel stays in the L2 cache while the weights stream past it.
@@ -90,7 +91,7 @@ class IntegerProduct:
             return None
         sum_factor = dot.weight_offset - zero if spec.symmetric else 1
         clips_to = activations if static else None
-        is_one_sum = not (group or weight_group or tables[1:]) and depth <= DEEPEST_SUM
+        is_one_sum = not (group or weight_group or tables[1:]) and depth <= plain.LONGEST_SPAN
         records = Records(dot, span, group, largest_code, digits, sum_factor, is_one_sum, clips_to)
         grid = weights.scale.dtype.name, spec.symmetric, weights.has_float_zero_point
         return cls(records, spec.bits, weight_group, *grid, tables)

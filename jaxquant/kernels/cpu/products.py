@@ -20,7 +20,7 @@ from jaxquant.kernels.cpu.convolution import Convolution
 from jaxquant.kernels.cpu.float_matmul import FloatMatmul
 from jaxquant.kernels.cpu.matmul import Matmul, Part
 from jaxquant.kernels.cpu.matmul_ending import Ending
-from jaxquant.kernels.cpu.panel import IntegerProduct
+from jaxquant.kernels.cpu.panel import FLOAT_COST, IntegerProduct
 from jaxquant.kernels.decoding import TileDecoder
 from jaxquant.kernels.operands import (
     After,
@@ -33,8 +33,8 @@ from jaxquant.kernels.registry import Feature, Implementation
 from jaxquant.kernels.siblings import Sibling
 from jaxquant.kernels.window import Window
 
-# A float product costs about as much as this many of bytes, and decoding as this many rows.
-FLOAT_COST, DECODING_ROWS = 4, 4
+# Decoding the weights costs about as much as this many rows.
+DECODING_ROWS = 4
 
 
 def implementations(name: str) -> list[Implementation]:
