@@ -217,7 +217,9 @@ def _lift(
 
             def fn(variables: Any, *args: Any, **kwargs: Any) -> Any:
                 by_root = [variables] if len(roots) == 1 else [variables[name] for name in names]
-                inner = scope_fn((tuple(by_root),), rngs)
+                # The wrapper's ranges are not the module's. A bridge to NNX refuses such strays.
+                shown = [_without(kept, v) if r is own else v for r, v in zip(roots, by_root)]
+                inner = scope_fn((tuple(shown),), rngs)
                 for scope in inner:
                     scope.flags = {**scope.flags, **flags}
                 return method(inner, *args, **kwargs), repack(inner)
@@ -278,6 +280,12 @@ def _own_ranges(scope: Scope) -> dict[str, Any]:
     """A module's ranges, not its submodules'. In a restored checkpoint each is a dictionary."""
     found = scope.variables().get(RANGES, {})
     return {name: x for name, x in found.items() if isinstance(x, Range) or "lower" in x}
+
+
+def _without(ranges: dict[str, Any], variables: Any) -> Any:
+    if not ranges:
+        return variables
+    return {**variables, RANGES: {k: x for k, x in variables[RANGES].items() if k not in ranges}}
 
 
 def _no_ranges_message(scope: Scope) -> str:

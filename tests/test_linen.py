@@ -231,6 +231,7 @@ def test_a_wrapper_inside_a_norm_stays_unstored_and_right(norm, recipe):
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["w8a8", "w8a8-static"])
 @pytest.mark.parametrize("wraps_bridge", [True, False])
+@pytest.mark.filterwarnings("error:Found unknown module paths")
 def test_both_bridges_convert(recipe, wraps_bridge):
     def linear(rngs, wrap=lambda m: m):
         return wrap(nnx.Linear(16, 4, rngs=rngs))
