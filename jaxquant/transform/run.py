@@ -327,7 +327,10 @@ class _Evaluator:
             return _unsharded(site).run(context, operands)
 
         codes = {leaf: self.codes.get(leaf) for leaf in weights}
-        return compute, (codes, [self.indices[key] for key in keys], kept, seed, operands)
+        inputs = codes, [self.indices[key] for key in keys], kept, seed, operands
+        # Inside a scan, a gradient would otherwise keep a copy of the codes for every step: JAX
+        # stacks all that a step makes, even by reshaping. No product runs twice for this.
+        return jax.checkpoint(compute, prevent_cse=False), inputs
 
     def _seed(self, site: Site, path: tuple[int, ...]) -> Array | None:
         """Random bits that differ for each site, step of a scan and device."""

@@ -1,5 +1,7 @@
 """Derivatives of every order are those of the float function at the rounded operands."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -100,6 +102,46 @@ def test_a_third_derivative():
 def test_fake_quant_has_a_hessian():
     hessian = jax.hessian(lambda x: (jq.fake_quant(x, -1.0, 1.0) ** 2).sum())(jnp.array([0.5, 3.0]))
     assert hessian.tolist() == [[2, 0], [0, 0]]
+
+
+def over_layers(layer, w, x):
+    return lax.scan(lambda x, w: (layer(w, x), None), x, w)[0]
+
+
+def over_time(layer, w, x):
+    return lax.scan(lambda x, _: (layer(w, x), None), x, length=32)[0]
+
+
+def dense(w, x):
+    return jnp.tanh(x @ w)
+
+
+def pointwise(w, x):
+    layout = "NHWC", "HWIO", "NHWC"
+    return lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=layout)
+
+
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.slow_except("over_layers-dense-*-True-False")
+@pytest.mark.parametrize(("is_stored", "is_outside"), [(True, False), (True, True), (False, False)])
+@pytest.mark.parametrize(
+    ("loop", "layer", "shape"),
+    [
+        (over_layers, dense, (32, 256, 256)),
+        (over_time, dense, (256, 256)),
+        (over_time, pointwise, (1, 1, 256, 256)),
+    ],
+)
+def test_a_gradient_keeps_no_copy_of_the_codes_for_each_step(
+    loop, layer, shape, is_stored, is_outside
+):
+    w, x = normal(0, *shape), normal(1, 1, 1, 1, 256)
+    apply = jq.quantized(partial(loop, layer), "w8a8")
+    weights = jq.convert(apply, w, x) if is_stored else w
+    apply = partial(loop, jq.quantized(layer, "w8a8")) if is_outside else apply
+    step = jax.jit(jax.grad(lambda w, x: apply(w, x).sum(), 1)).lower(weights, x).compile()
+    # A copy for each of the 32 steps would take eight times the float weights.
+    assert step.memory_analysis().temp_size_in_bytes < 4 * w.nbytes
 
 
 def test_the_mixed_term_costs_a_first_derivative_nothing():
