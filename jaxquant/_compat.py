@@ -1,4 +1,4 @@
-"""All that we use of other libraries which is private, or differs between their versions.
+"""All that we use of other libraries which is private, or may change between versions.
 
 `tests/test_compat.py` has a test for each assumption.
 """
@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
 from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
 
@@ -21,17 +21,10 @@ from jax.interpreters import mlir
 FFI_VERSION = (0, 3)
 
 
-def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
-    """A jaxpr and the values of its `constvars`. Before JAX 0.12 a wrapper holds those."""
-    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
-
-
 def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carried."""
-    if "ft_in" in eqn.params:
-        consts, carry, _ = eqn.params["ft_in"].unpack()
-        return len(consts), len(carry)
-    return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].unpack()
+    return len(consts), len(carry)
 
 
 def type_of(var: Any) -> Any:
@@ -39,10 +32,9 @@ def type_of(var: Any) -> Any:
     return var.aval
 
 
-def without_consts(closed: Any) -> tuple[Any, list[Any]]:
+def without_consts(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
     """A jaxpr that takes its closed-over arrays as its last inputs, and those arrays."""
-    jaxpr, consts = open_jaxpr(closed)
-    return jaxpr.replace(constvars=[], invars=[*jaxpr.invars, *jaxpr.constvars]), list(consts)
+    return jaxpr.replace(constvars=[], invars=[*jaxpr.invars, *jaxpr.constvars]), [*jaxpr.consts]
 
 
 def scope_names(eqn: JaxprEqn) -> str:
@@ -56,7 +48,7 @@ def bind_params(eqn: JaxprEqn) -> dict[str, Any]:
 
 
 def expand_equation(eqn: JaxprEqn, *operands: jax.Array) -> Sequence[jax.Array]:
-    """Evaluates a `call_hi_primitive` equation of JAX 0.12 with ordinary primitives."""
+    """Evaluates a `call_hi_primitive` equation with ordinary primitives."""
     return eqn.primitive.to_lojax(*operands, **eqn.params)
 
 
@@ -136,7 +128,7 @@ def can_partition(context: mlir.LoweringRuleContext) -> bool:
 
 
 def uses_shardy() -> bool:
-    return getattr(jax.config, "jax_use_shardy_partitioner", True)
+    return jax.config.jax_use_shardy_partitioner
 
 
 def backward_sharding_barrier(x: Any) -> Any:

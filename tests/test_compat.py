@@ -41,14 +41,10 @@ def test_every_name_is_used_in_this_file():
     assert defined == used - {"__file__"}
 
 
-def test_a_jaxpr_opens_into_its_constants_and_can_take_them_as_inputs():
+def test_a_jaxpr_can_take_its_constants_as_inputs():
     table = jnp.arange(4.0)
-    closed = jax.make_jaxpr(lambda x: x - table)(X)
-    jaxpr, consts = _compat.open_jaxpr(closed)
-    assert (len(jaxpr.constvars), len(jaxpr.invars)) == (1, 1)
-    np.testing.assert_array_equal(consts, [table])
-    jaxpr, consts = _compat.without_consts(closed)
-    assert not jaxpr.constvars and not _compat.open_jaxpr(jaxpr)[1]
+    jaxpr, consts = _compat.without_consts(jax.make_jaxpr(lambda x: x - table)(X))
+    assert not jaxpr.constvars and not jaxpr.consts
     np.testing.assert_array_equal(jax.core.eval_jaxpr(jaxpr, [], X, *consts), [X - table])
 
 
@@ -59,7 +55,7 @@ def test_a_scans_operands_are_its_constants_then_its_carry():
     traced = jax.make_jaxpr(f)(X, X, X, X)
     (scan,) = traced.eqns
     assert _compat.scan_counts(scan) == (1, 2)
-    assert list(scan.invars) == list(_compat.open_jaxpr(traced)[0].invars)
+    assert list(scan.invars) == list(traced.invars)
 
 
 def test_a_variables_type_has_a_shape_a_dtype_and_a_sharding():
@@ -78,9 +74,8 @@ def test_a_named_scope_ends_the_name_and_survives_an_inlined_jit():
         with jax.named_scope("outer"), jax.named_scope("weight[3] fused"):
             return jax.jit(jax.lax.sin, inline=True)(x)
 
-    # JAX 0.10 inlines it at once. Later versions keep the call, which then has the name.
     (eqn,) = equations(f, X)
-    assert eqn.primitive.name in ("sin", "jit")
+    assert eqn.primitive.name == "jit"
     assert _compat.scope_names(eqn) == "outer/weight[3] fused"
 
 
@@ -100,7 +95,6 @@ def test_an_equation_is_bound_again_with_its_own_settings_and_scopes():
     assert _compat.trace_settings(trace(True)) != _compat.trace_settings(eqn)
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="It traces searchsorted whole.")
 def test_a_high_level_primitive_expands_into_ordinary_ones():
     operands = np.arange(4.0, dtype="f4"), np.float32(1.5)
     eqns = jax.make_jaxpr(jnp.searchsorted)(*operands).eqns[0].params["jaxpr"].eqns

@@ -5,14 +5,12 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 from jax import Array
 from numpy.lib.array_utils import normalize_axis_tuple
 
 Axes = int | Sequence[int]
-AnyArray = TypeVar("AnyArray", Array, np.ndarray)
 
 
 class Role(enum.IntEnum):
@@ -66,7 +64,7 @@ class Layout:
     def matrices_shape(self) -> tuple[int, ...]:
         return tuple(self.size(role) for role in Role)
 
-    def to_matrices(self, x: AnyArray) -> AnyArray:
+    def to_matrices[AnyArray: (Array, np.ndarray)](self, x: AnyArray) -> AnyArray:
         by_run = x.reshape([size for _, size in self.runs])
         count, depth, columns = self.matrices_shape
         by_tap = by_run.transpose(self._order()).reshape(count, -1, self.taps, columns)

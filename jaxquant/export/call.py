@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import Jaxpr
 from jax.tree_util import DictKey, keystr
 
 from jaxquant.ranges import Ranges
@@ -24,7 +24,7 @@ class TracedCall(NamedTuple):
         outputs: The type of each output, by name and in order.
     """
 
-    jaxpr: ClosedJaxpr
+    jaxpr: Jaxpr
     constants: list[Any]
     paths: list[str]
     inputs: dict[str, jax.ShapeDtypeStruct]

@@ -4,12 +4,12 @@ A quantized call's own jaxpr is mostly dead, since it also holds the float model
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from jaxquant._compat import open_jaxpr, scan_counts, type_of
+from jaxquant._compat import scan_counts, type_of
 from jaxquant.kernels.operands import DECODE
 from jaxquant.kernels.product import PRODUCT
 from jaxquant.transform.inlining import inline_jaxpr, needed_for
@@ -22,9 +22,6 @@ FUSED = ("attention", "sibling_products")
 MARKERS = ("claim", "norm", "surrogate")
 
 
-T = TypeVar("T")
-
-
 class Listing(NamedTuple):
     """Equations with no calls among them. Constants are literals; loops keep their jaxprs."""
 
@@ -33,17 +30,17 @@ class Listing(NamedTuple):
     outputs: list[Atom]
 
 
-def live(closed: ClosedJaxpr) -> Listing:
+def live(jaxpr: Jaxpr) -> Listing:
     """Inlines a jaxpr's calls, and drops the equations that its results do not need."""
-    inputs = [Var(type_of(var)) for var in open_jaxpr(closed)[0].invars]
-    equations, outputs = inline_jaxpr(closed, inputs, CALLS + FUSED, MARKERS)
+    inputs = [Var(type_of(var)) for var in jaxpr.invars]
+    equations, outputs = inline_jaxpr(jaxpr, inputs, CALLS + FUSED, MARKERS)
     return Listing(inputs, needed_for(outputs, _with_static_grids(equations)), outputs)
 
 
-def unroll(
+def unroll[T](
     scan: JaxprEqn,
     operands: Sequence[T],
-    run: Callable[[ClosedJaxpr, list[T]], list[T]],
+    run: Callable[[Jaxpr, list[T]], list[T]],
     index: Callable[[T, int], T],
 ) -> tuple[list[T], list[tuple[T, ...]]]:
     """Evaluates a scan step by step, on a writer's own kind of values.

@@ -112,7 +112,7 @@ def _array(tensor: LazyTensor, sharding: Sharding | None) -> Any:
     if is_too_wide or (sharding is None and tensor.kind in ("numpy", "scalar")):
         return array[()] if tensor.kind == "scalar" else np.array(array)
     # A mapped array is copied, or a CPU device might go on using the file's own pages.
-    take = np.asarray if array.flags.owndata and sharding is None else np.array
+    take: Any = np.asarray if array.flags.owndata and sharding is None else np.array
     x = _assemble(tensor.shape, sharding, lambda index: take(array[index]))
     if tensor.kind.startswith("key:"):
         return jax.random.wrap_key_data(x, impl=tensor.kind.removeprefix("key:"))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +36,6 @@ MOST_SUMS = 2**24
 
 # Rounds the inputs and multiplies, with nothing else before or after.
 Multiply = Callable[[Operands, Settings], Array]
-Stack = TypeVar("Stack", Matrices, Basis)
 
 
 def around(multiply: Multiply) -> Callable[[Operands, Settings], list[Array]]:
@@ -130,7 +129,7 @@ def chosen_weights(operands: Operands, settings: Settings) -> Matrices:
     return chosen(operands.weights, operands, settings)
 
 
-def chosen(stack: Stack, operands: Operands, settings: Settings) -> Stack:
+def chosen[Stack: (Matrices, Basis)](stack: Stack, operands: Operands, settings: Settings) -> Stack:
     """Each batch's own. If that is all of them in order, XLA must not see a gather."""
     is_all = (
         settings.in_order and operands.weights and operands.weights.count == len(operands.matrix)

@@ -3,12 +3,10 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-
-T = TypeVar("T")
 
 FUNCTIONS = ("neg", "abs", "exp", "logistic", "tanh", "erf", "erfc", "sqrt", "rsqrt")
 # By the names of JAX's primitives. An implementation that runs programs has one for each.
@@ -47,7 +45,7 @@ class Program:
         floats = [x.astype(jnp.float32) for x in inputs]
         return self.evaluate(OPERATIONS, floats, jnp.float32)
 
-    def evaluate(
+    def evaluate[T](
         self,
         operations: Mapping[str, Callable[..., T]],
         inputs: Sequence[T],

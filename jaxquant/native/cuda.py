@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 from llvmlite import binding as llvm
@@ -18,8 +18,6 @@ from jaxquant.native.kernel import Kernel
 OLDEST_ARCHITECTURE = 80
 WARP = 32
 
-Job = TypeVar("Job")
-
 
 def is_available() -> bool:
     """Whether all local devices are NVIDIA GPUs that can run our PTX."""
@@ -31,7 +29,7 @@ def is_available() -> bool:
     )
 
 
-class Launch(NamedTuple, Generic[Job]):
+class Launch[Job](NamedTuple):
     """How many blocks of how many warps to start, and the pytree of values that threads get."""
 
     blocks: Value
@@ -47,7 +45,7 @@ class Thread(NamedTuple):
     warp: Value
 
 
-class CudaKernel(Kernel, Generic[Job]):
+class CudaKernel[Job](Kernel):
     """A kernel with a part that runs on the host and starts it, and a part for each thread."""
 
     platform = "CUDA"

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax import Array, lax
@@ -12,8 +12,6 @@ from jax.interpreters import ad, batching, mlir
 from jax.tree_util import PyTreeDef
 
 from jaxquant._compat import standard_promotion, varying_axes
-
-T = TypeVar("T")
 
 _DEFINITIONS: dict[Primitive, Callable[..., Sequence[Array]]] = {}
 
@@ -81,7 +79,7 @@ class Operation:
         batching.primitive_batchers[self.primitive] = batch
 
 
-def on_leaves(fn: Callable[..., T]) -> Callable[..., T]:
+def on_leaves[T](fn: Callable[..., T]) -> Callable[..., T]:
     """A function of an operation's operands and settings, as one of its equation's."""
 
     @standard_promotion()

@@ -11,7 +11,7 @@ import functools
 import time
 from collections.abc import Callable
 from ctypes import c_int64, c_void_p
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from llvmlite import ir
@@ -29,8 +29,6 @@ LOOKS_PER_YIELD = 512
 # In integer products.
 SMALLEST_TASK, USUAL_TASK = 2**15, 2**20
 MOST_TASKS_PER_THREAD = 8
-
-Job = TypeVar("Job")
 
 
 class _Slot(ctypes.Structure):
@@ -52,7 +50,7 @@ def task_count(call: Call, products: Value) -> Value:
     return f.maximum(threads * f.maximum(each, 1), 1)
 
 
-def parallel_for(
+def parallel_for[Job](
     call: Call, task: Callable[[Job, Value], None], job: Job, count: Value, share: Value
 ) -> None:
     """Runs `task(job, i)` for each `i` below `count`; on this thread alone unless `share`.

@@ -5,7 +5,7 @@ it differentiates a loop, which makes the next derivative silently wrong.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,6 @@ from jaxquant.native.primitive import Operation
 Surrogate = Callable[..., Sequence[Array]]
 # For each operand of a product, whether its value is zero although it has derivatives.
 Vanishing = tuple[bool, bool]
-T = TypeVar("T")
 
 
 def straight_through(value: Array, surrogate: Array) -> Array:
@@ -28,7 +27,7 @@ def straight_through(value: Array, surrogate: Array) -> Array:
     return _surrogate_p.bind(value, surrogate, surrogate=_unchanged, count=1, replaces=False)[0]
 
 
-def with_derivative_of(
+def with_derivative_of[T](
     surrogate: Callable[..., T], values: T, *operands: Any, replaces: bool = False
 ) -> T:
     """Gives a pytree of `values` the derivatives of `surrogate(*operands)`.

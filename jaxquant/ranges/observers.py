@@ -63,7 +63,7 @@ class Seen(NamedTuple):
 
     def merge(self, other: "Seen", at: tuple[Array, ...] = ()) -> "Seen":
         def update(combine: Callable[..., Array], own: Array, new: Any) -> Array:
-            # A scatter with no indices crashes jax 0.11.2's compiler inside `shard_map`.
+            # A scatter with no indices can crash XLA's compiler inside `shard_map`.
             return own.at[at].set(combine(own[at], new)) if at else combine(own, new)
 
         return Seen(

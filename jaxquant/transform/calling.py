@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.extend.core import jaxpr_as_fun
 
 from jaxquant._compat import is_staging, type_of
 from jaxquant.ranges import Range
@@ -90,7 +90,7 @@ def _only_claim(plan: Plan, controls: Controls) -> Outcome:
     # The claim hides what this call uses. What only the calls inside it use must reach their own.
     used, claimed = {*plan.weights, *plan.walk.dead_ends}, claim(arrays, weights)
     inputs = [(claimed if i in used else arrays)[i] for i in range(len(plan.arrays))]
-    results = jaxpr_as_fun(ClosedJaxpr(plan.walk.root.jaxpr, []))(*inputs, *plan.consts)
+    results = jaxpr_as_fun(plan.walk.root.jaxpr)(*inputs, *plan.consts)
     for position, i in _handed_back(plan).items():
         results[position] = plan.arrays[i]
     return Outcome(plan.results.fill(results), {})

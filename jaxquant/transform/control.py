@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxquant._compat import open_jaxpr, scan_counts
+from jaxquant._compat import scan_counts
 from jaxquant.arrays.sharding import replicate
 from jaxquant.ops.derivatives import with_derivative_of
 from jaxquant.transform.paired import Paired, exact, rounded
@@ -233,7 +233,7 @@ class Loop(Construct):
 class Scan(Loop):
     def __init__(self, eqn: JaxprEqn, key: tuple[int, ...]) -> None:
         super().__init__(eqn, key)
-        self.body, _ = open_jaxpr(self.params["jaxpr"])
+        self.body = self.params["jaxpr"]
         self.consts, self.carried = scan_counts(eqn)
 
     def enter(self, operand: int, view: View) -> View:
@@ -265,7 +265,7 @@ class While(Loop):
 
     def __init__(self, eqn: JaxprEqn, key: tuple[int, ...]) -> None:
         super().__init__(eqn, key)
-        self.body, _ = open_jaxpr(self.params["body_jaxpr"])
+        self.body = self.params["body_jaxpr"]
         self.consts = self.params["cond_nconsts"] + self.params["body_nconsts"]
         self.carried = len(eqn.outvars)
 

@@ -1,12 +1,11 @@
 """Replaces calls by their equations, for code that looks for patterns or translates a program."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from jaxquant._compat import open_jaxpr, type_of
+from jaxquant._compat import type_of
 from jaxquant.native.primitive import in_plain_jax
 from jaxquant.transform.control import called_jaxpr
 from jaxquant.transform.scope import Atom, variables
@@ -41,11 +40,10 @@ def inline(
 
 
 def inline_jaxpr(
-    closed: Any, operands: Sequence[Atom], calls: Collection[str], markers: Collection[str] = ()
+    jaxpr: Jaxpr, operands: Sequence[Atom], calls: Collection[str], markers: Collection[str] = ()
 ) -> tuple[list[JaxprEqn], list[Atom]]:
     """`inline` for a whole jaxpr on these operands. Returns its results too."""
-    jaxpr, consts = open_jaxpr(closed)
-    inputs = {var: Literal(x, type_of(var)) for var, x in zip(jaxpr.constvars, consts)}
+    inputs = {var: Literal(x, type_of(var)) for var, x in zip(jaxpr.constvars, jaxpr.consts)}
     eqns, atoms = inline(jaxpr.eqns, inputs | dict(zip(jaxpr.invars, operands)), calls, markers)
     return eqns, _substitute(jaxpr.outvars, atoms)
 
@@ -61,7 +59,7 @@ def needed_for(results: Sequence[Atom], eqns: Sequence[JaxprEqn]) -> list[JaxprE
     return kept[::-1]
 
 
-def body_of(eqn: JaxprEqn) -> Any:
+def body_of(eqn: JaxprEqn) -> Jaxpr:
     """The jaxpr that a call runs, or the definition of one of our operations."""
     if "tree" not in eqn.params:
         return called_jaxpr(eqn)

@@ -3,10 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, ParamSpec, TypeVar
-
-P = ParamSpec("P")
-T = TypeVar("T")
+from typing import Any
 
 CONTROL_KEYWORDS = ("ranges", "quantize", "rounding_key")
 
@@ -38,7 +35,7 @@ def split_controls(
     )
 
 
-def refusing_shared_keywords(tool: Callable[P, T]) -> Callable[P, T]:
+def refusing_shared_keywords[**P, T](tool: Callable[P, T]) -> Callable[P, T]:
     """Makes a tool raise if it is given one of its own options that its function names too.
 
     It is for tools such as `convert`, which pass their other keywords on to that function.

@@ -157,8 +157,8 @@ def _trace(
 
     floats = [jax.eval_shape(dequantize, x) if is_stored(x) else x for x in arrays]
     with jax.disable_jit(False):  # Or scans would be unrolled, and their sites get other names.
-        closed, (results, shapes) = jax.make_jaxpr(flat_fn, return_shape=True)(*floats)
-    return *without_consts(closed), results, shapes
+        jaxpr, (results, shapes) = jax.make_jaxpr(flat_fn, return_shape=True)(*floats)
+    return *without_consts(jaxpr), results, shapes
 
 
 def _claimed(walk: Walk, leaves: Sequence[Any], paths: Sequence[str]) -> dict[int, Weight]:

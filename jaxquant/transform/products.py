@@ -41,7 +41,7 @@ def describe_products(plan: Plan) -> dict[int, list[str]]:
 
 
 def _products(eqns: Iterable[JaxprEqn], outer: Label = None) -> Iterator[tuple[JaxprEqn, Label]]:
-    """Since JAX 0.12 an inlined `jit` stays in the jaxpr, and bears the label of what it holds."""
+    """An inlined `jit` stays in the jaxpr, and bears the label of what it holds."""
     for eqn in eqns:
         label = label_of(eqn) or outer
         if eqn.primitive in (PRODUCT.primitive, RAGGED_PRODUCT.primitive):

@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from jaxquant._compat import open_jaxpr, trace_settings, type_of
+from jaxquant._compat import trace_settings, type_of
 from jaxquant.transform.scope import Atom, variables
 from jaxquant.transform.sites.base import evaluate
 
@@ -72,12 +72,11 @@ class Subprogram:
         return f"<{len(self.eqns)} equations>"
 
 
-def fingerprint(closed: Any, with_derivatives: bool) -> Hashable:
+def fingerprint(jaxpr: Jaxpr, with_derivatives: bool) -> Hashable:
     """A key that is equal for jaxprs with the same values and, if asked, the same derivatives."""
-    jaxpr, consts = open_jaxpr(closed)
     inputs = [*jaxpr.constvars, *jaxpr.invars]
     of_equations = _fingerprint(inputs, jaxpr.eqns, jaxpr.outvars, with_derivatives)
-    return *map(_array_key, consts), of_equations
+    return *map(_array_key, jaxpr.consts), of_equations
 
 
 def _fingerprint(
@@ -105,7 +104,7 @@ def _fingerprint(
 
 
 def _key(value: Any, with_derivatives: bool) -> Hashable:
-    if isinstance(value, Jaxpr | ClosedJaxpr):
+    if isinstance(value, Jaxpr):
         return fingerprint(value, with_derivatives)
     if isinstance(value, tuple | list):
         return tuple(_key(each, with_derivatives) for each in value)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from jaxquant._compat import open_jaxpr, type_of
+from jaxquant._compat import type_of
 from jaxquant.transform.control import Construct
 from jaxquant.transform.sites import Site
 from jaxquant.transform.sites.base import gather_ones
@@ -52,8 +52,8 @@ class Scope:
         results: The views of its results that are still views outside it.
     """
 
-    def __init__(self, closed: Any, path: tuple[int, ...], sources: Sequence[Source]) -> None:
-        (self.jaxpr, self.consts), self.path = open_jaxpr(closed), path
+    def __init__(self, jaxpr: Jaxpr, path: tuple[int, ...], sources: Sequence[Source]) -> None:
+        self.jaxpr, self.consts, self.path = jaxpr, jaxpr.consts, path
         self.eqns: list[JaxprEqn] = self.jaxpr.eqns
         self.sources: dict[Var, Source] = dict(zip(self.jaxpr.invars, sources))
         self.makers = {var: eqn for eqn in self.eqns for var in eqn.outvars}

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxquant._compat import type_of
 from jaxquant.arrays import Role
@@ -61,12 +61,12 @@ class Walk:
 
     def _scope(
         self,
-        closed: Any,
+        jaxpr: Jaxpr,
         path: tuple[int, ...],
         inputs: Sequence[View | None],
         sources: Sequence[Source],
     ) -> Scope:
-        scope = Scope(closed, path, sources)
+        scope = Scope(jaxpr, path, sources)
         views = dict(zip(scope.jaxpr.invars, inputs))
 
         def look_up(atoms: Sequence[Atom]) -> Views:

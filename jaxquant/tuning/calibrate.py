@@ -146,7 +146,8 @@ def _choose_range(
         values = Distribution.of(histogram, np.min(seen.lower[own]), np.max(seen.upper[own]))
         if len(values.counts):
             bounds[layer] = choose(values)
-            is_unset |= is_optional and values.has_lost_cluster(abs(bounds[layer]).max(), spec)
+            reach = float(abs(bounds[layer]).max())
+            is_unset |= is_optional and values.has_lost_cluster(reach, spec)
     weight = None if is_unset else jnp.full(seen.upper.shape, SETTLED, jnp.float32)
     lower, upper = jnp.unstack(bounds, axis=-1)
     return Range(*Range(lower, upper, weight).bounds(spec), weight)

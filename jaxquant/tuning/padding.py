@@ -1,7 +1,6 @@
 """Finds a batch's padding in the values that a model computes from it."""
 
 import math
-from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,10 +10,8 @@ from jaxquant._compat import type_of
 from jaxquant.transform.plan import Plan
 from jaxquant.transform.sites import LookupSite
 
-Mask = TypeVar("Mask", Array, np.ndarray)
 
-
-def real_rows(mask: Mask | None, rows: tuple[int, ...]) -> Mask | None:
+def real_rows[Mask: (Array, np.ndarray)](mask: Mask | None, rows: tuple[int, ...]) -> Mask | None:
     """Reshapes a mask to broadcast to the shape `rows`, or gives None if that lacks its axes.
 
     `rows` may start with the mask's axes as they are, reversed or flattened. It may also have only

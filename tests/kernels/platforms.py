@@ -47,9 +47,7 @@ def training_step(preset, gradients):
 
 def run_as(platform, fn, *args, **options):
     """The result and the program, here, with a platform's forms or else the definitions."""
-    # With its library of products, JAX 0.10 cannot run some bfloat16 ones on a CPU.
-    flags = {"xla_cpu_experimental_ynn_fusion_type": ""}
-    jitted = jax.jit(lambda *args: fn(*args), compiler_options=flags, **options)
+    jitted = jax.jit(lambda *args: fn(*args), **options)
     with mock.patch.dict(registry.FOLDERS, dict.fromkeys(registry.FOLDERS, platform)):
         return jitted(*args), jitted.lower(*args).compile()
 

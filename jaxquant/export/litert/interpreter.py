@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxquant._compat import type_of
 from jaxquant.export.listing import live, unroll
@@ -26,11 +26,9 @@ class Held(NamedTuple):
     path: str = ""
 
 
-def interpret(
-    closed: ClosedJaxpr, inputs: Sequence[Held], take: Callable[[Slot], Array]
-) -> list[Held]:
+def interpret(jaxpr: Jaxpr, inputs: Sequence[Held], take: Callable[[Slot], Array]) -> list[Held]:
     """The jaxpr's results. `take` gives the array that stands for each weight."""
-    listing = live(closed)
+    listing = live(jaxpr)
     held = dict(zip(listing.inputs, inputs))
 
     def read(atom: Atom) -> Held:

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxquant._compat import type_of
 from jaxquant.export.listing import live
@@ -47,9 +47,9 @@ def rule(*names: str, holds_jaxprs: bool = False) -> Callable[[Rule], Rule]:
     return register
 
 
-def translate(closed: ClosedJaxpr, inputs: Sequence[Tensor]) -> list[Tensor]:
+def translate(jaxpr: Jaxpr, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Makes the nodes that compute a jaxpr's results from its inputs."""
-    listing = live(closed)
+    listing = live(jaxpr)
     values = dict(zip(listing.inputs, inputs))
 
     def read(var: Atom) -> Tensor:

@@ -24,7 +24,11 @@ from jaxquant.io.published.outgoing import CannotHold, Outgoing, StoredRows, che
 from jaxquant.io.tensors import blaming
 
 ADVICE = "For GGUF, quantize the float weights with the preset 'q4_0', 'q4_k' or 'q8_0'."
-FLOATS = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(jnp.bfloat16)}
+FLOATS: dict[str, np.dtype] = {
+    "F32": np.dtype(np.float32),
+    "F16": np.dtype(np.float16),
+    "BF16": np.dtype(jnp.bfloat16),
+}
 # A minimum is a float16 times a six-bit integer, so it has at most this many binary digits. The
 # product of a float32 zero point and a scale gives it back to within this relative error.
 MINIMUM_DIGITS, MINIMUM_TOLERANCE = 17, 2.0**-21

@@ -221,4 +221,5 @@ def _block(
 def swizzled(dtype: jnp.dtype) -> tuple[Any, ...]:
     """How lines of 64 values lie in shared memory, so that no two threads wait for one bank."""
     span = min(SIDE * dtype.itemsize, 128)
-    return plgpu.TilingTransform((8, span // dtype.itemsize)), plgpu.SwizzleTransform(span)
+    tiling = plgpu.TilingTransform((8, span // dtype.itemsize))  # type: ignore[abstract]
+    return tiling, plgpu.SwizzleTransform(span)  # type: ignore[abstract]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxquant._compat import open_jaxpr, type_of
+from jaxquant._compat import type_of
 from jaxquant.kernels.operands import Bounds
 from jaxquant.kernels.program import OPERATIONS, Program, Step
 from jaxquant.transform.control import called_jaxpr
@@ -70,7 +70,7 @@ def capture(eqns: Sequence[JaxprEqn], inputs: Sequence[Var]) -> Program | None:
     def apply(eqn: JaxprEqn, *operands: int) -> int:
         name = eqn.primitive.name
         if name in ("jit", "custom_jvp_call"):
-            inner, _ = open_jaxpr(called_jaxpr(eqn))
+            inner = called_jaxpr(eqn)
             if any(each.primitive.name in (*RESHAPES, "reduce_sum") for each in inner.eqns):
                 raise _Unfusable
             return run(inner.eqns, dict(zip(inner.invars, operands)), inner.outvars[0])

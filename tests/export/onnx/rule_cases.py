@@ -497,8 +497,6 @@ OURS = {
 SAME_RULE = {
     **dict.fromkeys(("layout_constraint", "pvary", "reshard", "sharding_constraint"), "copy"),
 }
-# Before JAX 0.12, their cases reach other rules.
-NEW_PRIMITIVES = ("call_hi_primitive", "log2", "polynomial")
 
 GROUPS = (ELEMENTWISE, REDUCTIONS, SHAPES, INDEXING, PRODUCTS, CONTROL, OURS)
 CASES = {

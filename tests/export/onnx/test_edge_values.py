@@ -13,7 +13,7 @@ from jaxquant.export.listing import CALLS, FUSED, MARKERS
 from jaxquant.export.onnx.graph import carrier
 from jaxquant.export.onnx.translate import RULES
 from tests.export.onnx.edge_values import assert_same
-from tests.export.onnx.rule_cases import CASES, NEW_PRIMITIVES, SAME_RULE
+from tests.export.onnx.rule_cases import CASES, SAME_RULE
 
 INLINED = {*CALLS, *FUSED, *MARKERS}
 
@@ -66,8 +66,7 @@ def test_a_rule_gives_jaxs_values(name, applied, tmp_path):
         if chosen := [(case, dtype) for case, dtype in calls if (dtype.itemsize == 8) == x64]:
             with jax.enable_x64(x64):
                 compare(tmp_path / "model.onnx", chosen, rng)
-    is_too_new = name in NEW_PRIMITIVES and jax.__version_info__ < (0, 12)
-    assert name in applied or name in INLINED or is_too_new
+    assert name in applied or name in INLINED
 
 
 def test_every_rule_has_a_case():

@@ -14,8 +14,8 @@ def interpret():
     """None on a Hopper GPU, and otherwise the parameters of an interpreter in which races raise."""
     if getattr(jax.devices()[0], "compute_capability", None) == "9.0":
         return None
-    if jax.__version_info__ < (0, 12, 1) or jax.default_backend() != "cpu":
-        pytest.skip("needs a Hopper GPU, or the Mosaic GPU interpreter of JAX 0.12.1 on a CPU")
+    if jax.default_backend() != "cpu":
+        pytest.skip("needs a Hopper GPU, or the Mosaic GPU interpreter on a CPU")
     params = importlib.import_module("jax._src.pallas.mosaic_gpu.interpret.params")
     return params.InterpretGPUParams(detect_races=True)
 

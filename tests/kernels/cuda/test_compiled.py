@@ -64,7 +64,7 @@ def test_the_gradient_through_stored_weights_keeps_no_floats(preset, copies):
 def test_a_convolution_runs_in_bfloat16_after_one_pass(preset):
     w = bfloat16(3, 3, 1024, 1024)
     program = compiled(convolve, preset, w, bfloat16(2, 8, 8, 1024))
-    assert re.findall(r"= \((\w+)\[.*cudnn\$conv", program.as_text()) == ["bf16"]
+    assert re.findall(r"= \(?(\w+)\[.*(?:cudnn\$conv|convolution\()", program.as_text()) == ["bf16"]
     assert scratch(program) < 2.5 * w.size
 
 

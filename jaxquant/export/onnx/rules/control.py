@@ -32,7 +32,7 @@ _STEP = np.zeros((), np.int64)
 
 @rule("call_hi_primitive", holds_jaxprs=True)
 def _expand(eqn: JaxprEqn, *operands: Tensor) -> list[Tensor]:
-    """From JAX 0.12, `searchsorted` and others stay one equation until they are lowered."""
+    """`searchsorted` and others stay one equation until they are lowered."""
     return trace(partial(expand_equation, eqn), *operands)
 
 
