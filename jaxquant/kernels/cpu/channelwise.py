@@ -1,6 +1,7 @@
 """Depthwise convolutions and pooling, which combine a window within each channel."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from jaxquant.kernels.cpu.activations import FLOATS, LANES
@@ -91,13 +92,9 @@ class Channelwise(ImageKernel):
     def _taps(
         self, images: Images, example: Value, top: Value, left: Value, outside: Value
     ) -> Taps:
-        def address(y: Value, x: Value) -> Value:
-            at = ((example * images.height + y) * images.width + x) * images.channels
-            is_inside = (y >= 0) & (y < images.height) & (x >= 0) & (x < images.width)
-            return y.f.select(is_inside, images.x + at * self.item_bytes, outside)
-
         offsets = sorted({x for i in range(self.pixels_at_once) for x in self._offsets(i)})
         lines = (top + i * images.window.step_y for i in range(self.size[0]))
+        address = partial(images.pixel, example, outside=outside, item_bytes=self.item_bytes)
         return [{x: address(y, left + x) for x in offsets} for y in lines]
 
     def _combine(

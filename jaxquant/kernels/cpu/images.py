@@ -45,6 +45,12 @@ class Images(NamedTuple):
     out_height: Value
     out_width: Value
 
+    def pixel(self, example: Value, y: Value, x: Value, outside: Value, item_bytes: int) -> Value:
+        """A pixel's address, or `outside` if it is padding."""
+        at = ((example * self.height + y) * self.width + x) * self.channels
+        is_inside = (y >= 0) & (y < self.height) & (x >= 0) & (x < self.width)
+        return y.f.select(is_inside, self.x + at * item_bytes, outside)
+
     def scale(self, example: Value) -> Value | None:
         return (self.grid[0] + example * 4).load(f32) if self.grid else None
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxquant.arrays import Spec
 from jaxquant.arrays.rounding import Grid, fit_grid
 from jaxquant.kernels import plain
-from jaxquant.kernels.cpu import isa
+from jaxquant.kernels.cpu import isa, winograd
 from jaxquant.kernels.cpu.after import Epilogue, with_unit
 from jaxquant.kernels.cpu.before import Prologue, fits_prologue
 from jaxquant.kernels.cpu.channelwise import MOST_CHANNELS, MOST_TAPS, Channelwise
@@ -120,7 +120,10 @@ def _convolution(operands: Operands, settings: Settings) -> list[Array]:
         return [lax.collapse(y, 2) if y.ndim == 5 else y for y in results]
     product, after = _convolution_product(operands, settings), with_unit(operands)
     assert product
-    kernel = Convolution(_has_codes(operands, settings), Epilogue.of(after, settings), product)
+    is_coded = _has_codes(operands, settings)
+    by_patches = is_coded and winograd.is_faster(operands, settings, product)
+    kind = winograd.Winograd if by_patches else Convolution
+    kernel = kind(is_coded, Epilogue.of(after, settings), product)
     return kernel(_as_images(operands, settings), after, settings)
 
 

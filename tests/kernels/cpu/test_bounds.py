@@ -12,7 +12,7 @@ from jaxquant import Spec
 from jaxquant.arrays.basis import Basis
 from jaxquant.arrays.rounding import Grid
 from jaxquant.kernels.attention import AttentionLayout, Source, Strided
-from jaxquant.kernels.cpu import attention, norm, products
+from jaxquant.kernels.cpu import attention, norm, products, winograd
 from jaxquant.kernels.operands import After, Before, Operands, Settings
 from jaxquant.kernels.program import Program, Step
 from jaxquant.kernels.window import Window
@@ -68,7 +68,7 @@ def guard_pages(monkeypatch):
         return list(map(jnp.asarray, low))
 
     monkeypatch.setattr(Kernel, "call", call)
-    yield
+    yield called
     assert called
 
 
@@ -128,6 +128,15 @@ def test_windows_with_no_padding(size, is_coded):
     weights = quantize(normal(1, 1, 19 * size[0] * size[1], 70), Spec("int8"))
     operands = Operands(normal(0, 1, 2, 5, 7, 19), weights, FIRST)
     run(operands, Settings(Window("conv", size), activations=A8 if is_coded else None))
+
+
+@pytest.mark.slow
+def test_patches_that_overhang_the_image(monkeypatch, guard_pages):
+    monkeypatch.setenv("JAXQUANT_KERNEL", "portable")
+    weights = quantize(normal(1, 1, 9 * 16, 19), Spec("int8"))
+    operands = Operands(normal(0, 1, 2, 7, 8, 16), weights, FIRST, after=After(normal(2, 1, 19)))
+    run(operands, Settings(Window("conv", (3, 3), padding=((1, 1), (1, 1))), activations=A8))
+    assert isinstance(guard_pages[-1], winograd.Winograd)
 
 
 @pytest.mark.slow_except("True-conv-1", "False-max-1")
