@@ -16,6 +16,7 @@ from jaxquant.scale_table import ScaleAlgo, scale_algo
 from jaxquant.transform.control import inner_equations
 from jaxquant.transform.sites import ConvolutionSite, LookupSite, Site, Weight
 from jaxquant.transform.skeleton import Skeleton
+from jaxquant.transform.stacked_cache import updating_in_place
 from jaxquant.transform.state import CHANGED, changed_leaves, declared_state, without_ruled
 from jaxquant.transform.static import Planner
 from jaxquant.transform.tracking import Controls
@@ -108,11 +109,11 @@ def make_plan(
         return without_ruled(floats, paths, recipe)
 
     state = as_state(declared_state(args[0], paths))
-    jaxpr, consts, results, shapes = _trace(fn, skeleton, arrays, ())
+    jaxpr, consts, results, shapes = _trace(fn, skeleton, arrays, (), recipe)
     walk = Walk(jaxpr, leaves, len(arrays), state)
     claimed = _claimed(walk, leaves, paths)
     if passed := [i for i in claimed if is_stored(leaves[i])]:
-        jaxpr, consts, results, shapes = _trace(fn, skeleton, arrays, passed)
+        jaxpr, consts, results, shapes = _trace(fn, skeleton, arrays, passed, recipe)
         walk = Walk(jaxpr, leaves, len(arrays), state)
 
     changed = changed_leaves(paths, leaves, results.fill(shapes), walk.results)
@@ -142,7 +143,11 @@ def make_plan(
 
 
 def _trace(
-    fn: Callable[..., Any], skeleton: Skeleton, arrays: list[Any], passed: Collection[int]
+    fn: Callable[..., Any],
+    skeleton: Skeleton,
+    arrays: list[Any],
+    passed: Collection[int],
+    recipe: Recipe,
 ) -> tuple[Any, list[Any], Skeleton, list[Any]]:
     """The jaxpr, the arrays that it closes over, and its result's form and shapes.
 
@@ -158,6 +163,8 @@ def _trace(
     floats = [jax.eval_shape(dequantize, x) if is_stored(x) else x for x in arrays]
     with jax.disable_jit(False):  # Or scans would be unrolled, and their sites get other names.
         jaxpr, (results, shapes) = jax.make_jaxpr(flat_fn, return_shape=True)(*floats)
+    if not recipe.static:  # Its ranges are named after the equations that the model itself has.
+        jaxpr = updating_in_place(jaxpr)
     return *without_consts(jaxpr), results, shapes
 
 

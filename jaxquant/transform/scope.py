@@ -113,6 +113,13 @@ class Scope:
         return bool(self.sites or self.constructs or self.picks or any(self.results))
 
 
+def is_simple_array(atom: Atom) -> bool:
+    """Whether it has a known shape with some elements, which no explicit mesh axes can split."""
+    like = type_of(atom)
+    is_known = all(isinstance(size, int) and size for size in getattr(like, "shape", [None]))
+    return is_known and not like.sharding.mesh.explicit_axes
+
+
 def variables(atoms: Iterable[Atom]) -> list[Var]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 

@@ -15,10 +15,10 @@ from jaxquant.transform.fuse.attention.strides import (
     Strides,
     as_one_axis,
     find_origin,
-    is_simple_array,
     moved,
 )
 from jaxquant.transform.fuse.capture import is_float
+from jaxquant.transform.scope import is_simple_array
 from jaxquant.transform.sites.matmul import dims_by_role
 from jaxquant.transform.views import Axis, Dim, Piece, Unfollowable
 

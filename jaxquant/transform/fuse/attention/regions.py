@@ -17,13 +17,12 @@ from jaxquant.transform.fuse.attention.strides import (
     CAST,
     Makers,
     Origin,
-    is_simple_array,
 )
 from jaxquant.transform.fuse.capture import is_float
 from jaxquant.transform.inlining import inline, needed_for
 from jaxquant.transform.paired import exact, rounded
 from jaxquant.transform.programs import Subprogram
-from jaxquant.transform.scope import Atom, Scope, variables
+from jaxquant.transform.scope import Atom, Scope, is_simple_array, variables
 from jaxquant.transform.sites.base import evaluate
 from jaxquant.transform.views import Unfollowable
 

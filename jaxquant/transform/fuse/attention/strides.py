@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from jaxquant._compat import type_of
 from jaxquant.transform.follow import follow
 from jaxquant.transform.fuse.capture import is_float
-from jaxquant.transform.scope import Atom
+from jaxquant.transform.scope import Atom, is_simple_array
 from jaxquant.transform.views import Axis, Dim, Piece, Unfollowable
 
 MOVES = ("broadcast_in_dim", "copy", "reshape", "slice", "squeeze", "transpose")
@@ -72,13 +72,6 @@ class Strides(NamedTuple):
         if any(self.at(place) * first != stride * place for place in inside):
             raise Unfollowable
         return stride
-
-
-def is_simple_array(atom: Atom) -> bool:
-    """Whether it has a known shape with some elements, which no explicit mesh axes can split."""
-    like = type_of(atom)
-    is_known = all(isinstance(size, int) and size for size in getattr(like, "shape", [None]))
-    return is_known and not like.sharding.mesh.explicit_axes
 
 
 def as_one_axis(dims: Sequence[Dim]) -> Axis:
