@@ -102,7 +102,7 @@ class Band:
     Attributes:
         result_step: How far apart the result's features lie.
         registers: How many sums of 16 floats the registers hold.
-        few_rows: How many rows a head has, if they are one block. Values are then read in place.
+        few_rows: How many rows a head has, if they are one block. Nothing is then copied.
     """
 
     readers: tuple[Reader, ...]
@@ -172,7 +172,6 @@ class Band:
         Rows past those must fill the last block.
         """
         f, (first, end) = rows.f, keys
-        self._read_keys(stack, sources[1], vectors[0], keys)
 
         def read_value(key: Value, feature: Value | int, mask: Value | None) -> Value:
             start, stride = vectors[1]
@@ -187,10 +186,10 @@ class Band:
         def transposed_keys(feature: Value, key: Value) -> Value:
             return (stack.keys + (feature * BAND + key) * 4).load(FLOATS)
 
-        def prefetch(side: int, step: Value) -> None:
-            """Each step of a product asks for one vector of the next band."""
+        def prefetch(side: int, base: Value, step: Value) -> None:
+            """With few rows memory sets the pace, so each product fetches for the next one."""
             (start, stride), reader = vectors[side], self.readers[1 + side]
-            address = sources[1 + side].array + (start + (end + step) * stride) * reader.size
+            address = sources[1 + side].array + (start + (base + step) * stride) * reader.size
             for offset in range(0, (self.depth, self.width)[side] * reader.size, LINE_BYTES):
                 (address + offset).prefetch(level=2)
 
@@ -202,19 +201,22 @@ class Band:
                 states = stack.states + top * self.state_bytes
                 queries = stack.queries + top * self.query_bytes, self.query_bytes
                 scores, sums = (stack.scores, BAND * 4), (states + SUMS_AT, self.state_bytes)
-                self._product(
-                    queries, transposed_keys, (self.depth, BAND), scores, partial(prefetch, 0)
-                )
+                if self.few_rows:
+                    self._dot_keys(stack, sources[1], vectors[0], keys, partial(prefetch, 1, first))
+                else:
+                    self._product(queries, transposed_keys, (self.depth, BAND), scores)
                 with f.loop(0, count) as i:
                     row = stack, i, states + i * self.state_bytes, sources, describe(top + i).terms
                     ways = (partial(self._softmax, *row, first, stop) for stop in (None, seen_end))
                     f.either(first + BAND <= seen_end, *ways)
                 sizes = seen_end - first, self.width
-                self._product(scores, values, sizes, sums, partial(prefetch, 1), stack.shrinks)
+                ahead = partial(prefetch, 0, end) if self.few_rows else None
+                self._product(scores, values, sizes, sums, ahead, stack.shrinks)
 
         if self.few_rows:
             block(f.value(0))
             return
+        self._read_keys(stack, sources[1], vectors[0], keys)
         with f.loop(0, end - first) as key:
             for feature, mask in _pieces(f, self.width):
                 place = stack.values + (key * self.value_bytes + feature * 4)
@@ -257,13 +259,38 @@ class Band:
         with f.loop(first, end, side) as key:
             f.over_lanes(0, self.depth, side, transpose)
 
+    def _dot_keys(
+        self,
+        stack: Stack,
+        source: Any,
+        vectors: Vectors,
+        keys: tuple[Value, Value],
+        prefetch: Callable[[Value], None],
+    ) -> None:
+        """The scores of few rows, which would not make up for transposing the keys."""
+        f, (start, stride), (first, end) = stack.keys.f, vectors, keys
+        products = f.allocate(FLOATS, self.few_rows * BAND)
+        with f.loop(0, ceil_div(end - first, LANES) * LANES) as key:
+            prefetch(key)
+            at, sums = start + f.minimum(first + key, end - 1) * stride, dict[int, Value]()
+            for feature, mask in _pieces(f, self.depth):
+                loaded = self.readers[1].load(source, at, feature, mask)
+                for row in range(self.few_rows):
+                    query = (stack.queries + (row * self.query_bytes + feature * 4)).load(FLOATS)
+                    sums[row] = f.multiply_add(loaded, query, sums.get(row, -0.0))
+            for row, total in sums.items():
+                (products + (row * BAND + key) * VECTOR_BYTES).store(total)
+        with f.loop(0, self.few_rows * BAND, BAND) as top, f.loop(0, end - first, LANES) as key:
+            places = (products + (top + key + i) * VECTOR_BYTES for i in range(LANES))
+            (stack.scores + (top + key) * 4).store(_sums([at.load(FLOATS) for at in places]))
+
     def _product(
         self,
         left: tuple[Value, int],
         right: Callable[[Value, Value], Value],
         sizes: tuple[Value | int, int],
         result: tuple[Value, int],
-        prefetch: Callable[[Value], None],
+        prefetch: Callable[[Value], None] | None = None,
         shrinks: Value | None = None,
     ) -> None:
         """`result = result * shrinks + left @ right`, in one block's rows.
@@ -283,7 +310,7 @@ class Band:
             ]
             sums = [[Variable(f.value(0, FLOATS)) for _ in offsets] for _ in places]
             with f.loop(0, depth) as step:
-                if self.few_rows:  # Many rows take longer than the memory does.
+                if prefetch:
                     prefetch(step)
                 loaded = [right(step, at) for at in offsets]
                 for i, row in enumerate(sums):
@@ -335,6 +362,16 @@ class Band:
         (state + PEAK_AT).store(peak)
         (state + TOTAL_AT).store(total)
         (stack.shrinks + row * VECTOR_BYTES).store(shrink)
+
+
+def _sums(vectors: Sequence[Value]) -> Value:
+    """The vector whose lanes are the sums of as many vectors."""
+    while (width := len(vectors)) > 1:
+        # Each vector holds runs of `width` lanes, which are still to be summed.
+        low = [lane for lane in range(2 * LANES) if lane % width < width // 2]
+        high = [lane + width // 2 for lane in low]
+        vectors = [a.pick(low, b) + a.pick(high, b) for a, b in zip(vectors[::2], vectors[1::2])]
+    return vectors[0]
 
 
 def _shrink(old: Value, peak: Value) -> Value:
