@@ -2,7 +2,6 @@
 
 import argparse
 import multiprocessing
-import resource
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
@@ -13,6 +12,7 @@ from jax import Array, lax
 from tqdm import tqdm
 
 import jaxquant as jq
+from benchmarks.startup import megabytes
 from examples.measure import seconds
 
 BASE = {"layers": 24, "width": 128, "rows": 64, "batches": 8}
@@ -28,10 +28,6 @@ def scanned(weights: Array, x: Array) -> Array:
     return lax.scan(lambda x, w: (unrolled([w], x), None), x, weights)[0]
 
 
-def peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-
-
 def measure(scan: bool, layers: int, width: int, rows: int, batches: int) -> dict[str, float]:
     """Seconds for each job, with its compiling, and the memory that all of them add."""
     rng, fn = np.random.default_rng(0), scanned if scan else unrolled
@@ -39,13 +35,13 @@ def measure(scan: bool, layers: int, width: int, rows: int, batches: int) -> dic
     data = list(rng.standard_normal((batches, rows, width), np.float32))
     weights, x = jax.device_put((np.stack(weights) if scan else weights, data[0]))
     apply, static = jq.quantized(fn, "w4a8"), jq.quantized(fn, "w8a8-static")
-    before, convert = peak_megabytes(), partial(jq.convert, apply, weights, x)
+    before, convert = megabytes("VmRSS"), partial(jq.convert, apply, weights, x)
     results = {"convert": seconds(convert)}
     call = partial(apply, convert(), x)
     results["first call"], results["call"] = seconds(call), min(seconds(call) for _ in range(9))
     results["calibrate"] = seconds(partial(jq.calibrate, static, weights, data))
     results["tune"] = seconds(partial(jq.tune, apply, weights, data))
-    return results | {"memory": peak_megabytes() - before}
+    return results | {"memory": megabytes("VmHWM") - before}
 
 
 def main(arguments: list[str] | None = None) -> None:
