@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxquant.arrays import Spec
 from jaxquant.arrays.rounding import SMALLEST_SCALE
+from jaxquant.kernels.cpu import spills
 from jaxquant.kernels.cpu.isa import Dot
 from jaxquant.native.codegen import Value, Variable, f32, i8, i16, i32, vector
 
@@ -55,7 +56,7 @@ class Records:
 
     @property
     def size(self) -> int:
-        return CODES_AT + self.span * self.dot.code_bytes
+        return CODES_AT + self.span * self.dot.code_bytes + self.dot.spills * spills.room(self.span)
 
     def write_row(
         self, x: Value, depth: Value, out: Value, stride: int, grid: StaticGrid = ()
@@ -78,6 +79,8 @@ class Records:
                 write_group(start, self.group, None)
         with f.when(whole < depth):
             write_group(whole, depth - whole, depth)
+        if self.dot.spills:
+            spills.Spills(out + CODES_AT, self.span, stride).write(depth)
 
     def write_codes(self, x: Value, centre: Value, depth: Value, out: Value, stride: int) -> None:
         """Takes uint8 codes, less `centre`, with a scale of one. It reads 32 bytes past them."""

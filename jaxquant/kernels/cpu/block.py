@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxquant.arrays.tiles import LINE_BYTES, QUAD, TILE, pack_depth, pack_shape, recut
 from jaxquant.kernels.cpu.isa import Dot
+from jaxquant.kernels.cpu.spills import Spills
 from jaxquant.native.codegen import Function, Value, Variable, i8, i32, vector
 
 # The depth that is unrolled, and after which a narrow dot's sums are widened.
@@ -46,6 +47,14 @@ class Block:
             self._unrolled(rows, weights, start, UNROLLED_DEPTH, prefetch=True)
         with self.f.loop(whole, depth, pack_depth(self.bits)) as start:
             self._unrolled(rows, weights, start, pack_depth(self.bits), prefetch=False)
+
+    def add_spills(self, rows: Sequence[Spills], weights: Sequence[Value]) -> None:
+        """Adds the products that `accumulate` did not find among each row's codes."""
+        for spills, cells in zip(rows, self.sums):
+            with spills.each(self.dot.lanes) as (quad, codes):
+                for cell, column in zip(cells, weights):
+                    line = (column + quad * LINE_BYTES).load(self.ints)
+                    cell.value = self.dot.add(cell.value, line, codes)
 
     def _unrolled(
         self,

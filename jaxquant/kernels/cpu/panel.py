@@ -19,6 +19,7 @@ from jaxquant.kernels import plain
 from jaxquant.kernels.cpu import isa
 from jaxquant.kernels.cpu.activations import CODES_AT, LANES, SCALE_AT, SUM_AT, Records
 from jaxquant.kernels.cpu.block import Block, packed_bytes
+from jaxquant.kernels.cpu.spills import Spills
 from jaxquant.kernels.decoding import Tiles, load_floats
 from jaxquant.native.codegen import Value, Variable, ceil_div, f32, i8, i32, vector
 
@@ -61,9 +62,17 @@ class IntegerProduct:
 
     @classmethod
     def choose(
-        cls, weights: Matrices, activations: Spec | None, precise: bool, static: bool
+        cls,
+        weights: Matrices,
+        activations: Spec | None,
+        precise: bool,
+        static: bool,
+        may_spill: bool = False,
     ) -> "IntegerProduct | None":
-        """The one for this processor, or None if there is none for these formats."""
+        """The one for this processor, or None if there is none for these formats.
+
+        `may_spill` says that most of each row's codes will be small.
+        """
         spec, depth = weights.spec, weights.depth
         levels = spec.levels
         if isinstance(levels, Table):
@@ -92,6 +101,8 @@ class IntegerProduct:
         sum_factor = dot.weight_offset - zero if spec.symmetric else 1
         clips_to = activations if static else None
         is_one_sum = not (group or weight_group or tables[1:]) and depth <= plain.LONGEST_SPAN
+        if may_spill and is_one_sum and spec.bits == 8:
+            dot = isa.current().spilling_dot or dot
         records = Records(dot, span, group, largest_code, digits, sum_factor, is_one_sum, clips_to)
         grid = weights.scale.dtype.name, spec.symmetric, weights.has_float_zero_point
         return cls(records, spec.bits, weight_group, *grid, tables)
@@ -203,6 +214,9 @@ class IntegerProduct:
                 accumulate(
                     block, start // records.span, f.minimum(packed_depth - start, records.span)
                 )
+            if dot.spills:
+                lists = [Spills(r + CODES_AT, records.span, self.span_bytes) for r in records_of(0)]
+                block.add_spills(lists, codes)
             add_scaled(block, code_sums, 0, unit)
         else:
             whole_spans, rest = packed_depth // records.span, packed_depth % records.span

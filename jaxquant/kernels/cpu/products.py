@@ -35,6 +35,8 @@ from jaxquant.kernels.window import Window
 
 # Decoding the weights costs about as much as this many rows.
 DECODING_ROWS = 4
+# A rotation of so many values leaves few large codes. A sigmoid's own would nearly all spill.
+BELL_BLOCK = 8
 
 
 def implementations(name: str) -> list[Implementation]:
@@ -130,8 +132,10 @@ def _convolution(operands: Operands, settings: Settings) -> list[Array]:
 def _matmul_product(operands: Operands, settings: Settings) -> IntegerProduct | None:
     if settings.window or operands.weights is None:
         return None
-    formats = settings.activations, settings.precise, operands.before.grid is not None
-    product = IntegerProduct.choose(operands.weights, *formats)
+    basis, is_static = operands.before.basis, operands.before.grid is not None
+    is_bell_shaped = bool(basis and basis.block >= BELL_BLOCK) and not is_static
+    formats = settings.activations, settings.precise, is_static
+    product = IntegerProduct.choose(operands.weights, *formats, may_spill=is_bell_shaped)
     is_few = operands.x.shape[1] <= DECODING_ROWS
     return product if product and (product.cost < FLOAT_COST or is_few) else None
 

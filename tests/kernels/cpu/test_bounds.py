@@ -93,6 +93,14 @@ def test_matmul(spec, activations):
         run(Operands(normal(0, 2, rows, depth), weights, BOTH), Settings(activations=activations))
 
 
+@pytest.mark.slow
+def test_rotated_matmul():
+    x, weights = normal(0, 2, 7, 328), quantize(normal(1, 2, 328, 49), Spec("int8"))
+    run(
+        Operands(x, weights, BOTH, Before(basis=Basis(block=8))), Settings(activations=Spec("int8"))
+    )
+
+
 def test_matmul_with_all_that_comes_before_and_after():
     x, weights = normal(0, 2, 7, 332), quantize(normal(1, 2, 332, 49), Spec("int8"))
     whole, (scale, shift, term) = normal(2, 2, 7, 49), normal(3, 3, 2, 49)

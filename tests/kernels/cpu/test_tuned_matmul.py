@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from jaxquant import Spec
+from jaxquant.arrays.basis import Basis
 from jaxquant.arrays.rounding import Grid, grid_for_range
 from jaxquant.kernels import matmul
 from jaxquant.kernels.cpu import isa
@@ -58,6 +59,22 @@ def test_matches_plain_jax(instruction_set, spec, activations):
         x, weights, expected = case(spec, activations, *sizes)
         y = tuned(x, weights, activations, index=[1, 0, 1])
         assert relative_error(y, expected) < (1e-6 if activations else 5e-5)
+
+
+@pytest.mark.slow_except("avx2" if "avx2" in isa.available() else "portable")
+def test_neighbouring_large_codes_do_not_saturate(instruction_set):
+    rng, depth = np.random.default_rng(0), 520
+    # From rows in which every pair is too large for 16 bits, through the limit, to none at all.
+    constant = np.repeat([[127], [-127], [65], [-65], [64], [-64], [0]], depth, 1)
+    x = np.concatenate([constant, rng.integers(-127, 128, (6, depth))])
+    x[:, -1] = 127
+    w = np.concatenate([np.full((depth, 2), [127, -127]), rng.integers(-127, 128, (depth, 17))], 1)
+    w[0] = 127
+    # Rotating twice changes nothing, so the kernel rounds these very codes.
+    basis, weights = Basis(block=8), quantize(w[None].astype("f4"), W8)
+    y = jax.jit(lambda x: matmul(basis.inputs(x), weights, FIRST, W8, basis=basis))(x[None])
+    # Both scales are one, to float32's precision.
+    np.testing.assert_allclose(y[0], x @ w, rtol=5e-7)
 
 
 @pytest.mark.slow_except("fp8*")

@@ -1,4 +1,4 @@
-"""AVX2, whose byte multiply saturates at 16 bits and so serves only short weights.
+"""AVX2, whose byte multiply saturates at 16 bits and so needs short weights or `spills`.
 
 The multiply and its add are one piece of assembly, or LLVM would reorder the adds and spill.
 """
@@ -43,4 +43,21 @@ class Avx2WordDot(WordDot, ShuffleDot):
         return _multiply_then_add("vpmaddwd", "vpaddd", sums, weights, activations)
 
 
-AVX2 = InstructionSet("avx2", frozenset({"avx2", "fma"}), Avx2ShortDot(), Avx2WordDot())
+@dataclass(frozen=True)
+class Avx2SpillingDot(Dot):
+    lanes, rows, vectors, spills = 8, 5, 2, True
+
+    def add(self, sums: Value, weights: Value, activations: Value) -> Value:
+        pairs = sums.f.assembly("vpmaddubsw $2, $1, $0", "=x,x,x", sums.type, weights, activations)
+        return _multiply_then_add(
+            "vpmaddwd", "vpaddd", sums, pairs, sums.f.value(0x10001, sums.type)
+        )
+
+
+AVX2 = InstructionSet(
+    "avx2",
+    frozenset({"avx2", "fma"}),
+    Avx2ShortDot(),
+    Avx2WordDot(),
+    spilling_dot=Avx2SpillingDot(),
+)

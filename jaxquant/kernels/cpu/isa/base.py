@@ -23,6 +23,8 @@ class Dot:
     code_bytes: ClassVar[int] = 1
     # What `weights` takes from each code.
     weight_offset: ClassVar[int] = 0
+    # Whether it is exact only once a row's large pairs have been moved to its `spills`.
+    spills: ClassVar[bool] = False
 
     def weights(self, quads: Value) -> Sequence[Value]:
         """Prepares weight bytes: one operand for each 32 bits of an activation quad."""
@@ -82,6 +84,8 @@ class InstructionSet:
     byte_dot: Dot
     # How many sums of 16 floats the registers hold.
     float_rows: int = 6
+    # A faster one than `byte_dot` for rows whose codes are mostly small, if there is one.
+    spilling_dot: Dot | None = None
 
     def dot(self, weight_bits: int) -> Dot:
         return self.short_dot if weight_bits <= 4 else self.byte_dot
