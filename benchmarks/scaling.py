@@ -37,7 +37,7 @@ def measure(scan: bool, layers: int, width: int, rows: int, batches: int) -> dic
     apply, static = jq.quantized(fn, "w4a8"), jq.quantized(fn, "w8a8-static")
     before, convert = megabytes("VmRSS"), partial(jq.convert, apply, weights, x)
     results = {"convert": seconds(convert)}
-    call = partial(apply, convert(), x)
+    call = partial(jax.jit(apply), convert(), x)
     results["first call"], results["call"] = seconds(call), min(seconds(call) for _ in range(9))
     results["calibrate"] = seconds(partial(jq.calibrate, static, weights, data))
     results["tune"] = seconds(partial(jq.tune, apply, weights, data))
