@@ -108,7 +108,8 @@ def _joined(eqn: JaxprEqn, parts: list[Part]) -> list[Part]:
     is_in_order = [i for span in by_axis[axis] for i in span] == list(spans[axis])
     own_axis = eqn.params["axis" if eqn.primitive.name == "stack" else "dimension"]
     is_same_axis = joined.along_cache(shape, range(len(shape)), None)[axis] == own_axis
-    return [joined] if is_in_order and is_same_axis else []
+    has_its_shape = [n for n in shape if n > 1] == [len(span) for span in spans if len(span) > 1]
+    return [joined] if is_in_order and is_same_axis and has_its_shape else []
 
 
 def _rewritten(jaxpr: Jaxpr, cache: Var, parts: dict[Var, Part], result: Var) -> Jaxpr:

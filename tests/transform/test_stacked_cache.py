@@ -91,6 +91,18 @@ def test_parts_that_go_elsewhere_are_left_alone(join):
     assert not is_rewritten(partial(step, join=join), *operands(batch=LAYERS), 2)
 
 
+def test_a_stack_that_folds_an_axis_stands_for_no_block():
+    def fn(cache, new):
+        # Its first line is `cache[:2]`, which must not be taken for `cache[:1]`.
+        folded = jnp.stack([cache[:2], cache[2:4]])
+        parts = folded[:1, 1], cache[1:4], cache[4:]
+        return jnp.concatenate(
+            [parts[0], *(lax.dynamic_update_slice(x, new, (0,)) for x in parts[1:])]
+        )
+
+    assert not is_rewritten(fn, normal(0, 6), normal(1, 1))
+
+
 def test_a_write_that_need_not_wait_for_a_read_is_left_alone():
     def fn(cache, new):
         first = write(cache[0], new, 1)

@@ -4,15 +4,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from jax import Array
-
 from jaxquant.kernels.cpu.activations import FLOATS, LANES
 from jaxquant.kernels.cpu.images import ImageKernel, Images
 from jaxquant.kernels.cpu.panel import PANEL_BYTES, IntegerProduct
 from jaxquant.kernels.cpu.sweep import Sweep
 from jaxquant.kernels.cpu.unfolding import BYTE_CENTRE, Unfolding
-from jaxquant.kernels.decoding import Tiles, whole_tiles
-from jaxquant.kernels.operands import After, Operands, Settings
+from jaxquant.kernels.decoding import Tiles
 from jaxquant.native.codegen import Value, ceil_div, f32, i8, i32, i64
 from jaxquant.native.ffi import Call
 from jaxquant.native.threads import parallel_for, task_count
@@ -38,12 +35,6 @@ class Job(NamedTuple):
 @dataclass(frozen=True)
 class Convolution(ImageKernel):
     product: IntegerProduct
-
-    def __call__(self, operands: Operands, after: After, settings: Settings) -> list[Array]:
-        assert operands.weights
-        return self.launch(
-            operands, after, settings, operands.matrix, whole_tiles(operands.weights)
-        )
 
     @staticmethod
     def fits(product: IntegerProduct, depth: int, is_coded: bool) -> bool:

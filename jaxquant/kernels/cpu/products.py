@@ -21,7 +21,7 @@ from jaxquant.kernels.cpu.float_matmul import FloatMatmul
 from jaxquant.kernels.cpu.matmul import Matmul, Part
 from jaxquant.kernels.cpu.matmul_ending import Ending
 from jaxquant.kernels.cpu.panel import FLOAT_COST, IntegerProduct
-from jaxquant.kernels.decoding import TileDecoder
+from jaxquant.kernels.decoding import TileDecoder, whole_tiles
 from jaxquant.kernels.operands import (
     After,
     Coded,
@@ -121,12 +121,13 @@ def _convolution(operands: Operands, settings: Settings) -> list[Array]:
         results = _convolution(operands._replace(x=as_pixels), replace(settings, window=Window()))
         return [lax.collapse(y, 2) if y.ndim == 5 else y for y in results]
     product, after = _convolution_product(operands, settings), with_unit(operands)
-    assert product
+    assert product and operands.weights
     is_coded = _has_codes(operands, settings)
     by_patches = is_coded and winograd.is_faster(operands, settings, product)
     kind = winograd.Winograd if by_patches else Convolution
     kernel = kind(is_coded, Epilogue.of(after, settings), product)
-    return kernel(_as_images(operands, settings), after, settings)
+    weights = operands.matrix, whole_tiles(operands.weights)
+    return kernel.launch(_as_images(operands, settings), after, settings, *weights)
 
 
 def _matmul_product(operands: Operands, settings: Settings) -> IntegerProduct | None:

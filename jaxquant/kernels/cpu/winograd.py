@@ -11,15 +11,13 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from typing import NamedTuple
 
-from jax import Array
-
 from jaxquant.arrays.tiles import LINE_BYTES, QUAD, TILE
 from jaxquant.kernels.cpu.activations import FLOATS, LANES
 from jaxquant.kernels.cpu.after import BYTES
 from jaxquant.kernels.cpu.images import ImageKernel, Images
 from jaxquant.kernels.cpu.panel import IntegerProduct
-from jaxquant.kernels.decoding import Tiles, load_floats, whole_tiles
-from jaxquant.kernels.operands import After, Operands, Settings, result_shape
+from jaxquant.kernels.decoding import Tiles, load_floats
+from jaxquant.kernels.operands import Operands, Settings, result_shape
 from jaxquant.native.codegen import Value, Variable, ceil_div, f32, i8, i16, i32, i64, vector
 from jaxquant.native.ffi import Call
 from jaxquant.native.threads import parallel_for, task_count
@@ -104,11 +102,6 @@ class Panel(NamedTuple):
 @dataclass(frozen=True)
 class Winograd(ImageKernel):
     product: IntegerProduct
-
-    def __call__(self, operands: Operands, after: After, settings: Settings) -> list[Array]:
-        assert operands.weights
-        weights = operands.matrix, whole_tiles(operands.weights)
-        return self.launch(operands, after, settings, *weights)
 
     def write_body(self, call: Call) -> None:
         f, images, (matrix,) = call.f, self.read(call), call.arguments(1)
